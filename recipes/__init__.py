@@ -1,0 +1,1 @@
+"""Recipes to run with `zoo train`, and to copy."""

@@ -1,0 +1,66 @@
+"""MNIST, data parallel: every device holds the whole MLP and takes a part of each batch."""
+
+import dataclasses
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import optax
+from jaxtyping import PRNGKeyArray
+
+import zoo
+
+MESH = "data=4"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    hidden: tuple[int, ...] = (512,)
+    """The widths of the hidden layers."""
+    epochs: int = 5
+    batch_size: int = 128
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: float = 6e-3
+    schedule: Literal["cosine", "exponential"] = "cosine"
+    """Down to zero along a cosine, or times 0.95^(epoch/5)."""
+    init_std: float | None = None
+    """Draw weights and biases from a normal distribution with this deviation."""
+    bf16: bool = False
+    """Compute in bfloat16, over float32 weights."""
+    seed: int = 0
+
+
+def loss_fn(model: zoo.models.MLP, batch: dict[str, Any], key: PRNGKeyArray) -> zoo.Loss:
+    # The pixels reach the device as bytes, and become floats there.
+    logits = zoo.batched(model)(batch["image"] / 255, key=key).astype("float32")
+    loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
+    return zoo.Loss(loss, metrics={"accuracy": (logits.argmax(-1) == batch["label"]).mean()})
+
+
+def build(config: Config) -> zoo.Recipe:
+    train, test = zoo.data.load("mnist", "train"), zoo.data.load("mnist", "test")
+    batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=config.epochs)
+
+    def make_model(key: PRNGKeyArray) -> zoo.models.MLP:
+        model = zoo.models.MLP([784, *config.hidden, 10], split_bias=True, key=key)
+        if config.init_std is None:
+            return model
+        weights, rest = eqx.partition(model, eqx.is_array)
+        noise = optax.tree.random_like(key, weights, jax.random.normal)
+        return eqx.combine(optax.tree.scale(config.init_std, noise), rest)
+
+    if config.schedule == "cosine":
+        schedule = optax.cosine_decay_schedule(config.learning_rate, len(batches))
+    else:
+        schedule = optax.exponential_decay(
+            config.learning_rate, batches.steps_per_epoch, 0.95 ** (1 / 5), staircase=True
+        )
+    return zoo.Recipe(
+        make_model,
+        loss_fn,
+        optax.adamw(schedule) if config.optimizer == "adamw" else optax.sgd(schedule),
+        batches,
+        zoo.data.batches(test, 1000, shuffle=False),
+        seed=config.seed,
+        compute_dtype="bfloat16" if config.bf16 else None,
+    )

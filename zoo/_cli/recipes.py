@@ -1,0 +1,88 @@
+"""Commands that take a recipe, and with it the recipe's flags."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import click
+from jax.sharding import Mesh
+
+from zoo._cli.flags import options_for
+from zoo._sharding.mesh import use_cpu_devices
+from zoo._train.devices import DEFAULT_MESH, choose_mesh, devices_needed, offer_cpu_devices
+from zoo._train.recipe import Recipe, build_recipe, load_recipe, recipe_names
+
+mesh_option = click.option("--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2.")
+cpu_option = click.option(
+    "--cpu-devices",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Run on N virtual CPU devices, even if there is an accelerator.",
+)
+
+
+def start_devices(mesh: str | None, cpu_devices: int | None, otherwise: int | None = None) -> None:
+    if cpu_devices is not None:
+        use_cpu_devices(cpu_devices)
+    elif count := devices_needed(mesh) if mesh and mesh != "auto" else otherwise:
+        offer_cpu_devices(count)
+
+
+@dataclasses.dataclass
+class Chosen:
+    """The recipe that a command line names."""
+
+    name: str
+    module: Any
+    config: Any
+    asked_mesh: str | None
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return build_recipe(self.module, self.config)
+
+    @functools.cached_property
+    def mesh(self) -> Mesh:
+        return choose_mesh(self.asked_mesh, getattr(self.module, "MESH", DEFAULT_MESH))
+
+
+class RecipeCommand(click.Command):
+    """Passes a `Chosen` to its callback. `devices` is how many virtual ones it likes to have."""
+
+    def __init__(self, *args: Any, devices: int | None = None, **kwargs: Any):
+        super().__init__(*args, **kwargs)
+        self.devices = devices
+        self.epilog = f"RECIPE is one of {', '.join(recipe_names())}, or your own FILE.py."
+        self.params.insert(0, click.Argument(["recipe"]))
+        cpu_option(mesh_option(self))
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        return super().get_params(ctx) + ctx.meta.get("flags", [])
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # The recipe decides which flags there are, and importing it may start JAX. So the recipe's
+        # name and the devices are read first.
+        lenient = {"ignore_unknown_options": True, "allow_extra_args": True}
+        early = click.Command(None, params=self.params[1:], add_help_option=False)
+        known = early.make_context(None, list(args), **lenient)  # type: ignore[arg-type]
+        if known.args and not known.args[0].startswith("-"):
+            mesh, cpu_devices = known.params["mesh"], known.params["cpu_devices"]
+            start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH))
+            module = ctx.meta["module"] = load_recipe(known.args[0])
+            if cpu_devices is None:
+                preferred = devices_needed(getattr(module, "MESH", DEFAULT_MESH))
+                start_devices(mesh, None, self.devices or preferred)
+            ctx.meta["flags"] = options_for(module.Config, {p.name or "" for p in self.params})
+            self.help = f"{self.help}\n\n{module.__doc__ or ''}"
+        elif known.args and known.args[0] != "--help":
+            raise click.UsageError(f"Name the recipe before its flags. {self.epilog}", ctx)
+        return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        values, module = dict(ctx.params), ctx.meta["module"]
+        config = module.Config(**{flag.name: values.pop(flag.name) for flag in ctx.meta["flags"]})
+        del values["cpu_devices"]
+        chosen = Chosen(values.pop("recipe"), module, config, values.pop("mesh"))
+        callback: Callable[..., Any] = self.callback  # type: ignore[assignment]
+        return callback(chosen, **values)

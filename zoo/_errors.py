@@ -1,0 +1,17 @@
+"""The errors and warnings that zoo raises."""
+
+from typing import Any
+
+
+class UsageError(ValueError):
+    """A caller's mistake. The message names the cause and the remedy."""
+
+
+class ShardingWarning(UserWarning):
+    """The results are right, but something is less split than was asked for."""
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuses anything but a whole number of at least `least`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, but is {value!r}.")

@@ -1,0 +1,1 @@
+"""Running single-example code over batches and meshes."""

@@ -1,0 +1,73 @@
+"""Mapping a model over a batch."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray, PyTree
+
+from zoo._sharding.annotations import weights_in
+from zoo._sharding.batch import batch_size, constrain_batch
+from zoo._sharding.constraints import gathered
+
+BATCH_AXIS = "batch"
+
+
+def _is_state(x: Any) -> bool:
+    return isinstance(x, eqx.nn.State)
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    """Whether `function` accepts an argument of this name."""
+    try:
+        parameters = inspect.signature(
+            function.__call__ if isinstance(function, eqx.Module) else function  # type: ignore
+        ).parameters
+    except (TypeError, ValueError):
+        return True
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _in_precision_of(model: PyTree, inputs: PyTree) -> PyTree:
+    """Float32 inputs would promote a half-precision model's arithmetic back to float32."""
+    weights = [leaf.value for leaf in weights_in(model) if not leaf.is_state]
+    dtypes = {x.dtype for x in weights if eqx.is_inexact_array(x)}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize != 2:
+        return inputs
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, inputs)
+
+
+def batched(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Maps a single-example model over the leading axis of its array arguments.
+
+    Each example gets its own `key`. An `eqx.nn.State`, scalars and other arguments are shared.
+    The mapped axis is named "batch", and stays split over the mesh that `jax.set_mesh` set.
+    """
+
+    def call(*inputs: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
+        mapped, shared = eqx.partition(
+            (inputs, kwargs), lambda x: eqx.is_array(x) and jnp.ndim(x) > 0, is_leaf=_is_state
+        )
+        size = batch_size(mapped)
+        keys = jax.random.split(key, size) if key is not None and takes(model, "key") else None
+        mapped = (_in_precision_of(model, mapped[0]), mapped[1])
+        ready = gathered(model)
+
+        def one(mapped: PyTree, key: PRNGKeyArray | None) -> tuple[PyTree, PyTree]:
+            # A State can be used once; the copy leaves the caller's intact.
+            inputs, kwargs = eqx.combine(
+                mapped, jax.tree.map(lambda x: x, shared), is_leaf=_is_state
+            )
+            out = ready(*inputs, **kwargs, **({} if key is None else {"key": key}))
+            return eqx.partition(out, eqx.is_array, is_leaf=_is_state)
+
+        # Not spmd_axis_name, which raises around a layer's own partial-manual shard_map. The
+        # split reaches every activation from the constraints at the two ends.
+        over_batch = eqx.filter_vmap(one, out_axes=(0, None), axis_name=BATCH_AXIS)
+        per_example, common = over_batch(*constrain_batch((mapped, keys)))
+        return eqx.combine(constrain_batch(per_example), common, is_leaf=_is_state)
+
+    return call

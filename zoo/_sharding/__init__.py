@@ -1,0 +1,1 @@
+"""Annotations, meshes, and how the two place arrays on devices."""

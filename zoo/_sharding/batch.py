@@ -1,0 +1,105 @@
+"""Checking batches and splitting them over the mesh."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from zoo._errors import UsageError
+from zoo._sharding.annotations import is_shaped, path_name
+from zoo._sharding.constraints import constrain_spec
+from zoo._sharding.layout import count_of, to_spec
+from zoo._sharding.mesh import ambient_sizes, sizes_of
+from zoo._sharding.placement import is_tracing, put
+from zoo._sharding.split import BATCH_AXES
+
+T = TypeVar("T")
+
+
+def as_arrays(batch: PyTree) -> PyTree:
+    """Every field as an array of a type that JAX computes in. Text fields become None.
+
+    Python numbers become arrays too, or each new value would compile the step again.
+    """
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+            return x
+        x = np.asarray(x)
+        if x.dtype.kind in "OSU":
+            return None
+        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+
+    return jax.tree.map(convert, batch)
+
+
+def batch_size(batch: PyTree) -> int:
+    """The length that all fields share. Scalars belong to the whole batch and have none."""
+    lengths = {x.shape[0] for x in jax.tree.leaves(batch) if is_shaped(x) and x.shape}
+    if len(lengths) > 1:
+        listed = ", ".join(
+            f"{path_name(keys)} has {x.shape[0]}"
+            for keys, x in jax.tree.leaves_with_path(batch)
+            if is_shaped(x) and x.shape
+        )
+        raise UsageError(
+            f"The fields of a batch must have the same length, but {listed}.\n"
+            "Give each field one row per example, and keep other arrays out of the batch."
+        )
+    if not any(lengths):
+        raise UsageError(
+            "The batch holds no examples. Give it arrays (not lists) with one row per example."
+        )
+    return lengths.pop()
+
+
+def batch_axes(sizes: dict[str, int]) -> tuple[str, ...]:
+    return tuple(axis for axis in BATCH_AXES if axis in sizes)
+
+
+def batch_sharding(shape: tuple[int, ...], mesh: Mesh, dim: int = 0) -> NamedSharding:
+    """For a field whose examples lie along `dim`.
+
+    Outside `jit`, JAX refuses an uneven split: such a field is replicated, and the constraint
+    inside the step splits it.
+    """
+    sizes = sizes_of(mesh)
+    axes = batch_axes(sizes)
+    even = len(shape) > dim and shape[dim] % count_of(axes, sizes) == 0
+    return NamedSharding(mesh, to_spec([()] * dim + [axes] if even else []))
+
+
+def constrain_batch(tree: T) -> T:
+    """Splits the leading axis of every array over the ambient mesh, evenly or not."""
+    if not (axes := batch_axes(ambient_sizes())):
+        return tree
+
+    def apply(x: Any) -> Any:
+        if not is_shaped(x) or not x.shape:
+            return x
+        rest: list[Any] = [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
+        return constrain_spec(x, PartitionSpec(axes, *rest))
+
+    return jax.tree.map(apply, tree)
+
+
+def shard_batch(batch: T, mesh: Mesh) -> T:
+    """Splits the leading axis of every field over the mesh's data, fsdp and expert axes.
+
+    Outside `jit`, a batch that does not divide is replicated; inside, any size is split.
+    """
+    spec = to_spec([batch_axes(sizes_of(mesh))])
+    batch = as_arrays(batch)
+    batch_size(batch)
+    if not is_tracing(batch):
+        return place_batch(batch, mesh)
+    split = NamedSharding(mesh, spec)
+    return jax.tree.map(
+        lambda x: jax.lax.with_sharding_constraint(x, split) if x.ndim else x, batch
+    )
+
+
+def place_batch(batch: T, mesh: Mesh, dim: int = 0) -> T:
+    return jax.tree.map(lambda x: put(x, batch_sharding(x.shape, mesh, dim)), batch)

@@ -1,0 +1,160 @@
+"""Annotation + mesh -> where each array goes."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
+
+from zoo._errors import ShardingWarning
+from zoo._sharding.annotations import Leaf, is_shaped, walk
+from zoo._sharding.mesh import describe, sizes_of
+from zoo._sharding.split import Split
+
+# Below these numbers of elements, gathering a weight costs more than holding it everywhere.
+FSDP_MIN_MATRIX = 2**10
+FSDP_MIN_VECTOR = 2**16
+
+Groups = list[tuple[str, ...]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The mesh axes of each dimension of a leaf, and why any was left whole."""
+
+    leaf: Leaf
+    groups: Groups
+    problems: tuple[str, ...] = ()
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return to_spec(self.groups)
+
+    def shard_shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        pairs = zip(self.leaf.shape, self.groups, strict=True)
+        return tuple(size // count_of(group, sizes) for size, group in pairs)
+
+
+def count_of(group: tuple[str, ...], sizes: Mapping[str, int]) -> int:
+    return math.prod(sizes.get(axis, 1) for axis in group)
+
+
+def to_spec(groups: Groups) -> PartitionSpec:
+    if not any(groups):
+        return PartitionSpec()
+    return PartitionSpec(*(group[0] if len(group) == 1 else group or None for group in groups))
+
+
+def resolve(
+    split: Split, shape: tuple[int, ...], sizes: Mapping[str, int]
+) -> tuple[Groups, list[str]]:
+    """The axes that really split each dimension, and a reason for each that cannot be split."""
+    groups: Groups = [()] * (len(shape) - len(split.axes))
+    problems = []
+    for dim, named in enumerate(split.groups, start=len(groups)):
+        group = tuple(axis for axis in named if axis in sizes)
+        if group and shape[dim] % (count_of(group, sizes) * split.unit):
+            blocks = f" in blocks of {split.unit}" * (split.unit > 1)
+            problems.append(
+                f"dimension {dim} has size {shape[dim]}, which "
+                f"{describe({axis: sizes[axis] for axis in group})} does not divide{blocks}"
+            )
+            group = ()
+        groups.append(group)
+    return groups, problems
+
+
+def _place(leaf: Leaf, sizes: Mapping[str, int]) -> Placement:
+    shape = leaf.shape
+    groups, problems = resolve(leaf.split, shape, sizes)
+    own = shape[leaf.layer_axes :]
+    least = FSDP_MIN_MATRIX if sum(size > 1 for size in own) > 1 else FSDP_MIN_VECTOR
+    if "fsdp" in sizes and math.prod(own) >= least and not any("fsdp" in g for g in groups):
+        free = [dim for dim in range(leaf.layer_axes, len(shape)) if not groups[dim]]
+        if fitting := [dim for dim in free if shape[dim] % sizes["fsdp"] == 0]:
+            groups[max(fitting, key=lambda dim: shape[dim])] = ("fsdp",)
+        elif free:
+            listed = " or ".join(str(shape[dim]) for dim in free)
+            problems.append(f"fsdp={sizes['fsdp']} does not divide its free size {listed}")
+    return Placement(leaf, groups, tuple(problems))
+
+
+def layout(tree: PyTree, sizes: Mapping[str, int]) -> list[Placement]:
+    """A placement for each array of `tree`, in order."""
+    placed = [_place(leaf, sizes) for leaf in walk(tree) if is_shaped(leaf.value)]
+    by_ending: dict[str, Placement] = {}
+    weights = [p for p in placed if p.leaf.follows is None]
+    for weight in sorted(weights, key=lambda p: p.leaf.path.count(".")):
+        parts = weight.leaf.path.split(".")
+        for start in range(len(parts)):
+            by_ending.setdefault(".".join(parts[start:]), weight)
+
+    def follow(placement: Placement) -> Placement:
+        # Optimizer state inherits annotations but not always shapes, as with Adafactor.
+        leaf = placement.leaf
+        if leaf.follows is None:
+            return placement
+        weight = by_ending.get(leaf.follows, placement)
+        same = weight.leaf.shape == leaf.shape
+        return Placement(leaf, weight.groups if same else [()] * len(leaf.shape))
+
+    return [follow(placement) for placement in placed]
+
+
+def warn_left_whole(placements: list[Placement], mesh: Mesh) -> None:
+    for placement in placements:
+        if placement.problems and not _is_on(placement.leaf.value, mesh):
+            # A fixed location lets Python show each of these once, however often we place.
+            warnings.warn(
+                f"{placement.leaf.path or 'The array'} {placement.leaf.shape} is left whole where "
+                f"{'; and where '.join(placement.problems)}. Results are unchanged, but devices "
+                "hold more of it. Choose sizes that divide.",
+                ShardingWarning,
+                stacklevel=1,
+            )
+
+
+def warn_idle_axes(model: PyTree, mesh: Mesh) -> None:
+    """Warns of mesh axes along which every device would do the same work."""
+    named = {axis for leaf in walk(model) for group in leaf.split.groups for axis in group}
+    for axis, size in sizes_of(mesh).items():
+        if axis in ("tensor", "context", "pipeline") and axis not in named:
+            warnings.warn(
+                f"No weight of this model splits over {axis}={size}, so those devices repeat each "
+                "other's work. Annotate its weights, or give the devices to data or fsdp.",
+                ShardingWarning,
+                stacklevel=1,
+            )
+
+
+def _is_on(x: Any, mesh: Mesh) -> bool:
+    concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return concrete and getattr(x.sharding, "mesh", None) == mesh
+
+
+def array_shardings(tree: PyTree, mesh: Mesh, *, warn: bool = False) -> list[NamedSharding]:
+    """A sharding for each array of `tree`, in order."""
+    placements = layout(tree, sizes_of(mesh))
+    if warn:
+        warn_left_whole(placements, mesh)
+    return [NamedSharding(mesh, placement.spec) for placement in placements]
+
+
+def arrays_in(tree: PyTree) -> list[Any]:
+    return [x for x in jax.tree.leaves(tree) if is_shaped(x)]
+
+
+def with_arrays(tree: PyTree, arrays: list[Any]) -> PyTree:
+    """`tree` with its arrays replaced, in order."""
+    rest = iter(arrays)
+    return jax.tree.map(lambda x: next(rest) if is_shaped(x) else x, tree)
+
+
+def shardings_of(model: PyTree, mesh: Mesh) -> PyTree[NamedSharding | None]:
+    """A tree like `model` with a `NamedSharding` for each array, and None for other leaves."""
+    shardings = iter(array_shardings(model, mesh, warn=True))
+    return jax.tree.map(lambda x: next(shardings) if is_shaped(x) else None, model)

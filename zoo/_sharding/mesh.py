@@ -1,0 +1,205 @@
+"""Making, adopting and recognising meshes."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import AbstractMesh, AxisType, Mesh
+
+from zoo._errors import UsageError, check_count
+from zoo._sharding.split import AXES
+
+WORKING_AXES = ("data", "fsdp", "tensor")
+
+
+def use_cpu_devices(count: int) -> None:
+    """Makes JAX run on `count` virtual CPU devices. Call it before any array is made."""
+    check_count("The number of devices", count)
+    try:
+        # The setting refuses to change once JAX has started, and nothing else public tells.
+        jax.config.update("jax_num_cpu_devices", count + 1)
+        jax.config.update("jax_num_cpu_devices", count)
+    except RuntimeError:
+        pass  # harmless only if JAX started with these very devices
+    else:
+        jax.config.update("jax_platforms", "cpu")
+        return
+    if jax.default_backend() != "cpu" or jax.local_device_count() != count:
+        raise UsageError(
+            f"JAX has already started with {jax.local_device_count()} {jax.default_backend()} "
+            f"device(s), so it cannot switch to {count} CPU devices.\n"
+            f"Call zoo.use_cpu_devices({count}) before anything makes an array or lists devices "
+            f"(in a notebook, restart the kernel), or set JAX_NUM_CPU_DEVICES={count}."
+        )
+
+
+def make_mesh(
+    *,
+    data: int | None = None,
+    fsdp: int = 1,
+    tensor: int = 1,
+    context: int = 1,
+    expert: int = 1,
+    pipeline: int = 1,
+    devices: Sequence[Any] | None = None,
+) -> Mesh:
+    """A mesh with all six axes, laid out for the physical network.
+
+    One size may be -1 and takes the remaining devices; `data` does when it is not given and no
+    other size is -1. Sizes that need fewer devices than exist take the first ones.
+    """
+    sizes = dict(fsdp=fsdp, tensor=tensor, context=context, expert=expert, pipeline=pipeline)
+    if data is None:
+        data = 1 if -1 in sizes.values() else -1
+    pool = list(jax.devices() if devices is None else np.asarray(devices).flat)
+    if not pool or len(set(pool)) != len(pool):
+        raise UsageError("devices must list at least one device, and none twice.")
+    sizes = _resolve({"data": data, **sizes}, pool)
+    shape = [sizes[axis] for axis in AXES]
+    return _auto_mesh(_arrange(shape, pool[: math.prod(shape)]), AXES)
+
+
+def _resolve(sizes: dict[str, int], pool: list[Any]) -> dict[str, int]:
+    free = [axis for axis, size in sizes.items() if size == -1]
+    if len(free) > 1:
+        raise UsageError(f"{' and '.join(free)} are each -1, but only one axis can take the rest.")
+    fixed = {axis: size for axis, size in sizes.items() if axis not in free}
+    for axis, size in fixed.items():
+        check_count(f"The size of {axis}, unless -1,", size)
+    needed = math.prod(fixed.values())
+    if needed > len(pool):
+        raise UsageError(
+            f"The mesh {describe(fixed)} needs {needed} devices, but there are {len(pool)}.\n"
+            f"Use smaller sizes, or virtual devices: zoo.use_cpu_devices({needed}) at the start "
+            f"of the program, or --cpu-devices {needed} on the command line."
+        )
+    if free and len(pool) % needed:
+        raise UsageError(
+            f"{free[0]} takes the rest of {len(pool)} devices, which {describe(fixed)} does not "
+            f"divide.\nGive {free[0]}={len(pool) // needed} to leave the others idle."
+        )
+    return fixed | dict.fromkeys(free, len(pool) // needed)
+
+
+def _arrange(shape: list[int], devices: list[Any]) -> np.ndarray:
+    slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if devices[0].platform != "tpu":
+        return np.array(devices).reshape(shape)
+    if slices == 1:
+        try:
+            return mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        except (AssertionError, NotImplementedError):  # the chips do not form a box
+            return np.array(devices).reshape(shape)
+    across = []  # the slow network between slices goes to the outermost axes
+    for size in shape:
+        across.append(math.gcd(size, slices))
+        slices //= across[-1]
+    within = [size // part for size, part in zip(shape, across, strict=True)]
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
+
+
+def _auto_mesh(devices: np.ndarray, names: Sequence[str]) -> Mesh:
+    # With Explicit axes, JAX's default, with_sharding_constraint asserts instead of placing.
+    return Mesh(devices, tuple(names), axis_types=(AxisType.Auto,) * len(names))
+
+
+def adopt_mesh(mesh: Mesh, **roles: str) -> Mesh:
+    """Renames another mesh's axes, as in `adopt_mesh(mesh, data="batch", tensor="features")`.
+
+    Every device keeps its position. Axes that already have one of our names need no mention.
+    """
+    for role, name in roles.items():
+        if role not in AXES:
+            raise UsageError(f"{role} is not a mesh axis. Choose from {', '.join(AXES)}.")
+        if name not in mesh.axis_names:
+            raise UsageError(f"{role}={name!r}, but the mesh's axes are {mesh.axis_names}.")
+    renamed = {name: role for role, name in roles.items()}
+    kept = [(renamed.get(n, n), size) for n, size in mesh.shape.items() if size > 1 or n in renamed]
+    sizes = dict(kept)
+    if len(renamed) != len(roles) or len(sizes) != len(kept) or not set(sizes) <= set(AXES):
+        raise UsageError(
+            f"Each of the axes {mesh.axis_names} needs one role of its own, as in\n"
+            f"    {_adopt_call(mesh)}"
+        )
+    sizes |= {axis: 1 for axis in AXES if axis not in sizes}
+    return _auto_mesh(mesh.devices.reshape(tuple(sizes.values())), tuple(sizes))
+
+
+def _adopt_call(mesh: Mesh | AbstractMesh) -> str:
+    unused = [
+        a for a in dict.fromkeys(("data", "tensor", *WORKING_AXES, *AXES)) if a not in mesh.shape
+    ]
+    foreign = [name for name in mesh.axis_names if name not in AXES]
+    roles = "".join(f', {role}="{name}"' for role, name in zip(unused, foreign, strict=False))
+    return f"mesh = zoo.adopt_mesh(mesh{roles})"
+
+
+def _automatic_sizes(mesh: Mesh | AbstractMesh) -> dict[str, int]:
+    sizes = {}
+    for (name, size), kind in zip(mesh.shape.items(), mesh.axis_types, strict=True):
+        if kind == AxisType.Manual:  # inside shard_map, the caller has taken this axis over
+            continue
+        if kind != AxisType.Auto or name not in AXES:
+            fault = "is not one of zoo's axes" if name not in AXES else "is Explicit, not Auto"
+            raise UsageError(
+                f"The mesh axis {name!r} {fault}. Use zoo.make_mesh, or convert this mesh:\n"
+                f"    {_adopt_call(mesh)}"
+            )
+        if size > 1:
+            sizes[name] = size
+    return sizes
+
+
+def sizes_of(mesh: Mesh) -> dict[str, int]:
+    """The axes larger than 1. Refuses a mesh that is not one of ours."""
+    if not isinstance(mesh, Mesh):
+        raise UsageError(f"Expected a mesh from zoo.make_mesh, but got {type(mesh).__name__}.")
+    return _automatic_sizes(mesh)
+
+
+def ambient_sizes() -> dict[str, int]:
+    """The axes larger than 1 of the mesh that `jax.set_mesh` set; empty without one."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {} if mesh.empty else _automatic_sizes(mesh)
+
+
+def describe(mesh: Mesh | Mapping[str, int]) -> str:
+    """As `--mesh` spells it: "data=2,tensor=2"."""
+    sizes = mesh.shape if isinstance(mesh, Mesh) else mesh
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items() if size != 1) or "data=1"
+
+
+def parse_sizes(text: str) -> dict[str, int]:
+    """The inverse of `describe`."""
+    sizes: dict[str, int] = {}
+    for part in text.split(","):
+        axis, _, size = (word.strip() for word in part.partition("="))
+        valid = size == "-1" or (size.isdecimal() and int(size) > 0)
+        if axis not in AXES or axis in sizes or not valid:
+            raise UsageError(
+                f"Cannot read {part!r} in the mesh {text!r}. Write it as data=2,tensor=2: each "
+                f"of {', '.join(AXES)} at most once, with a positive size or -1 for the rest."
+            )
+        sizes[axis] = int(size)
+    return sizes
+
+
+def mesh_from(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) -> Mesh:
+    """`make_mesh`, except that every axis left out, `data` included, has size 1."""
+    return make_mesh(**{"data": 1, **sizes}, devices=devices)
+
+
+def factorings(count: int, axes: Sequence[str] = WORKING_AXES) -> list[dict[str, int]]:
+    """Every way to share exactly `count` devices among `axes`."""
+    divisors = [n for n in range(count, 0, -1) if count % n == 0]
+    return [
+        dict(zip(axes, sizes, strict=True))
+        for sizes in itertools.product(divisors, repeat=len(axes))
+        if math.prod(sizes) == count
+    ]

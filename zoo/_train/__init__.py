@@ -1,0 +1,1 @@
+"""The Trainer, and the runs built on it."""

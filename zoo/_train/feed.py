@@ -1,0 +1,78 @@
+"""Preparing batches for dispatch."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PyTree
+
+from zoo._errors import UsageError
+from zoo._sharding.batch import as_arrays, batch_size, place_batch
+from zoo._sharding.placement import is_key
+from zoo._train.program import batch_signature
+
+
+class Chunk(NamedTuple):
+    """One batch on the devices, or `steps` of them at the start of a longer stack."""
+
+    data: PyTree
+    steps: int
+    stacked: bool
+
+
+def checked_batch(batch: PyTree) -> PyTree:
+    batch = as_arrays(batch)
+    batch_size(batch)
+    return batch
+
+
+def check_iterable(batches: Iterable[PyTree], name: str) -> None:
+    if isinstance(batches, dict) or hasattr(batches, "shape"):
+        raise UsageError(f"{name} must be an iterable of batches. For one batch, pass [batch].")
+
+
+def _on_host(x: object) -> bool:
+    if not isinstance(x, jax.Array):
+        return True
+    return x.is_fully_addressable and not is_key(x) and next(iter(x.devices())).platform == "cpu"
+
+
+def chunks(
+    batches: Iterable[PyTree],
+    mesh: Mesh,
+    capacity: Callable[[PyTree], int],
+    ends_after: Callable[[int], bool],
+) -> Iterator[Chunk]:
+    """Groups like batches. A chunk ends where `ends_after(batches taken)` says so."""
+    stack: list[np.ndarray] = []
+    filled, signature, structure = 0, None, None
+
+    def flush() -> Iterator[Chunk]:
+        nonlocal filled
+        if filled:
+            steps, filled = filled, 0
+            yield Chunk(place_batch(jax.tree.unflatten(structure, stack), mesh, 1), steps, True)
+
+    try:
+        for taken, batch in enumerate(map(checked_batch, batches), start=1):
+            leaves = jax.tree.leaves(batch)
+            if (found := batch_signature(batch)) != signature:
+                yield from flush()
+                signature, structure, room = found, jax.tree.structure(batch), capacity(batch)
+            if room == 1 or not all(map(_on_host, leaves)):
+                yield from flush()
+                yield Chunk(place_batch(batch, mesh), 1, False)
+                continue
+            if not filled:
+                stack = [np.zeros((room, *x.shape), x.dtype) for x in leaves]
+            for rows, x in zip(stack, leaves, strict=True):
+                rows[filled] = x  # copied at once: a loader may reuse its buffer
+            filled += 1
+            if filled == room or ends_after(taken):
+                yield from flush()
+    except Exception:
+        yield from flush()  # as in a loop of steps, the batches before a bad one are trained on
+        raise
+    yield from flush()

@@ -1,0 +1,134 @@
+"""Dispatching a step for one structure of state.
+
+Calling an `eqx.filter_jit` function waits for its result and flattens the modules several times.
+So the filtered step is traced once, into `jax.jit` entry points that take flat lists of arrays.
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Int, PyTree
+
+from zoo._sharding.annotations import is_shaped
+from zoo._sharding.batch import batch_sharding
+from zoo._sharding.layout import array_shardings
+from zoo._sharding.placement import check_alive, place_copies
+from zoo._train.flops import count_flops
+from zoo._train.state import TrainState
+from zoo._train.step import Metrics, Step
+
+# One dispatch takes up to this many steps, bytes of input and (about a fifth of a second's)
+# operations. The choice rests on shapes, not clocks, so that every host and run makes the same.
+_MOST_STEPS = 64
+_MOST_BYTES = 2**23
+_MOST_FLOPS = {"cpu": 2e10, "per accelerator": 1e13}
+_FLOPS_PER_ELEMENT = 50  # what reading and writing the state costs, in the same coin
+
+
+def flatten(state: TrainState) -> tuple[list[Any], Hashable]:
+    """The arrays, and everything else that a compiled step depends on."""
+    leaves, structure = jax.tree.flatten(state)
+    arrays, rest = [], []
+    for leaf in leaves:
+        if is_shaped(leaf):
+            arrays.append(leaf)
+            rest.append(leaf.shape)  # a tuple is never a leaf
+        else:
+            rest.append(leaf)
+    return arrays, (structure, tuple(rest))
+
+
+class Program:
+    def __init__(self, step: Step, state: TrainState, donate: bool):
+        self.mesh, self.donate = step.mesh, donate
+        signature: Any = flatten(state)[1]
+        self._structure, self._rest = signature
+        self.shardings = array_shardings(state, self.mesh)
+        self._train, self._evaluate = eqx.filter_jit(step.train), eqx.filter_jit(step.evaluate)
+        self._capacities: dict[Hashable, int] = {}
+        whole = NamedSharding(self.mesh, PartitionSpec())
+
+        def compiled(function: Callable[..., Any]) -> Any:
+            donated = (0,) if donate else ()
+            return jax.jit(function, donate_argnums=donated, out_shardings=(self.shardings, whole))
+
+        self.one, self.many = compiled(self._step), compiled(self._steps)
+        self.evaluate = jax.jit(self._evaluation, out_shardings=whole)
+
+    def unflatten(self, arrays: list[Any]) -> TrainState:
+        rest = iter(arrays)
+        return self._structure.unflatten(
+            [next(rest) if type(x) is tuple else x for x in self._rest]
+        )
+
+    def place(self, arrays: list[Any]) -> list[Array]:
+        """Copies any array that is elsewhere, or that would be donated twice."""
+        check_alive(arrays)
+        seen, stray = set(), []
+        for i, (x, sharding) in enumerate(zip(arrays, self.shardings, strict=True)):
+            if id(x) in seen or getattr(x, "sharding", None) != sharding:
+                stray.append(i)
+            seen.add(id(x))
+        if stray:
+            arrays = list(arrays)
+            wanted = [self.shardings[i] for i in stray]
+            copies = place_copies([arrays[i] for i in stray], wanted, self.mesh)
+            for i, copy in zip(stray, copies, strict=True):
+                arrays[i] = copy
+        return arrays
+
+    def trace(self, arrays: list[Any], batch: PyTree) -> jax.stages.Traced:
+        """Traces one step from the shapes of its arguments."""
+
+        def abstract(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        batch = jax.tree.map(lambda x: abstract(x, batch_sharding(x.shape, self.mesh)), batch)
+        with jax.set_mesh(self.mesh):
+            return self.one.trace(list(map(abstract, arrays, self.shardings)), batch)
+
+    def capacity(self, arrays: list[Any], batch: PyTree) -> int:
+        """How many steps on batches like this one go into a dispatch."""
+        if (signature := batch_signature(batch)) not in self._capacities:
+            flops = count_flops(self.trace(arrays, batch).jaxpr.jaxpr)
+            flops += _FLOPS_PER_ELEMENT * sum(math.prod(x.shape) for x in arrays)
+            cpu = self.mesh.devices.flat[0].platform == "cpu"
+            budget = _MOST_FLOPS["cpu"] if cpu else _MOST_FLOPS["per accelerator"] * self.mesh.size
+            size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch))
+            most = min(_MOST_STEPS, _MOST_BYTES // max(size, 1), int(budget / flops))
+            self._capacities[signature] = most if most >= 4 else 1
+        return self._capacities[signature]
+
+    def _step(self, arrays: list[Array], batch: PyTree) -> tuple[list[Array], Metrics]:
+        state, metrics = self._train(self.unflatten(arrays), batch)
+        return flatten(state)[0], metrics
+
+    def _steps(
+        self, arrays: list[Array], batches: PyTree, count: Int[Array, ""]
+    ) -> tuple[list[Array], Metrics]:
+        """Steps on the first `count` of the stacked batches, so one program serves any count."""
+
+        def step(i: Any, arrays: list[Array]) -> tuple[list[Array], Metrics]:
+            return self._step(arrays, jax.tree.map(lambda x: x[i], batches))
+
+        def body(i: Array, carry: tuple[list[Array], Metrics]) -> tuple[list[Array], Metrics]:
+            arrays, metrics = step(i, carry[0])
+            return arrays, jax.tree.map(lambda all, one: all.at[i].set(one), carry[1], metrics)
+
+        capacity = len(jax.tree.leaves(batches)[0])
+        shapes = jax.eval_shape(step, 0, arrays)[1]
+        blank = jax.tree.map(lambda x: jnp.zeros(capacity, x.dtype), shapes)
+        return jax.lax.fori_loop(0, count, body, (arrays, blank))
+
+    def _evaluation(self, arrays: list[Array], batch: PyTree) -> tuple[Array, Metrics]:
+        return self._evaluate(self.unflatten(arrays), batch)
+
+
+def batch_signature(batch: PyTree) -> Hashable:
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, tuple((x.shape, x.dtype) for x in leaves)

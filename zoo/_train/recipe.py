@@ -1,0 +1,110 @@
+"""Recipes: what they are, and finding them by name or file."""
+
+import dataclasses
+import importlib
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import equinox as eqx
+import jax
+import optax
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray, PyTree
+
+from zoo._errors import UsageError
+from zoo._sharding.placement import init_sharded
+from zoo._train.trainer import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Everything that a run needs but the mesh.
+
+    `make_model(key)` returns a model, or a model and its `eqx.nn.State`. The fields after `seed`
+    mean what they do in `Trainer` and `Trainer.fit`.
+    """
+
+    make_model: Callable[[PRNGKeyArray], Any]
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformation
+    batches: Iterable[PyTree]
+    eval_batches: Iterable[PyTree] | None = None
+    _: dataclasses.KW_ONLY
+    seed: int = 0
+    steps: int | None = None
+    eval_every: int | None = None
+    accumulation_steps: int = 1
+    compute_dtype: Any = None
+    trainable: PyTree = eqx.is_inexact_array
+
+
+def trainer_for(recipe: Recipe, mesh: Mesh) -> Trainer:
+    return Trainer(
+        recipe.loss_fn,
+        recipe.optimizer,
+        mesh,
+        recipe.accumulation_steps,
+        recipe.compute_dtype,
+        recipe.trainable,
+    )
+
+
+def keys_for(recipe: Recipe) -> tuple[PRNGKeyArray, PRNGKeyArray]:
+    """For the weights, and for training."""
+    model_key, train_key = jax.random.split(jax.random.key(recipe.seed))
+    return model_key, train_key
+
+
+def with_state(made: Any) -> tuple[PyTree, PyTree]:
+    stateful = isinstance(made, tuple) and len(made) == 2 and isinstance(made[1], eqx.nn.State)
+    return made if stateful else (made, None)
+
+
+def model_for(recipe: Recipe, mesh: Mesh) -> tuple[PyTree, PyTree]:
+    """The initial model and its state, born sharded."""
+    return with_state(init_sharded(recipe.make_model, mesh, key=keys_for(recipe)[0]))
+
+
+def first_batch(recipe: Recipe) -> PyTree:
+    for batch in recipe.batches:
+        return batch
+    raise UsageError("The recipe's batches are empty. Check its data and its number of epochs.")
+
+
+def recipe_names() -> list[str]:
+    folder = Path(__file__).parent.parent / "recipes"
+    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules([str(folder)]))
+
+
+def load_recipe(name: str) -> ModuleType:
+    """A recipe of ours by name, or the user's own file."""
+    if name.replace("_", "-") in recipe_names():
+        return importlib.import_module(f"zoo.recipes.{name.replace('-', '_')}")
+    path = Path(name).resolve()
+    spec = importlib.util.spec_from_file_location(f"zoo_recipe_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UsageError(
+            f"{name} is neither a recipe ({', '.join(recipe_names())}) nor an existing .py file."
+        )
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as `python file.py` does
+    spec.loader.exec_module(module)
+    if not dataclasses.is_dataclass(getattr(module, "Config", None)) or not hasattr(
+        module, "build"
+    ):
+        raise UsageError(
+            f"{name} must define a dataclass Config and a function build(config) -> zoo.Recipe."
+        )
+    return module
+
+
+def build_recipe(module: ModuleType, config: Any) -> Recipe:
+    recipe = module.build(config)
+    if not isinstance(recipe, Recipe):
+        raise UsageError(f"build must return a zoo.Recipe, but returned {type(recipe).__name__}.")
+    return recipe

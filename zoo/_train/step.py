@@ -1,0 +1,229 @@
+"""The mathematics of a step: pure functions, traced under the mesh."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from zoo._errors import UsageError
+from zoo._sharding.annotations import walk
+from zoo._sharding.batch import batch_size, constrain_batch
+from zoo._sharding.placement import constrain_tree
+from zoo._train.state import Loss, TrainState
+
+Metrics = dict[str, Array]
+
+
+class Measured(NamedTuple):
+    """Means over `weight` items, with the loss among the metrics."""
+
+    weight: Float[Array, ""]
+    metrics: Metrics
+    grads: PyTree
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    loss_fn: Callable[..., Any]
+    optimizer: optax.GradientTransformationExtraArgs
+    mesh: Mesh
+    accumulation_steps: int
+    compute_dtype: Any
+    trainable: PyTree
+
+    def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
+        """The trained weights, and the rest. Stored statistics are never trained."""
+        try:
+            chosen = jax.tree.leaves(eqx.filter(model, self.trainable), is_leaf=_is_none)
+        except ValueError as error:
+            raise UsageError(
+                "trainable must be a function of a leaf, or a tree of booleans with the structure "
+                f"of this very model (build it after annotate or lora.apply): {error}"
+            ) from error
+        ids = iter(chosen)
+        kept = jax.tree.map(lambda x: _keep(x, next(ids)), model, is_leaf=_is_none)
+        flags = [
+            keep and eqx.is_inexact_array(leaf.value) and not leaf.is_state
+            for keep, leaf in zip(jax.tree.leaves(kept), walk(model), strict=True)
+        ]
+        if not any(flags):
+            raise UsageError(
+                "Nothing to train: trainable selects no floating-point array of this model."
+            )
+        return eqx.partition(model, jax.tree.unflatten(jax.tree.structure(model), flags))
+
+    def init_optimizer(self, model: PyTree) -> optax.OptState:
+        # Strongly typed arrays, as a step returns them; otherwise the second step compiles again.
+        opt_state = jax.tree.map(_as_array, self.optimizer.init(self.partition(model)[0]))
+        return constrain_tree({"model": model, "opt_state": opt_state}, self.mesh)["opt_state"]
+
+    def train(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
+        state = constrain_tree(state, self.mesh)
+        params, frozen = self.partition(state.model)
+        key = jax.random.fold_in(state.key, state.step)
+
+        def measure(
+            params: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
+        ) -> tuple[Measured, PyTree]:
+            def objective(params: PyTree) -> tuple[Array, tuple[Measured, PyTree]]:
+                found = self._measure(eqx.combine(params, frozen), batch, key, model_state)
+                return found[0].metrics["loss"], found
+
+            grads, (measured, model_state) = jax.grad(objective, has_aux=True)(params)
+            return measured._replace(grads=constrain_tree(grads, self.mesh)), model_state
+
+        def over_batch(params: PyTree) -> tuple[Measured, PyTree]:
+            return self._accumulate(measure, params, batch, key, state.model_state)
+
+        (_, metrics, grads), model_state = over_batch(params)
+        updates, opt_state = self.optimizer.update(
+            grads,
+            state.opt_state,
+            params,
+            # For the optimizers that ask: reduce_on_plateau, Polyak steps, line searches.
+            value=metrics["loss"],
+            grad=grads,
+            value_fn=lambda params: over_batch(params)[0].metrics["loss"],
+        )
+        model = eqx.combine(optax.apply_updates(params, updates), frozen)
+        opt_state = jax.tree.map(_like, opt_state, state.opt_state)
+        new = TrainState(model, opt_state, state.step + 1, state.key, model_state)
+        return constrain_tree(new, self.mesh), metrics
+
+    def evaluate(self, state: TrainState, batch: PyTree) -> tuple[Array, Metrics]:
+        def measure(
+            _: None, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
+        ) -> tuple[Measured, PyTree]:
+            model = eqx.nn.inference_mode(state.model)
+            return self._measure(model, batch, key, _fresh(model_state))[0], model_state
+
+        measured, _ = self._accumulate(measure, None, batch, state.key, state.model_state)
+        return measured.weight, measured.metrics
+
+    def _measure(
+        self, model: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
+    ) -> tuple[Measured, PyTree]:
+        if self.compute_dtype is not None:
+            model = cast_weights(model, self.compute_dtype)
+        extra = {} if model_state is None else {"state": _fresh(model_state)}
+        loss = _checked(self.loss_fn(model, constrain_batch(batch), key=key, **extra), model_state)
+        weight = batch_size(batch) if loss.weight is None else loss.weight
+        metrics = {"loss": loss.value, **(loss.metrics or {})}
+        as_float = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics))
+        return Measured(*as_float, None), jax.tree.map(_like, loss.state, model_state)
+
+    def _accumulate(
+        self,
+        measure: Callable[..., tuple[Measured, PyTree]],
+        params: PyTree,
+        batch: PyTree,
+        key: PRNGKeyArray,
+        model_state: PyTree,
+    ) -> tuple[Measured, PyTree]:
+        size = batch_size(batch)
+        count = min(self.accumulation_steps, size)
+        if count == 1:
+            measured, model_state = measure(params, batch, key, model_state)
+            return _zero_if_empty(measured), model_state
+
+        rows, shared = eqx.partition(batch, lambda x: x.ndim > 0)
+
+        def add(carry: tuple[PyTree, PyTree], part: tuple[PyTree, PRNGKeyArray]) -> Any:
+            measured, model_state = measure(params, eqx.combine(part[0], shared), part[1], carry[1])
+            weight, metrics, grads = _zero_if_empty(measured)
+            total = jax.tree.map(lambda t, g: t + weight * g.astype(t.dtype), carry[0], grads)
+            return (constrain_tree(total, self.mesh), model_state), (weight, metrics)
+
+        wide = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, "f4")), params)
+        carry, parts, keys = (wide, model_state), [], jax.random.split(key, count)
+        # The first size % count microbatches hold one example more than the others.
+        length, longer = divmod(size, count)
+        for start, each, part_keys in (
+            (0, length + 1, keys[:longer]),
+            (longer * (length + 1), length, keys[longer:]),
+        ):
+            if len(part_keys):
+                stacked = _cut(rows, start, len(part_keys), each)
+                carry, part = jax.lax.scan(add, carry, (stacked, part_keys))
+                parts.append(part)
+        weights, metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
+        divisor = jnp.where(weights.sum() == 0, 1, weights.sum())
+        metrics = jax.tree.map(lambda m: (weights * m).sum() / divisor, metrics)
+        grads = jax.tree.map(lambda t, p: (t / divisor).astype(p.dtype), carry[0], params)
+        return Measured(weights.sum(), metrics, grads), carry[1]
+
+
+def cast_weights(model: PyTree, dtype: Any) -> PyTree:
+    """Casts floating-point weights, and leaves stored statistics as they are."""
+    leaves = [
+        leaf.value.astype(dtype)
+        if eqx.is_array(leaf.value)
+        and jnp.issubdtype(leaf.value.dtype, jnp.floating)
+        and not leaf.is_state
+        else leaf.value
+        for leaf in walk(model)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(model), leaves)
+
+
+def _cut(rows: PyTree, start: int, count: int, each: int) -> PyTree:
+    return jax.tree.map(
+        lambda x: x[start : start + count * each].reshape(count, each, *x.shape[1:]), rows
+    )
+
+
+def _zero_if_empty(measured: Measured) -> Measured:
+    """A mean over no items is often 0/0, which must not reach the weights."""
+    return jax.tree.map(lambda x: jnp.where(measured.weight == 0, jnp.zeros_like(x), x), measured)
+
+
+def _checked(result: Any, model_state: PyTree) -> Loss:
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if "loss" in (loss.metrics or {}):
+        raise UsageError('The metric name "loss" is taken by Loss.value. Choose another.')
+    scalars = {"The loss": loss.value, "Loss.weight": 1 if loss.weight is None else loss.weight}
+    for name, x in (
+        scalars | {f"Metric {k!r}": v for k, v in (loss.metrics or {}).items()}
+    ).items():
+        if not eqx.is_array_like(x):
+            raise UsageError(
+                f"{name} must be a scalar, but is a {type(x).__name__}. To return more than the "
+                "loss, use zoo.Loss(value, metrics={...}, state=state)."
+            )
+        if jnp.ndim(x):
+            raise UsageError(
+                f"{name} must be a scalar, but has shape {jnp.shape(x)}. Take its mean."
+            )
+    if (loss.state is None) != (model_state is None):
+        raise UsageError(
+            "A model's state goes both ways: give it to trainer.init(..., model_state=state), take "
+            "state= in the loss, and return zoo.Loss(value, state=new_state)."
+        )
+    return loss
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _keep(leaf: Any, chosen: Any) -> bool | None:
+    return None if leaf is None else chosen is not None
+
+
+def _fresh(model_state: PyTree) -> PyTree:
+    """An eqx.nn.State can be updated only once; its copy can be updated again."""
+    return jax.tree.map(lambda x: x, model_state)
+
+
+def _as_array(x: Any) -> Any:
+    return jnp.asarray(x, jnp.asarray(x).dtype) if eqx.is_array_like(x) else x
+
+
+def _like(new: Any, old: Any) -> Any:
+    return jnp.asarray(new, old.dtype) if eqx.is_array(old) else new

@@ -1,0 +1,180 @@
+"""The Trainer."""
+
+import collections
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from zoo._errors import UsageError, check_count
+from zoo._parallel.batched import takes
+from zoo._sharding.batch import place_batch
+from zoo._sharding.layout import warn_idle_axes
+from zoo._sharding.mesh import sizes_of
+from zoo._sharding.placement import shard
+from zoo._train.feed import check_iterable, checked_batch
+from zoo._train.fit import Callback, Fit
+from zoo._train.program import Program, flatten
+from zoo._train.state import TrainState
+from zoo._train.step import Metrics, Step
+
+# JAX 0.10 deadlocks with too many steps in flight, and waiting for every step is up to 3x slower.
+_IN_FLIGHT = 8
+
+
+class Trainer:
+    """Trains any Equinox model on a mesh.
+
+    Args:
+        loss_fn: `loss_fn(model, batch, key=key)`, returning a scalar mean or a `zoo.Loss`. It
+            also gets `state=` if `init` was given a `model_state`.
+        optimizer: any optax optimizer.
+        mesh: from `zoo.make_mesh`.
+        accumulation_steps: the number of microbatches that each batch is cut into.
+        compute_dtype: weights are cast to it for the loss, and stay as they are in the state.
+        trainable: an Equinox filter. Other weights get no gradient and no optimizer state.
+        donate: whether a step may reuse, and so delete, the arrays of the state it is given.
+    """
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: optax.GradientTransformation,
+        mesh: Mesh,
+        accumulation_steps: int = 1,
+        compute_dtype: Any = None,
+        trainable: PyTree = eqx.is_inexact_array,
+        donate: bool = True,
+    ):
+        sizes_of(mesh)
+        check_count("accumulation_steps", accumulation_steps)
+        if not takes(loss_fn, "key"):
+            raise UsageError("The loss must take a key by name: def loss_fn(model, batch, key).")
+        if not hasattr(optimizer, "update"):
+            raise UsageError(f"{optimizer} is not an optimizer. Make one, as in optax.adamw(1e-3).")
+        if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
+            raise UsageError(f"compute_dtype is {compute_dtype}; use a float such as jnp.bfloat16.")
+        optimizer = optax.with_extra_args_support(optimizer)
+        self._step = Step(loss_fn, optimizer, mesh, accumulation_steps, compute_dtype, trainable)
+        self._donate = donate
+        self._programs: dict[Hashable, Program] = {}
+        self._in_flight: collections.deque[Array] = collections.deque()
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._step.mesh
+
+    def init(self, model: PyTree, *, key: PRNGKeyArray, model_state: PyTree = None) -> TrainState:
+        """Places a copy of the model, so that the caller's outlives donation."""
+        if model_state is not None and not takes(self._step.loss_fn, "state"):
+            raise UsageError(
+                "With a model_state, the loss must take it: def loss_fn(model, batch, key, state)."
+            )
+        warn_idle_axes(model, self.mesh)
+        model = shard(model, self.mesh)
+        step, key, model_state = shard((np.int32(0), key, model_state), self.mesh)
+        with jax.set_mesh(self.mesh):
+            opt_state = eqx.filter_jit(self._step.init_optimizer)(model)
+        program, arrays = self._prepare(TrainState(model, opt_state, step, key, model_state))
+        return program.unflatten(arrays)
+
+    def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
+        """One optimizer step. Returns without waiting for it; the batch is never donated."""
+        batch = place_batch(checked_batch(batch), self.mesh)
+        program, arrays = self._prepare(state)
+        with jax.set_mesh(self.mesh):
+            arrays, metrics = program.one(arrays, batch)
+        self._throttle(metrics["loss"])
+        return program.unflatten(arrays), metrics
+
+    def fit(
+        self,
+        state: TrainState,
+        batches: Iterable[PyTree],
+        steps: int | None = None,
+        eval_batches: Iterable[PyTree] | None = None,
+        callbacks: Sequence[Callback] = (),
+        *,
+        eval_every: int | None = None,
+        progress: Callable[[int, float], None] | None = None,
+    ) -> TrainState:
+        """Steps through `batches`, or the first `steps` of them, as a loop of `step` would.
+
+        Every `eval_every` steps (by default each epoch of `zoo.data.batches`) and at the end, it
+        evaluates on `eval_batches` and calls each `callback(state, report)`. The report holds
+        `step`, `train_loss`, `eval_loss` and so on; a callback that returns True ends training.
+        `progress(step, loss)` is called as results arrive.
+
+        A non-finite loss raises `FloatingPointError`. Since `state` is donated, any exception
+        carries the newest state as its attribute `state`.
+        """
+        check_iterable(batches, "batches")
+        if steps is not None:
+            check_count("steps", steps, 0)
+        if eval_every is None:
+            eval_every = getattr(batches, "steps_per_epoch", None)
+        else:
+            check_count("eval_every", eval_every)
+        evaluate = None
+        if eval_batches is not None:
+            check_iterable(eval_batches, "eval_batches")
+            # An iterator would be empty from the second evaluation on.
+            again = list(eval_batches) if isinstance(eval_batches, Iterator) else eval_batches
+            evaluate = lambda state: self.evaluate(state, again)  # noqa: E731
+        fit = Fit(*self._prepare(state), evaluate, eval_every, callbacks, progress)
+        try:
+            fit.run(batches, steps)
+        except BaseException as error:
+            error.state = fit.state  # type: ignore[attr-defined]
+            raise
+        return fit.state
+
+    def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, float]:
+        """The loss and metrics in inference mode, as exact means over all of `batches`."""
+        check_iterable(batches, "batches")
+        program, arrays = self._prepare(state)
+        results = []
+        for batch in batches:
+            batch = place_batch(checked_batch(batch), self.mesh)
+            with jax.set_mesh(self.mesh):
+                results.append(program.evaluate(arrays, batch))
+            self._throttle(results[-1][0])
+        total = sum(float(weight) for weight, _ in results)
+        if not total:
+            raise UsageError(
+                "There is nothing to evaluate: no batches, or only batches of weight 0. "
+                "An iterator can be used only once."
+            )
+        return {
+            name: sum(float(weight) * float(metrics[name]) for weight, metrics in results) / total
+            for name in results[0][1]
+        }
+
+    def _program(self, state: TrainState) -> tuple[Program, list[Any]]:
+        if not isinstance(state, TrainState):
+            raise UsageError(
+                f"Expected a TrainState, but got a {type(state).__name__}. "
+                "Make one with trainer.init(model, key=key); step returns (state, metrics)."
+            )
+        arrays, signature = flatten(state)
+        if (program := self._programs.get(signature)) is None:
+            program = self._programs[signature] = Program(self._step, state, self._donate)
+        return program, arrays
+
+    def _prepare(self, state: TrainState) -> tuple[Program, list[Array]]:
+        program, arrays = self._program(state)
+        return program, program.place(arrays)
+
+    def _throttle(self, result: Array) -> None:
+        self._in_flight.append(result)
+        if (
+            len(self._in_flight) > _IN_FLIGHT
+            and not (old := self._in_flight.popleft()).is_deleted()
+        ):
+            old.block_until_ready()

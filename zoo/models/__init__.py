@@ -1,0 +1,5 @@
+"""Model families."""
+
+from zoo.models._mlp import MLP
+
+__all__ = ["MLP"]

@@ -1,0 +1,69 @@
+"""The multi-layer perceptron."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo._errors import UsageError
+from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
+from zoo.nn import Linear
+
+
+class MLP(eqx.Module):
+    """Dense layers between the given `sizes`, input first.
+
+    `splits` has one entry per layer. By default layers pair up as column then row, which costs
+    one all-reduce a pair, and an unpaired last layer stays whole. An image is flattened.
+    """
+
+    layers: tuple[Linear, ...]
+    activation: Callable[[Array], Array]
+    dropout: eqx.nn.Dropout
+
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        activation: Callable[[Array], Array] = jax.nn.swish,
+        splits: Sequence[Split] | None = None,
+        *,
+        dropout: float = 0.0,
+        use_bias: bool = True,
+        split_bias: bool = False,
+        dtype: Any = None,
+        key: PRNGKeyArray,
+    ):
+        depth = len(sizes) - 1
+        if depth < 1:
+            raise UsageError(f"sizes needs an input and an output size, but is {list(sizes)}.")
+        if splits is None:
+            splits = [COLUMN, ROW] * (depth // 2) + [REPLICATED] * (depth % 2)
+        if isinstance(splits, Split) or len(splits) != depth:
+            raise UsageError(
+                f"sizes {list(sizes)} makes {depth} layers, but splits is {splits}. "
+                "Give a list with one split for each layer."
+            )
+        self.layers = tuple(
+            Linear(sizes[i], sizes[i + 1], use_bias, dtype, split=s, split_bias=split_bias, key=k)
+            for i, (s, k) in enumerate(zip(splits, jax.random.split(key, depth), strict=True))
+        )
+        self.activation = activation
+        self.dropout = eqx.nn.Dropout(dropout)
+
+    def features(
+        self, x: Float[Array, "..."], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " hidden"]:
+        """The input of the last layer."""
+        if x.size == self.layers[0].in_features:
+            x = x.reshape(-1)
+        for i, layer in enumerate(self.layers[:-1]):
+            layer_key = None if key is None else jax.random.fold_in(key, i)
+            x = self.dropout(self.activation(layer(x)), key=layer_key)
+        return x
+
+    def __call__(
+        self, x: Float[Array, "..."], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " outputs"]:
+        return self.layers[-1](self.features(x, key=key))
