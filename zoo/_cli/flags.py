@@ -34,7 +34,12 @@ def _type_of(hint: Any, name: str) -> click.ParamType:
         return click.Choice(arguments)
     if origin in (tuple, list):
         return _Listed(_type_of(arguments[0], name), origin)
-    known = {int: click.INT, float: click.FLOAT, str: click.STRING, bool: click.BOOL}
+    known: dict[type, Any] = {
+        int: click.INT,
+        float: click.FLOAT,
+        str: click.STRING,
+        bool: click.BOOL,
+    }
     if hint in known or hint is Path:
         return known.get(hint) or click.Path(path_type=Path)
     raise UsageError(

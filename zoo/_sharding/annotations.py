@@ -71,7 +71,6 @@ def _children(node: Any, stop: Callable[[Any], bool]) -> tuple[list[tuple[Any, A
     return jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node and stop(x))
 
 
-@functools.cache
 def _metadata(cls: type) -> dict[str, Mapping[str, Any]]:
     return {field.name: field.metadata for field in dataclasses.fields(cls)}
 
@@ -116,7 +115,7 @@ def _walk(node: Any, at: Leaf, owner: eqx.Module | None, local: str) -> Iterator
             follows: str | None = path_name(keys[1:])
         else:
             follows = None if at.follows is None else _join(at.follows, name)
-        stacked = node is owner and _STACKED in _metadata(type(node)).get(field, {})
+        stacked = isinstance(node, eqx.Module) and _STACKED in _metadata(type(node)).get(field, {})
         leaf = dataclasses.replace(
             at, path=_join(at.path, name), follows=follows, stacks=at.stacks + stacked
         )

@@ -115,8 +115,12 @@ class Step:
         loss = _checked(self.loss_fn(model, constrain_batch(batch), key=key, **extra), model_state)
         weight = batch_size(batch) if loss.weight is None else loss.weight
         metrics = {"loss": loss.value, **(loss.metrics or {})}
-        as_float = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics))
-        return Measured(*as_float, None), jax.tree.map(_like, loss.state, model_state)
+        weight, means = jax.tree.map(
+            lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics)
+        )
+        return Measured(jnp.asarray(weight), means, None), jax.tree.map(
+            _like, loss.state, model_state
+        )
 
     def _accumulate(
         self,

@@ -78,7 +78,8 @@ class Trainer:
             )
         warn_idle_axes(model, self.mesh)
         model = shard(model, self.mesh)
-        step, key, model_state = shard((np.int32(0), key, model_state), self.mesh)
+        zero: Any = np.int32(0)
+        step, key, model_state = shard((zero, key, model_state), self.mesh)
         with jax.set_mesh(self.mesh):
             opt_state = eqx.filter_jit(self._step.init_optimizer)(model)
         program, arrays = self._prepare(TrainState(model, opt_state, step, key, model_state))

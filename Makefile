@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+WORKERS ?= 2
+
+# Many tests start a new interpreter, which takes seconds longer without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test lint wheel-check benchmark
+
+run: $(VENV)/.installed
+	$(BIN)/zoo train mnist-tp
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -q -n $(WORKERS) $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: $(VENV)/.installed-dev
+	bash .ci/wheel-check $(BIN)/python
+
+benchmark: $(VENV)/.installed .venv-peers/.installed-peers
+	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q --no-compile -e ".[dev]"
+	touch $@ $(VENV)/.installed
+
+.venv-peers/.installed-peers: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install -q -r $<
+	touch $@

@@ -1,0 +1,88 @@
+"""Times zoo and its peers in turns, checks that they agree, and prints a table."""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def measure(workload: Workload, peers: str, rounds: int) -> dict[str, list[dict[str, Any]]]:
+    """Each contender's rounds. The first includes compilation."""
+    # The workers share the accelerator, so none may claim all of its memory.
+    environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    with contextlib.ExitStack() as stack:
+        workers: dict[str, Any] = {}
+        for name in workload.contenders:
+            python = sys.executable if name.startswith("zoo") else peers
+            command = [python, "-m", "benchmarks.worker", f"benchmarks.{workload.module}", name]
+            worker: Any = subprocess.Popen(
+                [*command, json.dumps(workload.arguments)],
+                cwd=Path(__file__).parent.parent,
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            stack.enter_context(worker)
+            if worker.stdout.readline():
+                workers[name] = worker
+            elif worker.wait() != 3:  # 3: too few devices, which the worker has said
+                sys.exit(f"{name} failed to start.")
+        results: dict[str, list[dict[str, Any]]] = {name: [] for name in workers}
+        for _ in range(rounds + 1):
+            for name, worker in workers.items():
+                print(file=worker.stdin, flush=True)
+                results[name].append(
+                    json.loads(worker.stdout.readline() or sys.exit(f"{name} died."))
+                )
+    return results
+
+
+def report(title: str, workload: Workload, results: dict[str, list[dict[str, Any]]]) -> bool:
+    """Prints a table. False if a contender computed something else than the first."""
+    print(f"\n{title}\n\n| | median s | range | ratio | first round s | peak MiB | check |")
+    print("|---|---|---|---|---|---|---|")
+    agree, first = True, next(iter(results.values()))
+    for name, rounds in results.items():
+        times = [r["seconds"] for r in rounds[1:]]
+        ratios = [r["seconds"] / f["seconds"] for r, f in zip(rounds[1:], first[1:], strict=True)]
+        same = all(
+            math.isclose(r["check"], f["check"], rel_tol=workload.tolerance)
+            for r, f in zip(rounds, first, strict=True)
+        )
+        agree &= same
+        print(
+            f"| {name} | {statistics.median(times):.3g} | {min(times):.3g} to {max(times):.3g} "
+            f"| {statistics.median(ratios):.2f} | {rounds[0]['seconds']:.3g} "
+            f"| {rounds[-1]['peak'] / 2**20:.0f} | {rounds[-1]['check']:.6g}"
+            f"{'' if same else ' DIFFERS'} {rounds[-1].get('note', '')}|",
+            flush=True,
+        )
+    return agree
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
+    parser.add_argument("--peers", default=sys.executable, help="the Python that has the peers")
+    parser.add_argument("--rounds", type=int, default=7)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+    agree = True
+    for name in arguments.workloads or WORKLOADS:
+        if results := measure(WORKLOADS[name], os.path.abspath(arguments.peers), arguments.rounds):
+            agree &= report(name, WORKLOADS[name], results)
+    sys.exit(0 if agree else "Some contenders computed different results.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+import os
+import re
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+
+import zoo
+
+KEY = jax.random.key(0)
+
+
+def mesh(**sizes):
+    return zoo.make_mesh(**{"data": 1, **sizes})
+
+
+def held(x):
+    """The shape of the part of `x` on each device."""
+    (shape,) = {shard.data.shape for shard in x.addressable_shards}
+    return shape
+
+
+def arrays(tree):
+    return jax.tree.leaves(zoo.to_host(eqx.filter(tree, eqx.is_array)))
+
+
+def assert_close(found, expected, rtol=1e-5, atol=1e-6):
+    found, expected = arrays(found), arrays(expected)
+    assert found
+    for a, b in zip(found, expected, strict=True):
+        assert a.shape == b.shape
+        np.testing.assert_allclose(np.float64(a), np.float64(b), rtol, atol, equal_nan=False)
+
+
+def assert_equal(found, expected):
+    assert_close(found, expected, 0, 0)
+
+
+def mlp(sizes=(12, 24, 16, 4), **options):
+    return zoo.models.MLP(sizes, key=KEY, **options)
+
+
+def examples(count=16, features=12, classes=4, seed=0):
+    random = np.random.default_rng(seed)
+    x = random.standard_normal((count, features), np.float32)
+    return {"x": x, "y": random.integers(0, classes, count, np.int32)}
+
+
+def cross_entropy(logits, labels):
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype("f4"), labels).mean()
+
+
+def loss_fn(model, batch, key):
+    return cross_entropy(zoo.batched(model)(batch["x"], key=key), batch["y"])
+
+
+def plain_training(model, optimizer, batches):
+    """The reference: Equinox and optax, with no mesh and nothing of the Trainer's."""
+    optimizer = optax.with_extra_args_support(optimizer)
+
+    @eqx.filter_jit
+    def step(model, opt_state, batch):
+        def loss(model):
+            return cross_entropy(jax.vmap(model)(batch["x"]), batch["y"])
+
+        value, grads = eqx.filter_value_and_grad(loss)(model)
+        params = eqx.filter(model, eqx.is_inexact_array)
+        updates, opt_state = optimizer.update(grads, opt_state, params, value=value)
+        return eqx.apply_updates(model, updates), opt_state
+
+    opt_state = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+    for batch in batches:
+        model, opt_state = step(model, opt_state, batch)
+    return model
+
+
+def start(on, model=None, optimizer=None, loss=loss_fn, model_state=None, **options):
+    trainer = zoo.Trainer(loss, optimizer or optax.sgd(0.1), on, **options)
+    return trainer, trainer.init(model or mlp(), key=KEY, model_state=model_state)
+
+
+def forward_collectives(model, inputs, on):
+    model, inputs = zoo.shard(model, on), zoo.shard_batch(inputs, on)
+    with jax.set_mesh(on):
+        lowered = eqx.filter_jit(lambda m, x: zoo.batched(m)(x)).lower(model, inputs)
+    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
+    return re.findall(rf" ({kinds})(?:-start)?\(", lowered.compile().compiled.as_text())
+
+
+def python(*arguments, cwd=None, timeout=400, **environment):
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        timeout=timeout,
+        env={**os.environ, **environment},
+    )
+
+
+def script(source, *arguments, **options):
+    result = python("-c", source, *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def command(*arguments, code=0, **options):
+    result = python("-m", "zoo", *arguments, **options)
+    assert result.returncode == code, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr
+    return result.stdout + result.stderr
