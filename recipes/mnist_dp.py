@@ -32,9 +32,8 @@ class Config:
 
 def loss_fn(model: zoo.models.MLP, batch: dict[str, Any], key: PRNGKeyArray) -> zoo.Loss:
     # The pixels reach the device as bytes, and become floats there.
-    logits = zoo.batched(model)(batch["image"] / 255, key=key).astype("float32")
-    loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]).mean()
-    return zoo.Loss(loss, metrics={"accuracy": (logits.argmax(-1) == batch["label"]).mean()})
+    logits = zoo.batched(model)(batch["image"] / 255, key=key)
+    return zoo.losses.classification(logits, batch["label"])
 
 
 def build(config: Config) -> zoo.Recipe:

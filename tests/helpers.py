@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -112,3 +113,36 @@ def command(*arguments, code=0, **options):
     assert result.returncode == code, result.stdout + result.stderr
     assert "Traceback" not in result.stderr
     return result.stdout + result.stderr
+
+
+TINY = Path(__file__).parent / "fixtures/tiny"
+CHECKPOINTS = sorted(folder.name for folder in TINY.iterdir())
+
+
+def recorded(path):
+    """What transformers was given and what it returned: inputs, keywords, and the whole record."""
+    record = dict(np.load(path))
+    inputs = record["inputs"]
+    inputs = np.float32(inputs) / 127.5 - 1 if inputs.dtype == np.uint8 else inputs
+    return inputs, {"mask": record["mask"]} if "mask" in record else {}, record
+
+
+@eqx.filter_jit
+def _forward(model, inputs, options):
+    return zoo.batched(model)(inputs, **options)
+
+
+def forward(model, inputs, on=None, **options):
+    with jax.set_mesh(on or mesh()):
+        return _forward(model, inputs, options)
+
+
+def tokens(*shape, vocab=53, seed=0):
+    return np.random.default_rng(seed).integers(0, vocab, shape, np.int32)
+
+
+def llama(kind="Llama", **changes):
+    settings = {"vocab_size": 53, "hidden_size": 32, "num_layers": 2, "num_heads": 4}
+    settings |= {"intermediate_size": 48, "max_length": 64, "init_std": 0.2, **changes}
+    config = getattr(zoo.models, f"{kind}Config")(**settings)
+    return zoo.init_sharded(lambda key: getattr(zoo.models, kind)(config, key=key), mesh(), key=KEY)

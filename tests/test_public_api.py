@@ -6,7 +6,16 @@ import inspect
 import os
 from pathlib import Path
 
-MODULES = ["zoo", "zoo.nn", "zoo.models", "zoo.data", "zoo.testing", "zoo.testing.strategies"]
+MODULES = [
+    "zoo",
+    "zoo.nn",
+    "zoo.models",
+    "zoo.losses",
+    "zoo.lora",
+    "zoo.data",
+    "zoo.testing",
+    "zoo.testing.strategies",
+]
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 
 

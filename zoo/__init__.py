@@ -3,9 +3,13 @@
 A weight says how it splits; the mesh says how far.
 """
 
-from zoo import data, models, nn, testing
+from zoo import data, lora, losses, models, nn, testing
 from zoo._errors import ShardingWarning
+from zoo._generation import generate
+from zoo._loss import Loss
 from zoo._parallel.batched import batched
+from zoo._pretrained.load import from_pretrained
+from zoo._pretrained.save import save_pretrained
 from zoo._sharding.annotations import annotate, param, splits_of
 from zoo._sharding.batch import shard_batch
 from zoo._sharding.constraints import constrain
@@ -15,7 +19,7 @@ from zoo._sharding.placement import init_sharded, shard, to_host
 from zoo._sharding.show import show
 from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
 from zoo._train.recipe import Recipe
-from zoo._train.state import Loss, TrainState
+from zoo._train.state import TrainState
 from zoo._train.trainer import Trainer
 
 __all__ = [
@@ -33,11 +37,16 @@ __all__ = [
     "batched",
     "constrain",
     "data",
+    "from_pretrained",
+    "generate",
     "init_sharded",
+    "lora",
+    "losses",
     "make_mesh",
     "models",
     "nn",
     "param",
+    "save_pretrained",
     "shard",
     "shard_batch",
     "shardings_of",

@@ -20,6 +20,15 @@ def _is_state(x: Any) -> bool:
     return isinstance(x, eqx.nn.State)
 
 
+def in_batch() -> bool:
+    """Whether the caller is being mapped over a batch whose axis has our name."""
+    try:
+        jax.lax.axis_size(BATCH_AXIS)
+    except NameError:
+        return False
+    return True
+
+
 def takes(function: Callable[..., Any], keyword: str) -> bool:
     """Whether `function` accepts an argument of this name."""
     try:

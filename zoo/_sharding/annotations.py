@@ -15,7 +15,7 @@ from zoo._errors import UsageError
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
 
 T = TypeVar("T")
-_SPLIT, _NDIM, _STACKED = "zoo.split", "zoo.ndim", "zoo.stacked"
+_SPLIT, _NDIM, _STACKED, _STATISTIC = "zoo.split", "zoo.ndim", "zoo.stacked", "zoo.statistic"
 
 
 def param(
@@ -37,6 +37,11 @@ def stacked_field() -> Any:
     return eqx.field(metadata={_STACKED: True})
 
 
+def statistic_field() -> Any:
+    """Declares a vector that is measured rather than trained."""
+    return eqx.field(metadata={_STATISTIC: True, _NDIM: 1})
+
+
 def is_shaped(x: Any) -> bool:
     """An array, or the abstract stand-in for one."""
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
@@ -52,7 +57,7 @@ class Leaf:
     layer_axes: int = 0
     stacks: int = 0  # how many of the layer axes belong to a Stack
     follows: str | None = None  # in optimizer state: the path of the weight it belongs to
-    is_state: bool = False  # the stored value of an eqx.nn.StateIndex
+    is_state: bool = False  # a stored statistic, or the stored value of an eqx.nn.StateIndex
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -115,9 +120,13 @@ def _walk(node: Any, at: Leaf, owner: eqx.Module | None, local: str) -> Iterator
             follows: str | None = path_name(keys[1:])
         else:
             follows = None if at.follows is None else _join(at.follows, name)
-        stacked = isinstance(node, eqx.Module) and _STACKED in _metadata(type(node)).get(field, {})
+        marks = _metadata(type(node)).get(field, {}) if isinstance(node, eqx.Module) else {}
         leaf = dataclasses.replace(
-            at, path=_join(at.path, name), follows=follows, stacks=at.stacks + stacked
+            at,
+            path=_join(at.path, name),
+            follows=follows,
+            stacks=at.stacks + (_STACKED in marks),
+            is_state=at.is_state or _STATISTIC in marks,
         )
         if _is_boundary(child):
             yield from _walk(child, leaf, owner, _join(local, name))

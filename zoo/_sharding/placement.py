@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
 from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
-from zoo._sharding.mesh import sizes_of
+from zoo._sharding.mesh import mesh_from, sizes_of
 
 T = TypeVar("T")
 
@@ -24,6 +24,16 @@ def is_tracing(tree: PyTree) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in leaves) or isinstance(
         jax.device_put(0), jax.core.Tracer
     )
+
+
+def mesh_of(tree: PyTree) -> Mesh:
+    """The mesh that a tree's arrays are on; for unplaced ones, that of their one device."""
+    shardings = [x.sharding for x in arrays_in(tree) if isinstance(x, jax.Array)]
+    for sharding in shardings:
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh):
+            sizes_of(sharding.mesh)
+            return sharding.mesh
+    return mesh_from({}, list(shardings[0].device_set) if shardings else jax.local_devices())
 
 
 def is_key(x: Any) -> bool:

@@ -12,10 +12,12 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
+from zoo._loss import Loss
 from zoo._sharding.annotations import walk
 from zoo._sharding.batch import batch_size, constrain_batch
 from zoo._sharding.placement import constrain_tree
-from zoo._train.state import Loss, TrainState
+from zoo._train.state import TrainState
+from zoo.nn import store_statistics
 
 Metrics = dict[str, Array]
 
@@ -92,6 +94,8 @@ class Step:
             value_fn=lambda params: over_batch(params)[0].metrics["loss"],
         )
         model = eqx.combine(optax.apply_updates(params, updates), frozen)
+        if isinstance(model_state, eqx.nn.State):
+            model = store_statistics(model, model_state)
         opt_state = jax.tree.map(_like, opt_state, state.opt_state)
         new = TrainState(model, opt_state, state.step + 1, state.key, model_state)
         return constrain_tree(new, self.mesh), metrics

@@ -15,13 +15,23 @@ from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
 
 
 def initial(
-    key: PRNGKeyArray, shape: tuple[int, ...], fan_in: int, std: float | None, dtype: Any
-) -> Float[Array, "..."]:
-    """Normal with deviation `std`; without one, uniform within 1/sqrt(fan_in), as in Equinox."""
-    if std is not None:
-        return (std * jax.random.normal(key, shape)).astype(dtype)
-    limit = 1 / math.sqrt(fan_in)
-    return jax.random.uniform(key, shape, minval=-limit, maxval=limit).astype(dtype)
+    key: PRNGKeyArray, shape: tuple[int, ...], use_bias: bool, std: float | None, dtype: Any
+) -> tuple[Float[Array, "out ..."], Float[Array, " out"] | None]:
+    """A weight and a bias: uniform, as in Equinox, or with `std`, normal and zero."""
+    keys, limit = jax.random.split(key), 1 / math.sqrt(math.prod(shape[1:]))
+    if std is None:
+        weight = jax.random.uniform(keys[0], shape, minval=-limit, maxval=limit)
+        bias = jax.random.uniform(keys[1], shape[:1], minval=-limit, maxval=limit)
+    else:
+        weight, bias = scaled_normal(keys[0], shape, std), jnp.zeros(shape[:1])
+    dtype = dtype or weight.dtype
+    return weight.astype(dtype), bias.astype(dtype) if use_bias else None
+
+
+def scaled_normal(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Float[Array, "..."]:
+    # The clip changes no value. It keeps the compiler from merging std with the constant inside
+    # `normal`, which would round differently under jit than outside it.
+    return std * jnp.clip(jax.random.normal(key, shape), -100, 100)
 
 
 def output_split(split: Split, trailing: int = 0) -> Split:
@@ -69,15 +79,7 @@ class Linear(eqx.Module):
         shape = (out_features, in_features)
         if len(check_split(split, "split").axes) not in (0, 2):
             raise rank_error("The weight of a Linear", shape, split)
-        weight_key, bias_key = jax.random.split(key)
-        dtype = dtype or jnp.result_type(float)
-        self.weight = initial(weight_key, shape, in_features, init_std, dtype)
-        if not use_bias:
-            self.bias = None
-        elif init_std is None:
-            self.bias = initial(bias_key, (out_features,), in_features, None, dtype)
-        else:
-            self.bias = jnp.zeros(out_features, dtype)
+        self.weight, self.bias = initial(key, shape, use_bias, init_std, dtype)
         self.in_features, self.out_features = in_features, out_features
         self.split, self.split_bias = split, split_bias
 

@@ -1,0 +1,178 @@
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+
+import zoo
+from tests.helpers import (
+    KEY,
+    TINY,
+    assert_close,
+    assert_equal,
+    forward,
+    held,
+    llama,
+    mesh,
+    start,
+    tokens,
+)
+from zoo import models
+from zoo.models._registry import FAMILIES
+
+IMAGES = {
+    "x": np.random.default_rng(0).standard_normal((8, 3, 16, 16), "f4"),
+    "y": tokens(8, vocab=3),
+}
+TEXT = {"tokens": tokens(8, 12), "mask": np.arange(12) < 2 + tokens(8, 1, vocab=11)}
+
+
+def classify(model, batch, key, state=None):
+    if state is None:
+        return zoo.losses.classification(zoo.batched(model)(batch["x"], key=key), batch["y"])
+    logits, state = zoo.batched(model)(batch["x"], state=state)
+    return zoo.losses.classification(logits, batch["y"], state=state)
+
+
+def resnet(depth=2):
+    config = models.ResNetConfig(num_classes=3, stem_size=8, hidden_sizes=(64,), depths=(depth,))
+    return zoo.init_sharded(lambda key: models.ResNet(config, key=key), mesh(), key=KEY)
+
+
+def cnn():
+    config = models.CNNConfig(
+        num_classes=3, image_size=16, in_channels=3, channels=(8, 16), hidden_size=32
+    )
+    return models.CNN(config, key=KEY)
+
+
+def vit():
+    sizes = {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "intermediate_size": 48}
+    config = models.ViTConfig(num_classes=3, image_size=16, patch_size=8, dropout=0.1, **sizes)
+    return zoo.init_sharded(lambda key: models.ViT(config, key=key), mesh(), key=KEY)
+
+
+LM = zoo.losses.language_modeling, TEXT
+CASES = {
+    "CNN": (cnn, classify, IMAGES),
+    "ResNet": (resnet, classify, IMAGES),
+    "ViT": (vit, classify, IMAGES),
+    "BERT": (
+        lambda: llama("BERT", num_classes=3, dropout=0.1),
+        classify,
+        {**IMAGES, "x": TEXT["tokens"]},
+    ),
+    "GPT2": (lambda: llama("GPT2", dropout=0.1), *LM),
+    "Llama": (lambda: llama(num_kv_heads=2, remat=True), *LM),
+    "Mixtral": (lambda: llama("Mixtral", num_experts=4), *LM),
+}
+
+
+def case(name):
+    make, loss, batch = CASES[name]
+    model = make()
+    return model, loss, batch, eqx.nn.State(model) if name == "ResNet" else None
+
+
+def test_every_family_has_a_case():
+    assert {family.model.__name__ for family in FAMILIES} <= set(CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "meshes",
+    [
+        pytest.param([{"data": 2, "fsdp": 2, "tensor": 2}], id="mixed"),
+        pytest.param([{"data": 3}, {"fsdp": 4}, {"tensor": 2}], id="each", marks=pytest.mark.once),
+    ],
+)
+def test_same_training(name, meshes):
+    model, loss, batch, model_state = case(name)
+    meshes = [mesh(**sizes) for sizes in meshes]
+    found = zoo.testing.assert_same_training(model, loss, batch, meshes, model_state=model_state)
+    assert {d.kind for d in found} >= {"loss", "gradient of"}
+    split = [x for x in jax.tree.leaves(zoo.shard(model, meshes[-1])) if eqx.is_array(x)]
+    assert sum(np.prod(held(x)) for x in split) < 0.65 * sum(x.size for x in split)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", CASES)
+def test_learns_from_scratch_in_bf16(name):
+    model, loss, batch, model_state = case(name)
+    trainer, state = start(
+        mesh(), model, optax.adam(1e-2), loss, model_state, compute_dtype="bfloat16"
+    )
+    losses = []
+    for _ in range(40):
+        state, metrics = trainer.step(state, batch)
+        losses.append(float(metrics["loss"]))
+    assert losses[-1] < losses[0] / 3
+
+
+@pytest.mark.parametrize("name", ["Llama", "ResNet"])
+def test_the_program_does_not_grow_with_depth(name):
+    def lines(depth):
+        make = resnet if name == "ResNet" else lambda depth: llama(num_layers=depth)
+        model, (_, loss, batch) = eqx.filter_eval_shape(make, depth), CASES[name]
+        arrays, rest = eqx.partition(model, lambda x: isinstance(x, jax.ShapeDtypeStruct))
+        gradient = jax.grad(lambda arrays: loss(eqx.combine(arrays, rest), batch, KEY).value)
+        return len(str(jax.make_jaxpr(gradient)(arrays)).splitlines())
+
+    assert lines(3) == lines(9)
+
+
+def test_the_same_key_gives_the_same_transformer_anywhere():
+    model = llama("GPT2")
+    assert_equal(models.GPT2(model.config, key=KEY), model)
+    on = mesh(fsdp=2, tensor=4)
+    assert_equal(
+        zoo.init_sharded(lambda key: models.GPT2(model.config, key=key), on, key=KEY), model
+    )
+
+
+def test_cnn_against_stock_equinox():
+    model, x = cnn(), IMAGES["x"][0]
+    for ours in model.convolutions:
+        stock = eqx.nn.Conv2d(ours.weight.shape[1], len(ours.weight), 3, padding=1, key=KEY)
+        stock = eqx.tree_at(
+            lambda c: (c.weight, c.bias), stock, (ours.weight, ours.bias[:, None, None])
+        )
+        x = eqx.nn.AvgPool2d(2, 2)(jax.nn.relu(stock(x)))
+    hidden = jax.nn.relu(model.hidden.weight @ x.ravel() + model.hidden.bias)
+    assert_close(model(IMAGES["x"][0]), model.head.weight @ hidden + model.head.bias)
+
+
+def test_training_keeps_a_resnets_stored_statistics_current():
+    model = resnet()
+    model, model_state = eqx.nn.make_with_state(lambda: model)()
+    trainer, state = start(mesh(), model, loss=classify, model_state=model_state)
+    state, _ = trainer.step(state, IMAGES)
+    assert np.abs(state.model.stages[0].rest.layers.layers[0].norm.mean).min() > 0
+    frozen = eqx.nn.inference_mode(state.model)
+    assert_close(
+        forward(frozen, IMAGES["x"]), forward(frozen, IMAGES["x"], state=state.model_state)[0]
+    )
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_padding_and_packing_equal_sequences_alone(name):
+    model, row = zoo.from_pretrained(TINY / name), tokens(1, 12)
+    first, second = forward(model, row.reshape(2, 6))
+    mask = np.array([[False] * 6 + [True] * 6, [False] * 12])
+    padded = forward(model, row.repeat(2, 0), mask=mask)
+    assert_close(padded[0, 6:], second, atol=1e-5)
+    assert np.isfinite(padded[1]).all()
+    packed = forward(model, row, segment_ids=np.repeat([[3, 1]], 6, 1))
+    assert_close(packed[0], np.concatenate([first, second]), atol=1e-5)
+
+
+def test_mistakes():
+    model = zoo.from_pretrained(TINY / "gpt2")
+    with pytest.raises(ValueError, match="41 tokens exceed the model's context length, 40"):
+        model(tokens(41))
+    with pytest.raises(ValueError, match=r"zoo\.batched"):
+        model(tokens(2, 4))
+    with pytest.raises(ValueError, match="num_kv_heads=3 must divide num_heads=4"):
+        llama(num_kv_heads=3)
+    with pytest.raises(ValueError, match="channels first"):
+        zoo.from_pretrained(TINY / "resnet")(np.ones((16, 16, 3)))

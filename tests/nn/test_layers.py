@@ -1,0 +1,150 @@
+"""Each layer alone, on drawn meshes: outputs, gradients and shard shapes."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import zoo
+from tests.helpers import KEY, assert_close, forward, forward_collectives, held, mesh, tokens
+from zoo import nn
+from zoo.testing import strategies as zs
+
+pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def block(key=KEY, **options):
+    attention = nn.Attention(48, 12, 4, causal=True, rotary=nn.Rotary(), key=key)
+    feed_forward = nn.FeedForward(48, 96, gated=True, key=key)
+    return nn.Block(attention, feed_forward, nn.RMSNorm(48), eqx.nn.LayerNorm(48), **options)
+
+
+def attention(draw):
+    heads, kv_heads = draw(st.sampled_from([(12, 4), (12, 12), (12, 1), (9, 3), (8, 2)]))
+    options = {"causal": draw(st.booleans()), "window": draw(st.sampled_from([None, 3]))}
+    return nn.Attention(
+        48, heads, kv_heads, 4, rotary=nn.Rotary(), qk_norm_eps=1e-6, **options, key=KEY
+    )
+
+
+SEQUENCE = (12, 48)
+LAYERS = {
+    "conv": lambda d: (nn.Conv2d(12, d(zs.sizes()), 3, split=d(zs.splits()), key=KEY), (12, 5, 5)),
+    "embedding": lambda d: (nn.Embedding(53 + d(zs.sizes()), 24, key=KEY), None),
+    "head": lambda d: (nn.OutputHead(48, d(zs.sizes()), key=KEY), SEQUENCE),
+    "layer norm": lambda d: (nn.LayerNorm(48), SEQUENCE),
+    "rms norm": lambda d: (nn.RMSNorm(48), SEQUENCE),
+    "batch norm": lambda d: (nn.BatchNorm(12), SEQUENCE),
+    "attention": lambda d: (attention(d), SEQUENCE),
+    "feed-forward": lambda d: (
+        nn.FeedForward(48, d(zs.sizes()), gated=d(st.booleans()), key=KEY),
+        SEQUENCE,
+    ),
+    "experts": lambda d: (nn.MixtureOfExperts(48, d(zs.sizes()), 4, key=KEY), SEQUENCE),
+    "block": lambda d: (block(post_norm=d(st.booleans()), dropout=0.1), SEQUENCE),
+    "stack": lambda d: (nn.Stack(block, 2, remat=d(st.booleans()), key=KEY), SEQUENCE),
+}
+
+
+def loss(layer, x, key, state=None):
+    if state is None:
+        y = zoo.batched(layer)(x, key=key)
+    else:
+        y, state = zoo.batched(layer)(x, state)
+    return zoo.Loss((y * normal(*y.shape)).mean(), metrics={"size": (y * y).mean()}, state=state)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("name", LAYERS)
+@given(zs.meshes(min_devices=2), zs.sizes(9), st.data())
+@settings(max_examples=max(settings().max_examples // 3, 1))
+def test_on_any_mesh(name, on, size, data):
+    layer, shape = LAYERS[name](data.draw)
+    x = tokens(size, 12) if shape is None else normal(size, *shape)
+    state = eqx.nn.State(layer) if name == "batch norm" else None
+    zoo.testing.assert_same_training(layer, loss, x, on, optax.sgd(0.1), state, steps=1)
+
+
+def test_a_block_has_two_all_reduces_and_no_gather():
+    assert (
+        forward_collectives(block(), normal(4, *SEQUENCE), mesh(data=2, tensor=4))
+        == ["all-reduce"] * 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "devices", "query_heads", "key_heads"),
+    [(9, 3, 2, 9, 3), (9, 3, 3, 3, 1), (8, 2, 4, 2, 2), (8, 1, 2, 4, 1), (12, 4, 6, 2, 4)],
+)
+def test_no_head_is_cut_in_two(heads, kv_heads, devices, query_heads, key_heads):
+    layer, on = nn.Attention(48, heads, kv_heads, 4, key=KEY), mesh(tensor=devices)
+    placed, x = zoo.shard(layer, on), normal(2, *SEQUENCE)
+    assert (held(placed.query.weight)[0], held(placed.key.weight)[0]) == (
+        4 * query_heads,
+        4 * key_heads,
+    )
+    assert_close(forward(placed, x, on), forward(layer, x), atol=1e-5)
+    assert forward_collectives(layer, x, on) == ["all-reduce"] * (query_heads < heads)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_cache_continues_a_sequence(causal):
+    layer, x = nn.Attention(48, 4, 2, causal=causal, rotary=nn.Rotary(), key=KEY), normal(*SEQUENCE)
+    call = eqx.filter_jit(lambda x, cache=None: layer(x, cache=cache))
+    _, cache = call(x[:9], layer.init_cache(14))
+    y, cache = call(x[9:], cache)
+    assert_close(y, call(x)[9:], atol=1e-5)
+    assert np.isnan(call(x[9:], cache)[0]).all()
+
+
+def test_batch_norm_spans_devices():
+    norm, on = nn.BatchNorm(1, momentum=1), mesh(data=8)
+    x = zoo.shard_batch(np.arange(8.0).reshape(8, 1), on)
+    y, state = forward(norm, x, on, state=eqx.nn.State(norm))
+    for found, expected in zip(state.get(norm.index), (3.5, 5.25), strict=True):
+        assert [shard.data.item() for shard in found.addressable_shards] == [expected] * 8
+    assert_close(y, (x - 3.5) / np.sqrt(5.25 + 1e-5))
+    with pytest.raises(ValueError, match=r"zoo\.batched"):
+        norm(jnp.ones(1), eqx.nn.State(norm))
+
+
+def test_a_token_outside_the_vocabulary_is_not_silent():
+    rows = nn.Embedding(53, 2, key=KEY)(np.array([52, 53, -1]))
+    assert np.isnan(rows).all(1).tolist() == [False, True, True]
+
+
+def test_the_balancing_loss():
+    layer, x = nn.MixtureOfExperts(4, 8, 4, 1, key=KEY), 50 * jnp.eye(4)
+    layer = eqx.tree_at(lambda m: m.router.weight, layer, jnp.eye(4))
+    assert layer.with_loss(x)[1] == pytest.approx(1)
+    assert layer.with_loss(x, mask=np.arange(4) < 1)[1] == pytest.approx(4)
+
+
+def test_a_stack_is_its_layers_in_turn():
+    stack = nn.Stack(lambda key: eqx.nn.Linear(4, 4, key=key), 3, key=KEY)
+    assert_close(stack(jnp.ones(4)), stack[-1](stack[1](stack[0](jnp.ones(4)))))
+    annotated = zoo.annotate(stack, {"layers.weight": zoo.ROW})
+    assert held(zoo.shard(annotated, mesh(tensor=2)).layers.weight) == (3, 4, 2)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_fsdp_gathers_one_layer_at_a_time(remat):
+    on = mesh(fsdp=8)
+    stack = zoo.shard(
+        nn.Stack(lambda key: nn.FeedForward(64, 256, key=key), 16, remat=remat, key=KEY), on
+    )
+    gradient = jax.grad(lambda stack, x: (zoo.batched(stack)(x) ** 2).sum())
+    with jax.set_mesh(on):
+        compiled = (
+            jax.jit(lambda *a: zoo.shard(gradient(*a), on)).lower(stack, normal(8, 64)).compile()
+        )
+    assert "f32[256,64]" in compiled.as_text() and "f32[16,256,64]" not in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2 * 64 * 256 * 4 / 2

@@ -1,0 +1,120 @@
+"""Every family against transformers: on tiny random checkpoints, and with -m hub on real ones."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import zoo
+from tests.helpers import (
+    CHECKPOINTS,
+    KEY,
+    TINY,
+    assert_close,
+    assert_equal,
+    command,
+    forward,
+    mesh,
+    recorded,
+    script,
+)
+from zoo.models._registry import FAMILIES
+
+HUB = sorted(path.stem.replace("--", "/") for path in (TINY.parent / "hub").iterdir())
+
+
+def tensors_in(folder):
+    files = map(load_file, folder.glob("*.safetensors"))
+    return {name: x for file in files for name, x in file.items() if "num_batches" not in name}
+
+
+def test_every_model_type_has_a_fixture():
+    kinds = {json.loads(path.read_text())["model_type"] for path in TINY.glob("*/config.json")}
+    assert kinds == {kind for family in FAMILIES for kind in family.model_types}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_outputs_match_and_export_is_exact(name, tmp_path):
+    inputs, options, record = recorded(TINY / name / "io.npz")
+    on = mesh(data=2, fsdp=2, tensor=2)
+    model = zoo.from_pretrained(TINY / name, on)
+    assert any(not x.is_fully_replicated for x in jax.tree.leaves(eqx.filter(model, eqx.is_array)))
+    kept = options["mask"] if record["outputs"].ndim == 3 else ...
+    assert_close(
+        np.array(forward(model, inputs, on, **options))[kept], record["outputs"][kept], atol=2e-5
+    )
+    if "generated" in record:
+        assert_equal(zoo.generate(model, inputs, 16), record["generated"])
+
+    zoo.save_pretrained(model, tmp_path, max_file_bytes=20_000)
+    written, original = tensors_in(tmp_path), tensors_in(TINY / name)
+    assert written.keys() == original.keys()
+    assert all(written[key].tobytes() == original[key].tobytes() for key in original)
+    again = zoo.from_pretrained(tmp_path)
+    assert_equal(again, model)
+    assert getattr(again.config, "rotary", None) == getattr(model.config, "rotary", None)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", HUB)
+def test_real_checkpoints(name):
+    inputs, _, record = recorded(TINY.parent / "hub" / f"{name.replace('/', '--')}.npz")
+    for on in (mesh(), mesh(tensor=3 if "SmolLM2" in name else 4)):
+        model = zoo.from_pretrained(name, on)
+        found = np.array(forward(model, inputs, on))[..., :: record["stride"]]
+        print(f"{name} on {on.size}: {np.abs(found - record['outputs']).max():.1e}")
+        assert_close(found, record["outputs"], rtol=0, atol=1e-3)
+        if "generated" in record:
+            assert_equal(zoo.generate(model, inputs, 16), record["generated"])
+
+
+@pytest.mark.hub
+def test_the_generate_command():
+    printed = command("generate", HUB[0], "The capital of France is", "--mesh", "tensor=3")
+    assert "The capital of France is the capital of the country" in printed
+
+
+@pytest.mark.hub
+@pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's figures")
+def test_loading_needs_little_more_memory_than_the_weights():
+    source = """
+import re, jax, huggingface_hub.file_download, zoo
+zoo.use_cpu_devices(4)
+mesh = zoo.make_mesh(tensor=4)
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+before = peak()
+model = zoo.from_pretrained("openai-community/gpt2", mesh)
+arrays = [x for x in jax.tree.leaves(model) if isinstance(x, jax.Array)]
+print((peak() - before) / sum(s.data.nbytes for x in arrays for s in x.addressable_shards))
+"""
+    print(ratio := float(script(source)))
+    assert 0.9 < ratio < 1.5
+
+
+@pytest.mark.hub
+@pytest.mark.skipif("TRANSFORMERS_PYTHON" not in os.environ, reason="needs TRANSFORMERS_PYTHON")
+def test_transformers_loads_what_we_write(tmp_path):
+    """From scratch, so that nothing carries over from a file that transformers wrote."""
+    expected = {}
+    for name in CHECKPOINTS:
+        loaded = zoo.from_pretrained(TINY / name)
+        config = loaded.config
+        if hasattr(config, "init_std"):
+            config = type(config)(**{**vars(config), "init_std": 0.3})
+        model = zoo.init_sharded(
+            lambda key, c=config, m=loaded: type(m)(c, key=key), mesh(), key=KEY
+        )
+        zoo.save_pretrained(model, tmp_path / name, max_file_bytes=30_000)
+        inputs, options, _ = recorded(shutil.copy(TINY / name / "io.npz", tmp_path / name))
+        expected[name] = np.array(forward(eqx.nn.inference_mode(model), inputs, **options)), options
+    reference = [os.environ["TRANSFORMERS_PYTHON"], TINY.parent / "reference.py", "run"]
+    subprocess.run([*reference, *tmp_path.iterdir()], check=True)
+    for name, (ours, options) in expected.items():
+        kept = options["mask"] if ours.ndim == 3 else ...
+        assert_close(np.load(tmp_path / name / "outputs.npy")[kept], ours[kept], atol=1e-4)

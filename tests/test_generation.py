@@ -1,0 +1,70 @@
+import jax
+import numpy as np
+import pytest
+
+import zoo
+from tests.helpers import KEY, TINY, assert_equal, forward, mesh, recorded, tokens
+
+PROMPTS, _, RECORD = recorded(TINY / "gpt2/io.npz")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return zoo.from_pretrained(TINY / "gpt2")
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_each_left_padded_row_equals_its_prompt_alone(name):
+    model, mask = zoo.from_pretrained(TINY / name), np.arange(12) >= np.array([[0], [7], [7]])
+    placed = zoo.shard(model, mesh(data=2, tensor=2))
+    found = zoo.generate(placed, np.where(mask, PROMPTS, -1), 16, mask)
+    assert_equal(found[0], recorded(TINY / name / "io.npz")[2]["generated"][0])
+    assert_equal(found[1:], zoo.generate(model, PROMPTS[1:, 7:], 16))
+
+
+def test_a_row_stops_at_eos():
+    expected = recorded(TINY / "llama/io.npz")[2]["generated"]
+    eos = int(expected[0, 3])
+    expected[np.cumsum(expected == eos, 1) > 0] = eos
+    found = zoo.generate(zoo.from_pretrained(TINY / "llama"), PROMPTS, 16, eos_id=eos)
+    assert_equal(found, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.6}])
+def test_sampling_follows_the_distribution(model, options):
+    prompt = PROMPTS[:1, :2]
+    expected = np.array(jax.nn.softmax(forward(model, prompt)[0, -1] / 0.8))
+    order = np.argsort(-expected)
+    kept = (
+        options.get("top_k")
+        or np.searchsorted(expected[order].cumsum(), options.get("top_p", 2)) + 1
+    )
+    expected[order[kept:]] = 0
+    drawn = zoo.generate(model, prompt.repeat(4000, 0), 1, temperature=0.8, key=KEY, **options)
+    found = np.bincount(np.ravel(drawn), minlength=53) / 4000
+    assert not found[expected == 0].any()
+    assert np.abs(found - expected / expected.sum()).max() < 0.03  # four standard errors at worst
+
+
+def test_sampling_is_the_same_on_every_mesh(model):
+    options = {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "key": KEY}
+    placed = zoo.shard(model, mesh(fsdp=2, tensor=4))
+    assert_equal(
+        zoo.generate(placed, PROMPTS, 8, **options), zoo.generate(model, PROMPTS, 8, **options)
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        (tokens(1, 12), {"max_new_tokens": 29}, "context length, 40.*at most 28"),
+        (tokens(4), {}, r"pass \[tokens\]"),
+        (tokens(1, 2), {"mask": [[1, 0]]}, "padding on the left"),
+        ([[53]], {}, "from 0 to 52"),
+        ([[1]], {"temperature": 1}, "needs a key"),
+        ([[1]], {"top_p": 0}, "top_p"),
+    ],
+)
+def test_mistakes(model, prompts, options, message):
+    with pytest.raises(ValueError, match=message):
+        zoo.generate(model, prompts, **options)

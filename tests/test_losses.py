@@ -1,0 +1,62 @@
+import re
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import load_file
+
+import zoo
+from tests.helpers import assert_close, forward, held, llama, mesh, tokens
+from zoo.losses import classification, language_modeling, next_token
+
+LOGITS = np.random.default_rng(0).standard_normal((2, 5, 53), np.float32)
+
+
+def test_classification():
+    labels, mask = LOGITS.argmax(-1), np.arange(10).reshape(2, 5) < 4
+    labels[0, 0], labels[1] = labels[0, 0] - 1, -100
+    loss = classification(LOGITS, labels, mask)
+    expected = optax.softmax_cross_entropy_with_integer_labels(LOGITS[mask], labels[mask]).mean()
+    assert_close((loss.value, loss.weight, loss.metrics), (expected, np.array(4), np.array(0.75)))
+    assert np.isnan(classification(LOGITS, labels).value)
+    with pytest.raises(ValueError, match="integer labels"):
+        classification(LOGITS, LOGITS)
+
+
+def test_next_token_skips_padding_and_the_ends_of_segments():
+    text, mask = tokens(2, 5), np.array([[1, 1, 1, 1, 1], [0, 1, 1, 0, 0]])
+    loss = next_token(LOGITS, text, mask, np.array([[0, 0, 1, 1, 1], [0] * 5]))
+    rows, times = np.array([(0, 0), (0, 2), (0, 3), (1, 1)]).T
+    expected = -jax.nn.log_softmax(LOGITS)[rows, times, text[rows, times + 1]].mean()
+    assert_close((loss.value, loss.weight), (expected, np.array(4)))
+    assert next_token(LOGITS, text, 0 * mask).value == 0
+
+
+def from_logits(model, batch, key):
+    return next_token(zoo.batched(model)(batch["tokens"]), batch["tokens"])
+
+
+def test_vocabulary_50257_on_four_devices(tmp_path):
+    model, on = llama("GPT2", vocab_size=50257, num_layers=1), mesh(tensor=4)
+    batch, placed = {"tokens": tokens(2, 6, vocab=50257)}, zoo.shard(model, on)
+    assert held(placed.embedding.weight) == (12576, 32)
+    logits = forward(placed, batch["tokens"], on)
+    assert logits.shape == (2, 6, 50257)
+    expected = optax.softmax_cross_entropy_with_integer_labels(
+        np.array(logits)[:, :-1], batch["tokens"][:, 1:]
+    )
+    results = []
+    for loss in (from_logits, language_modeling):
+        function = eqx.filter_value_and_grad(lambda m, b, loss=loss: loss(m, b, None).value)
+        with jax.set_mesh(on):
+            compiled = eqx.filter_jit(function).lower(placed, batch).compile()
+            results.append(compiled(placed, batch))
+        shapes = "".join(re.findall(r"= (\S+) ", compiled.compiled.as_text()))
+        assert "12576" in shapes and "50257" not in shapes and "50304" not in shapes
+        assert_close(results[-1][0], expected.mean())
+    assert_close(*results, atol=1e-5)
+    assert not np.array(results[1][1].embedding.weight)[50257:].any()
+    zoo.save_pretrained(placed, tmp_path)
+    assert load_file(tmp_path / "model.safetensors")["transformer.wte.weight"].shape == (50257, 32)

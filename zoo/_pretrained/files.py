@@ -1,0 +1,126 @@
+"""Finding and reading the files of a checkpoint."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zoo._errors import UsageError
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+_CHUNK = 2**20  # elements read at a time; the pages of an open file count as our memory
+
+
+class Repository:
+    """A folder, or a model on the hub, from which files are fetched as they are needed."""
+
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None):
+        self.name, self.revision = os.path.expanduser(name), revision
+        self.local = Path(self.name).is_dir()
+        on_hub = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+        if not self.local and (not on_hub or Path(self.name).exists()):
+            raise UsageError(f"{name} is not a folder. Give one with a config.json, or a hub name.")
+
+    def find(self, file: str) -> Path | None:
+        if self.local:
+            return path if (path := Path(self.name) / file).is_file() else None
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (OSError, ValueError, errors.HfHubHTTPError) as error:
+            if isinstance(error, errors.LocalEntryNotFoundError) and file != "config.json":
+                return None  # offline, and not among the cached files
+            raise UsageError(
+                f"{self.name} is not a folder, and the Hugging Face hub did not give its {file}: "
+                f"{str(error).splitlines()[0]}\nCheck the name, the network and `hf auth login`."
+            ) from error
+
+    def need(self, file: str) -> Path:
+        if (path := self.find(file)) is None:
+            raise UsageError(f"{self.name} has no {file}.")
+        return path
+
+    def json(self, file: str) -> dict[str, Any]:
+        try:
+            found = json.loads(self.need(file).read_bytes())
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise UsageError(f"{file} in {self.name} is not valid JSON: {error}") from error
+        if not isinstance(found, dict):
+            raise UsageError(f"{file} in {self.name} must hold a JSON object.")
+        return found
+
+    def weight_files(self) -> list[Path]:
+        if single := self.find(WEIGHTS):
+            return [single]
+        if not self.find(INDEX):
+            raise UsageError(
+                f"{self.name} has no {WEIGHTS}. zoo never opens a pickle such as "
+                "pytorch_model.bin: load that in transformers and call save_pretrained."
+            )
+        names = sorted(set(map(str, self.json(INDEX).get("weight_map", {}).values())))
+        if outside := [name for name in names if Path(name).name != name]:
+            raise UsageError(f"{INDEX} in {self.name} points outside its folder, to {outside[0]}.")
+        return [self.need(name) for name in names]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy") as file:
+            yield file
+    except SafetensorError as error:
+        raise UsageError(f"{path} is truncated or corrupt ({error}). Fetch it again.") from error
+
+
+class Tensors:
+    """The tensors of a checkpoint, by their names without the family's prefix."""
+
+    def __init__(self, files: list[Path], prefix: str):
+        self.where: dict[str, tuple[Path, str]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        for path in files:
+            with _opened(path) as file:
+                for stored in file.keys():  # noqa: SIM118
+                    name = stored.removeprefix(prefix)
+                    name = name.replace("Norm.gamma", "Norm.weight").replace(
+                        "Norm.beta", "Norm.bias"
+                    )
+                    if name in self.where:
+                        raise UsageError(f"{stored} is in both {self.where[name][0]} and {path}.")
+                    tensor = file.get_slice(stored)
+                    self.where[name], self.shapes[name] = (path, stored), tuple(tensor.get_shape())
+                    self.dtypes[name] = tensor.get_dtype()
+
+    def read(self, name: str, index: tuple[slice, ...], into: np.ndarray) -> None:
+        """Copies a slice of a tensor, a few rows at a time."""
+        path, stored = self.where[name]
+        rows = max(_CHUNK * self.shapes[name][0] // int(np.prod(self.shapes[name])), 1)
+        for at in range(0, len(into), rows):
+            start = index[0].start + at
+            with _opened(path) as file:
+                part = (slice(start, min(start + rows, index[0].stop)), *index[1:])
+                into[at : at + rows] = file.get_slice(stored)[part]
+
+    def equal(self, first: str, second: str) -> bool:
+        if (shape := self.shapes[first]) != self.shapes[second]:
+            return False
+        rows = max(_CHUNK // shape[1], 1)
+        for start in range(0, shape[0], rows):
+            stop = min(start + rows, shape[0])
+            both = np.empty((2, stop - start, shape[1]), np.float32)
+            for name, into in zip((first, second), both, strict=True):
+                self.read(name, (slice(start, stop), slice(0, shape[1])), into)
+            if not np.array_equal(*both):
+                return False
+        return True

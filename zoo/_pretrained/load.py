@@ -1,0 +1,150 @@
+"""Importing checkpoints."""
+
+import math
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, Sharding
+from jaxtyping import Array
+
+from zoo._errors import UsageError
+from zoo._pretrained.files import Repository, Tensors
+from zoo._pretrained.table import Entry, entries
+from zoo._sharding.annotations import weights_in
+from zoo._sharding.layout import array_shardings, with_arrays
+from zoo._sharding.placement import is_tracing
+from zoo.models._family import Family, require
+from zoo.models._registry import FAMILIES
+from zoo.nn import store_statistics
+
+
+def family_for(stored: Mapping[str, Any]) -> Family:
+    known = {kind: family for family in FAMILIES for kind in family.model_types}
+    require({"model_type": stored.get("model_type", "")}, model_type=tuple(known))
+    require(stored, quantization_config=(), pruned_heads=({},), add_cross_attention=(False,))
+    require(stored, auto_map=({},))
+    return known[stored["model_type"]]
+
+
+def skeleton(family: Family, config: Any, dtype: Any = None) -> Any:
+    """The model as shapes, in inference mode. Stored statistics stay in float32."""
+    if not jnp.issubdtype(dtype := dtype or jnp.float32, jnp.floating):
+        raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
+    model = eqx.filter_eval_shape(lambda: family.model(config, key=jax.random.key(0)))
+    shapes = [
+        jax.ShapeDtypeStruct(leaf.shape, leaf.value.dtype if leaf.is_state else dtype)
+        for leaf in weights_in(model)
+    ]
+    return eqx.nn.inference_mode(with_arrays(model, shapes))
+
+
+def from_pretrained(
+    name_or_dir: str | os.PathLike[str],
+    mesh: Mesh | None = None,
+    dtype: Any = None,
+    revision: str | None = None,
+) -> Any:
+    """A Hugging Face checkpoint, by hub name or folder, in inference mode and by default float32.
+
+    Each device reads only its own slices. Under `eqx.filter_eval_shape`, only the config is read.
+    """
+    repository = Repository(name_or_dir, revision)
+    family = family_for(stored := repository.json("config.json"))
+    model = skeleton(family, family.read_config(stored, None), dtype)
+    if is_tracing(None):
+        return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
+    tensors = Tensors(repository.weight_files(), family.prefix)
+    if (config := family.read_config(stored, set(tensors.shapes))) != model.config:
+        model = skeleton(family, config, dtype)
+    table = {entry.leaf.path: entry for entry in entries(model, family)}
+    _check(list(table.values()), tensors, family, repository.name)
+    leaves = weights_in(model)
+    shardings: list[Any] = [None] * len(leaves)
+    if mesh is not None:
+        shardings = array_shardings(model, mesh, warn=True)
+    arrays = [
+        _load(table[leaf.path], tensors, family.prefix, sharding)
+        if leaf.path in table
+        else leaf.value
+        for leaf, sharding in zip(leaves, shardings, strict=True)
+    ]
+    return store_statistics(with_arrays(model, arrays))
+
+
+def _unread(shape: jax.ShapeDtypeStruct) -> Array:
+    """Has a shape, but cannot be computed: weights must not become a program's constants."""
+
+    def refuse() -> None:
+        raise UsageError("Call zoo.from_pretrained outside jit; it takes the mesh itself.")
+
+    return jax.pure_callback(refuse, shape)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+
+def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) -> None:
+    wanted = {name: entry for entry in table for _, name in entry.pieces()}
+    short = {name.removeprefix(family.prefix): name for name in wanted}
+    extra = [n for n in tensors.shapes if n not in short and not re.fullmatch(family.ignored, n)]
+    dropped = [name for name in extra if re.fullmatch(family.dropped, name)]
+    extra = [tensors.where[n][1] for n in extra if n not in dropped and n != family.tied]
+    missing = [name for key, name in short.items() if key not in tensors.shapes]
+    faults = [f"lacks {_listed(missing)}"] * bool(missing)
+    faults += [f"has extra tensors, {_listed(extra)}"] * bool(extra)
+    if faults:
+        raise UsageError(f"{source} {' and '.join(faults)}. Is its config.json the right one?")
+    for key, name in short.items():
+        if tensors.shapes[key] != wanted[name].stored_shape:
+            raise UsageError(
+                f"In {source}, {name} has shape {tensors.shapes[key]}, but config.json implies "
+                f"{wanted[name].stored_shape}."
+            )
+        if tensors.dtypes[key] not in ("F64", "F32", "F16", "BF16"):
+            raise UsageError(f"In {source}, {name} is quantised to {tensors.dtypes[key]}.")
+    if family.tied in tensors.shapes and family.tied not in short:
+        embedding = next(e for e in table if e.rows).name(()).removeprefix(family.prefix)
+        if not tensors.equal(family.tied, embedding):
+            raise UsageError(
+                f"In {source}, {family.tied} differs from {embedding}, but config.json ties them. "
+                "Set tie_word_embeddings to false to keep both."
+            )
+    if dropped:
+        warnings.warn(f"Left out a head that zoo does not have: {_listed(dropped)}.", stacklevel=3)
+
+
+def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """A CPU device takes over memory that is aligned to 64 bytes, instead of copying it."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+
+def _load(entry: Entry, tensors: Tensors, prefix: str, sharding: Sharding | None) -> Array:
+    shape, stacked = entry.leaf.shape, entry.stacked
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
+        shard = _aligned_zeros(tuple(map(len, spans)), entry.leaf.value.dtype)
+        inner = tuple(
+            slice(span.start, min(span.stop, size))
+            for span, size in zip(spans[stacked:], entry.shape, strict=True)
+        )
+        if (rows := inner[0].stop - inner[0].start) > 0:  # else the shard is all padding
+            for at in np.ndindex(shard.shape[:stacked]):
+                name = entry.name(tuple(span[i] for span, i in zip(spans, at, strict=False)))
+                into = entry.as_stored(shard[at][:rows])
+                tensors.read(name.removeprefix(prefix), entry.stored_index(inner), into)
+        return shard
+
+    if sharding is None:
+        return jax.device_put(read((slice(None),) * len(shape))).block_until_ready()
+    return jax.make_array_from_callback(shape, sharding, read).block_until_ready()

@@ -1,0 +1,125 @@
+"""Low-rank adaptation of linear layers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from zoo._errors import UsageError, check_count
+from zoo._sharding.annotations import matching, param, path_name, split_of
+from zoo._sharding.constraints import constrain, gathered
+from zoo._sharding.split import Split
+from zoo.nn import Linear
+
+__all__ = ["apply", "merge", "trainable"]
+
+T = TypeVar("T")
+
+
+def _inherited(base: eqx.Module, dim: int) -> Split:
+    split = split_of(base, "weight")
+    axes = [axis if i == dim else None for i, axis in enumerate(split.axes[-2:] or (None, None))]
+    return Split(*axes, unit=split.unit if any(axes) else 1)
+
+
+class Adapted(eqx.Module):
+    """`base(x) + scale * b @ a @ x`. `b` splits as the base's outputs do, and `a` as its inputs."""
+
+    base: Any
+    a: Float[Array, "rank in"] = param(lambda self: _inherited(self.base, 1))
+    b: Float[Array, "out rank"] = param(lambda self: _inherited(self.base, 0))
+    scale: float = eqx.field(static=True)
+
+    def __call__(self, x: Array, *, key: PRNGKeyArray | None = None) -> Array:
+        layer, y = gathered(self), self.base(x)
+        if getattr(self.base, "in_features", None) == "scalar":
+            x = x[..., None]
+        low = constrain(jnp.einsum("...i,ri->...r", x.astype(layer.a.dtype), layer.a), Split(None))
+        return y + self.scale * jnp.einsum("...r,or->...o", low, layer.b).reshape(y.shape)
+
+
+def _is_adapted(x: Any) -> bool:
+    return isinstance(x, Adapted)
+
+
+def _is_linear(x: Any) -> bool:
+    return isinstance(x, Linear | eqx.nn.Linear | Adapted)
+
+
+def apply(
+    model: T,
+    patterns: str | Sequence[str],
+    rank: int = 8,
+    *,
+    alpha: float | None = None,
+    key: PRNGKeyArray,
+) -> T:
+    """Adds an adapter to each linear layer whose path, or weight's path, matches a pattern.
+
+    Outputs start unchanged. The update is scaled by `alpha / rank`, which is 1 by default.
+    """
+    check_count("rank", rank)
+    nodes, structure = jax.tree.flatten_with_path(model, is_leaf=_is_linear)
+    paths = [path_name(keys) for keys, node in nodes if _is_linear(node)]
+    chosen = {
+        path
+        for pattern in ([patterns] if isinstance(patterns, str) else patterns)
+        for path in matching(pattern.removesuffix(".weight"), paths, "linear layer")
+    }
+    if not chosen:
+        raise UsageError('Give at least one pattern, such as "**.query".')
+
+    def adapt(path: str, layer: Any) -> Adapted:
+        if _is_adapted(layer):
+            raise UsageError(f"{path} already has an adapter. Call zoo.lora.merge first.")
+        *stacked, outputs, inputs = layer.weight.shape
+        limit, dtype = 1 / math.sqrt(inputs), layer.weight.dtype
+        own_key = jax.random.fold_in(key, paths.index(path))
+        a = jax.random.uniform(own_key, (*stacked, rank, inputs), dtype, -limit, limit)
+        scale = 1.0 if alpha is None else alpha / rank
+        return Adapted(layer, a, jnp.zeros((*stacked, outputs, rank), dtype), scale)
+
+    return jax.tree.unflatten(
+        structure,
+        [
+            adapt(path, node) if (path := path_name(keys)) in chosen else node
+            for keys, node in nodes
+        ],
+    )
+
+
+def trainable(model: PyTree) -> PyTree[bool]:
+    """The filter for `Trainer(trainable=...)`: True at the adapters, and False elsewhere."""
+
+    def mark(node: Any) -> Any:
+        if not _is_adapted(node):
+            return False
+        return eqx.tree_at(lambda n: (n.a, n.b), jax.tree.map(lambda _: False, node), (True, True))
+
+    marks = jax.tree.map(mark, model, is_leaf=_is_adapted)
+    if not any(jax.tree.leaves(marks)):
+        raise UsageError(
+            "There is no adapter here. Call zoo.lora.apply first, then pass "
+            "trainable=zoo.lora.trainable(model)."
+        )
+    return marks
+
+
+def merge(model: T) -> T:
+    """Folds every adapter into its weight, giving back the model's original structure."""
+
+    def fold(node: Any) -> Any:
+        if not _is_adapted(node):
+            return node
+        weight = node.base.weight
+        update = jnp.matmul(node.b, node.a, precision="highest", preferred_element_type="float32")
+        merged = (weight + node.scale * update).astype(weight.dtype)
+        if isinstance(weight, jax.Array) and not isinstance(merged, jax.core.Tracer):
+            merged = jax.device_put(merged, weight.sharding) if weight.committed else merged
+        return eqx.tree_at(lambda layer: layer.weight, node.base, merged)
+
+    return jax.tree.map(fold, model, is_leaf=_is_adapted)

@@ -1,0 +1,65 @@
+"""A small convolutional classifier."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo import nn
+from zoo._errors import UsageError
+from zoo._sharding.split import COLUMN, REPLICATED, ROW
+from zoo.models._family import check_config
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CNNConfig:
+    """Each of `channels` is a 3x3 convolution, with ReLU and 2x2 average pooling."""
+
+    num_classes: int = 10
+    image_size: int = 28
+    in_channels: int = 1
+    channels: tuple[int, ...] = (32, 64)
+    hidden_size: int = 256
+
+    __post_init__ = check_config
+
+
+class CNN(eqx.Module):
+    convolutions: tuple[nn.Conv2d, ...]
+    hidden: nn.Linear
+    head: nn.Linear
+    config: CNNConfig = eqx.field(static=True)
+
+    def __init__(self, config: CNNConfig, *, key: PRNGKeyArray):
+        depth, widths = len(config.channels), (config.in_channels, *config.channels)
+        if not (side := config.image_size >> depth):
+            raise UsageError(f"image_size={config.image_size} cannot be halved {depth} times.")
+        *keys, k1, k2 = jax.random.split(key, depth + 2)
+        splits = [COLUMN, ROW] * (depth // 2) + [REPLICATED] * (depth % 2)
+        self.convolutions = tuple(
+            nn.Conv2d(widths[i], widths[i + 1], 3, padding=1, split=split, split_bias=True, key=key)
+            for i, (split, key) in enumerate(zip(splits, keys, strict=True))
+        )
+        flat = widths[-1] * side * side
+        self.hidden = nn.Linear(flat, config.hidden_size, split=COLUMN, split_bias=True, key=k1)
+        self.head = nn.Linear(config.hidden_size, config.num_classes, split=ROW, key=k2)
+        self.config = config
+
+    def features(
+        self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " hidden"]:
+        if image.shape != (shape := (self.config.in_channels, *[self.config.image_size] * 2)):
+            raise UsageError(f"This CNN takes one image of shape {shape}, but got {image.shape}.")
+        x = image
+        for convolution in self.convolutions:
+            x = jax.nn.relu(convolution(x))
+            # eqx.nn.AvgPool2d gives the same, but its gradient is several times slower on a CPU.
+            half = x.shape[1] // 2
+            x = x[:, : 2 * half, : 2 * half].reshape(len(x), half, 2, half, 2).mean((2, 4))
+        return jax.nn.relu(self.hidden(x.reshape(-1)))
+
+    def __call__(
+        self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " classes"]:
+        return self.head(self.features(image))

@@ -1,0 +1,62 @@
+"""What BERT and ViT share."""
+
+import dataclasses
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from zoo import nn
+from zoo.models import _family as hf
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderConfig:
+    hidden_size: int = 768
+    num_layers: int = 12
+    num_heads: int = 12
+    intermediate_size: int = 3072
+    activation: str = "gelu"
+    norm_eps: float = 1e-12
+    dropout: float = 0.0
+    init_std: float = 0.02
+    labels: tuple[str, ...] | None = None
+    remat: bool = False
+
+    __post_init__ = hf.check_config
+
+
+KEYS = {
+    "hidden_size": "hidden_size",
+    "num_layers": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "intermediate_size": "intermediate_size",
+    "activation": "hidden_act",
+    "norm_eps": "layer_norm_eps",
+    "dropout": "hidden_dropout_prob",
+    "init_std": "initializer_range",
+}
+NAMES = {
+    "attention.output": "attention.output.dense",
+    "feed_forward.up": "intermediate.dense",
+    "feed_forward.down": "output.dense",
+}
+
+
+def blocks(c: EncoderConfig, *, post_norm: bool, qkv_bias: bool, key: PRNGKeyArray) -> nn.Stack:
+    dim, std = c.hidden_size, c.init_std
+
+    def block(key: PRNGKeyArray) -> nn.Block:
+        k1, k2 = jax.random.split(key)
+        activation = hf.ACTIVATIONS[c.activation]
+        return nn.Block(
+            nn.Attention(
+                dim, c.num_heads, use_bias=qkv_bias, output_bias=True, init_std=std, key=k1
+            ),
+            nn.FeedForward(dim, c.intermediate_size, activation, init_std=std, key=k2),
+            nn.LayerNorm(dim, c.norm_eps),
+            nn.LayerNorm(dim, c.norm_eps),
+            post_norm=post_norm,
+            dropout=c.dropout,
+        )
+
+    return nn.Stack(block, c.num_layers, remat=c.remat, key=key)

@@ -1,0 +1,139 @@
+"""GPT-2."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo import nn
+from zoo._sharding.constraints import gathered
+from zoo.models import _family as hf
+from zoo.models._decoder import AbstractDecoder, look_up
+from zoo.nn._linear import scaled_normal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GPT2Config:
+    """The defaults are the smallest GPT-2's, without dropout."""
+
+    vocab_size: int = 50257
+    hidden_size: int = 768
+    num_layers: int = 12
+    num_heads: int = 12
+    intermediate_size: int | None = None  # four times hidden_size
+    max_length: int = 1024
+    activation: str = "gelu_new"
+    norm_eps: float = 1e-5
+    dropout: float = 0.0
+    tie_embeddings: bool = True
+    init_std: float = 0.02
+    bos_id: int | None = None
+    eos_id: int | tuple[int, ...] | None = None
+    remat: bool = False
+
+    __post_init__ = hf.check_config
+
+
+class GPT2(AbstractDecoder):
+    position_embedding: Float[Array, "max_length dim"]
+    dropout: eqx.nn.Dropout
+
+    def __init__(self, config: GPT2Config, *, key: PRNGKeyArray):
+        c, dim, std, keys = config, config.hidden_size, config.init_std, jax.random.split(key, 4)
+
+        def block(key: PRNGKeyArray) -> nn.Block:
+            k1, k2 = jax.random.split(key)
+            hidden, activation = c.intermediate_size or 4 * dim, hf.ACTIVATIONS[c.activation]
+            # The residual stream sums 2 * num_layers outputs, so each starts that much smaller.
+            stds: dict[str, Any] = {"init_std": std, "output_std": std / (2 * c.num_layers) ** 0.5}
+            return nn.Block(
+                nn.Attention(dim, c.num_heads, causal=True, use_bias=True, **stds, key=k1),
+                nn.FeedForward(dim, hidden, activation, **stds, key=k2),
+                nn.LayerNorm(dim, c.norm_eps),
+                nn.LayerNorm(dim, c.norm_eps),
+                dropout=c.dropout,
+            )
+
+        self.embedding = nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0])
+        self.position_embedding = scaled_normal(keys[1], (c.max_length, dim), std)
+        self.dropout = eqx.nn.Dropout(c.dropout)
+        self.blocks = nn.Stack(block, c.num_layers, remat=c.remat, key=keys[2])
+        self.norm = nn.LayerNorm(dim, c.norm_eps)
+        self.head = (
+            None
+            if c.tie_embeddings
+            else nn.OutputHead(dim, c.vocab_size, init_std=std, key=keys[3])
+        )
+        self.config = config
+
+    @property
+    def _position_limit(self) -> int:
+        return self.config.max_length
+
+    def _embed(self, tokens: Array, positions: Array, key: PRNGKeyArray | None) -> Array:
+        x = self.embedding(tokens) + look_up(gathered(self.position_embedding), positions)
+        return self.dropout(x, key=key)
+
+
+_KEYS = {
+    "vocab_size": "vocab_size",
+    "hidden_size": "n_embd",
+    "num_layers": "n_layer",
+    "num_heads": "n_head",
+    "intermediate_size": "n_inner",
+    "max_length": "n_positions",
+    "activation": "activation_function",
+    "norm_eps": "layer_norm_epsilon",
+    "dropout": "resid_pdrop",
+    "tie_embeddings": "tie_word_embeddings",
+    "init_std": "initializer_range",
+    "bos_id": "bos_token_id",
+    "eos_id": "eos_token_id",
+}
+
+
+def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> GPT2Config:
+    hf.architecture(stored, "GPT2LMHeadModel", "GPT2Model")
+    hf.require(stored, scale_attn_weights=(True,), scale_attn_by_inverse_layer_idx=(False,))
+    return GPT2Config(**hf.read_keys(stored, _KEYS))
+
+
+def _write(config: GPT2Config) -> dict[str, Any]:
+    fixed = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "attn_pdrop": 0.0}
+    return {**fixed, "embd_pdrop": config.dropout, **hf.write_keys(config, _KEYS)}
+
+
+def _names(config: GPT2Config) -> dict[str, str | hf.Tensor]:
+    # The checkpoints' matrices are (in, out), with queries, keys and values side by side.
+    block: dict[str, str | hf.Tensor] = {
+        "attention_norm": "ln_1",
+        "attention.query": hf.Tensor("attn.c_attn", transposed=True, part=(0, 3)),
+        "attention.key": hf.Tensor("attn.c_attn", transposed=True, part=(1, 3)),
+        "attention.value": hf.Tensor("attn.c_attn", transposed=True, part=(2, 3)),
+        "attention.output": hf.Tensor("attn.c_proj", transposed=True),
+        "feed_forward_norm": "ln_2",
+        "feed_forward.up": hf.Tensor("mlp.c_fc", transposed=True),
+        "feed_forward.down": hf.Tensor("mlp.c_proj", transposed=True),
+    }
+    return {
+        "embedding": "transformer.wte",
+        "position_embedding": "transformer.wpe.weight",
+        **hf.in_blocks("transformer.h.{}.", block),
+        "norm": "transformer.ln_f",
+        "head": "lm_head",
+    }
+
+
+FAMILY = hf.Family(
+    GPT2,
+    ("gpt2",),
+    _read,
+    _write,
+    _names,
+    prefix="transformer.",
+    ignored=r".*\.attn\.(masked_)?bias",
+    tied="lm_head.weight",
+)

@@ -1,0 +1,74 @@
+"""Mixtral: Llama with a mixture of experts in each block."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jaxtyping import PRNGKeyArray
+
+from zoo import nn
+from zoo._errors import UsageError
+from zoo.models import _family as hf
+from zoo.models import _llama
+from zoo.models._decoder import AbstractDecoder
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixtralConfig(_llama.LlamaConfig):
+    """`zoo.losses.language_modeling` adds the balancing loss, times `balancing_weight`."""
+
+    num_experts: int = 8
+    top_k: int = 2
+    balancing_weight: float = 0.001
+
+
+class Mixtral(AbstractDecoder):
+    def __init__(self, config: MixtralConfig, *, key: PRNGKeyArray):
+        if config.feed_forward_bias:
+            raise UsageError("Experts have no biases. Leave feed_forward_bias False.")
+
+        def experts(key: PRNGKeyArray) -> nn.MixtureOfExperts:
+            return nn.MixtureOfExperts(
+                config.hidden_size,
+                config.intermediate_size,
+                config.num_experts,
+                config.top_k,
+                hf.ACTIVATIONS[config.activation],
+                init_std=config.init_std,
+                key=key,
+            )
+
+        self.embedding, self.blocks, self.norm, self.head = _llama.build_parts(config, experts, key)
+        self.config = config
+
+
+_KEYS = {
+    "num_experts": "num_local_experts",
+    "top_k": "num_experts_per_tok",
+    "balancing_weight": "router_aux_loss_coef",
+    "sliding_window": "sliding_window",
+}
+_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}
+_EXPERTS = {
+    "router": "block_sparse_moe.gate",
+    "gate": "block_sparse_moe.experts.{}.w1.weight",
+    "down": "block_sparse_moe.experts.{}.w2.weight",
+    "up": "block_sparse_moe.experts.{}.w3.weight",
+}
+
+
+def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> MixtralConfig:
+    hf.require(stored, router_jitter_noise=(0,))
+    return MixtralConfig(
+        **_llama.read_common({**_DEFAULTS, **stored}), **hf.read_keys(stored, _KEYS)
+    )
+
+
+FAMILY = dataclasses.replace(
+    _llama.FAMILY,
+    model=Mixtral,
+    model_types=("mixtral",),
+    read_config=_read,
+    write_config=lambda c: _llama.write_common(c, "mixtral") | hf.write_keys(c, _KEYS),
+    names=lambda _: _llama.common_names(_EXPERTS),
+)

@@ -1,0 +1,192 @@
+"""ResNet."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo import nn
+from zoo._errors import UsageError
+from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
+from zoo.models import _family as hf
+from zoo.nn._norm import name_statistics
+
+State = eqx.nn.State | None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ResNetConfig:
+    """The defaults are ResNet-50's. With `num_classes=None` there is no head."""
+
+    num_classes: int | None = 1000
+    in_channels: int = 3
+    stem_size: int = 64
+    hidden_sizes: tuple[int, ...] = (256, 512, 1024, 2048)
+    depths: tuple[int, ...] = (3, 4, 6, 3)
+    block: Literal["basic", "bottleneck"] = "bottleneck"
+    labels: tuple[str, ...] | None = None
+    remat: bool = False
+
+    def __post_init__(self) -> None:
+        hf.check_config(self)
+        if len(self.hidden_sizes) != len(self.depths) or min(self.depths) < 1:
+            raise UsageError(f"Give one positive depth for each of {self.hidden_sizes}.")
+        if self.block not in ("basic", "bottleneck"):
+            raise UsageError(f'block is {self.block!r}; use "basic" or "bottleneck".')
+
+
+class ConvNorm(eqx.Module):
+    convolution: nn.Conv2d
+    norm: nn.BatchNorm
+
+    def __init__(
+        self, size: int, out: int, kernel: int, stride: int, split: Split, key: PRNGKeyArray
+    ):
+        std = math.sqrt(2 / (out * kernel * kernel))
+        self.convolution = nn.Conv2d(
+            size, out, kernel, stride, kernel // 2, False, split=split, init_std=std, key=key
+        )
+        self.norm = nn.BatchNorm(out)
+
+    def __call__(self, x: Array, state: State) -> tuple[Array, State]:
+        return _threaded(self.norm, self.convolution(x), state)
+
+
+def _threaded(layer: Any, x: Array, state: State) -> tuple[Array, State]:
+    return (layer(x), None) if state is None else layer(x, state)
+
+
+class Residual(eqx.Module):
+    layers: tuple[ConvNorm, ...]
+    shortcut: ConvNorm | None
+
+    def __init__(self, block: str, size: int, out: int, stride: int, key: PRNGKeyArray):
+        shapes = [(size, out, 3, stride, COLUMN), (out, out, 3, 1, ROW)]
+        if block == "bottleneck":
+            mid = out // 4
+            shapes = [(size, mid, 1, 1, ROW), (mid, mid, 3, stride, COLUMN), (mid, out, 1, 1, ROW)]
+        key, *keys = jax.random.split(key, len(shapes) + 1)
+        self.layers = tuple(ConvNorm(*shape, key) for shape, key in zip(shapes, keys, strict=True))
+        same = size == out and stride == 1
+        self.shortcut = None if same else ConvNorm(size, out, 1, stride, ROW, key)
+
+    def __call__(self, x: Array, state: State = None) -> Any:
+        y = x
+        for i, layer in enumerate(self.layers):
+            y, state = layer(jax.nn.relu(y) if i else y, state)
+        if self.shortcut is not None:
+            x, state = self.shortcut(x, state)
+        return jax.nn.relu(x + y) if state is None else (jax.nn.relu(x + y), state)
+
+
+class Stage(eqx.Module):
+    first: Residual
+    rest: nn.Stack | None
+
+    def __init__(self, c: ResNetConfig, index: int, key: PRNGKeyArray):
+        size, out = (c.stem_size, *c.hidden_sizes)[index : index + 2]
+        (k1, k2), more = jax.random.split(key), c.depths[index] - 1
+        self.first, self.rest = Residual(c.block, size, out, 2 if index else 1, k1), None
+        if more:
+            self.rest = nn.Stack(
+                lambda key: Residual(c.block, out, out, 1, key), more, remat=c.remat, key=k2
+            )
+
+
+class ResNet(eqx.Module):
+    """`model(image)` uses the stored statistics. To train them, pass an `eqx.nn.State`."""
+
+    stem: ConvNorm
+    stages: tuple[Stage, ...]
+    head: nn.Linear | None
+    config: ResNetConfig = eqx.field(static=True)
+
+    def __init__(self, config: ResNetConfig, *, key: PRNGKeyArray):
+        k1, k2, *keys = jax.random.split(key, len(config.depths) + 2)
+        stem = ConvNorm(config.in_channels, config.stem_size, 7, 2, REPLICATED, k1)
+        stages = tuple(Stage(config, index, key) for index, key in enumerate(keys))
+        self.stem, self.stages = name_statistics((stem, stages), "ResNet")
+        width, classes = config.hidden_sizes[-1], config.num_classes
+        self.head = nn.Linear(width, classes, split=ROW, key=k2) if classes else None
+        self.config = config
+
+    def features(
+        self,
+        image: Float[Array, "channels height width"],
+        state: State = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Any:
+        """The last stage's mean over the image; with a `state`, that and the new state."""
+        x, state = self.stem(image, state)
+        x = eqx.nn.MaxPool2d(3, 2, 1)(jax.nn.relu(x))
+        for stage in self.stages:
+            x, state = _threaded(stage.first, x, state)
+            if stage.rest is not None:
+                x, state = _threaded(stage.rest, x, state)
+        return x.mean((1, 2)) if state is None else (x.mean((1, 2)), state)
+
+    def __call__(
+        self,
+        image: Float[Array, "channels height width"],
+        state: State = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Any:
+        """The logits; with a `state`, those and the new state."""
+        x, state = _threaded(self.features, image, state)
+        x = x if self.head is None else self.head(x)
+        return x if state is None else (x, state)
+
+
+_KEYS = {
+    "in_channels": "num_channels",
+    "stem_size": "embedding_size",
+    "hidden_sizes": "hidden_sizes",
+    "depths": "depths",
+    "block": "layer_type",
+}
+_CLASSIFIER = "ResNetForImageClassification"
+
+
+def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ResNetConfig:
+    classifier = hf.architecture(stored, _CLASSIFIER, "ResNetModel") == _CLASSIFIER
+    hf.require(stored, downsample_in_first_stage=(False,), downsample_in_bottleneck=(False,))
+    hf.require(stored, hidden_act=("relu",))
+    return ResNetConfig(**hf.read_keys(stored, _KEYS), **hf.read_labels(stored, classifier))
+
+
+def _write(config: ResNetConfig) -> dict[str, Any]:
+    kind = _CLASSIFIER if config.num_classes else "ResNetModel"
+    fixed = {"model_type": "resnet", "architectures": [kind]}
+    return fixed | hf.write_keys(config, _KEYS) | hf.write_labels(config)
+
+
+def _names(config: ResNetConfig) -> dict[str, str | hf.Tensor]:
+    base = "resnet." if config.num_classes else ""
+    units = {"stem": "embedder.embedder"}
+    for i in range(len(config.depths)):
+        for ours, theirs in (("first", "0"), ("rest.layers", "{}")):
+            ours, theirs = f"stages.{i}.{ours}", f"encoder.stages.{i}.layers.{theirs}"
+            units[f"{ours}.shortcut"] = f"{theirs}.shortcut"
+            units |= {f"{ours}.layers.{k}": f"{theirs}.layer.{k}" for k in range(3)}
+    parts = {
+        "convolution": "convolution",
+        "norm": "normalization",
+        "norm.mean": "normalization.running_mean",
+        "norm.variance": "normalization.running_var",
+    }
+    return {"head": "classifier.1"} | {
+        f"{unit}.{ours}": hf.Tensor(f"{base}{name}.{theirs}", first=1)
+        for unit, name in units.items()
+        for ours, theirs in parts.items()
+    }
+
+
+FAMILY = hf.Family(
+    ResNet, ("resnet",), _read, _write, _names, prefix="resnet.", ignored=r".*num_batches_tracked"
+)

@@ -1,0 +1,124 @@
+"""The vision transformer."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo import nn
+from zoo._errors import UsageError
+from zoo.models import _encoder
+from zoo.models import _family as hf
+from zoo.nn._keys import split_key
+from zoo.nn._linear import scaled_normal
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ViTConfig(_encoder.EncoderConfig):
+    """With `num_classes=None` there is no head."""
+
+    num_classes: int | None = 1000
+    image_size: int = 224
+    patch_size: int = 16
+    in_channels: int = 3
+    qkv_bias: bool = True
+
+
+class ViT(eqx.Module):
+    patches: nn.Conv2d
+    class_token: Float[Array, " dim"]
+    position_embedding: Float[Array, "tokens dim"]
+    dropout: eqx.nn.Dropout
+    blocks: nn.Stack
+    norm: nn.LayerNorm
+    head: nn.Linear | None
+    config: ViTConfig = eqx.field(static=True)
+
+    def __init__(self, config: ViTConfig, *, key: PRNGKeyArray):
+        c, dim, std, keys = config, config.hidden_size, config.init_std, jax.random.split(key, 5)
+        if c.image_size % c.patch_size:
+            raise UsageError(f"patch_size={c.patch_size} must divide image_size={c.image_size}.")
+        size, tokens = c.patch_size, (c.image_size // c.patch_size) ** 2 + 1
+        self.patches = nn.Conv2d(c.in_channels, dim, size, size, init_std=std, key=keys[0])
+        self.class_token = scaled_normal(keys[1], (dim,), std)
+        self.position_embedding = scaled_normal(keys[2], (tokens, dim), std)
+        self.dropout = eqx.nn.Dropout(c.dropout)
+        self.blocks = _encoder.blocks(c, post_norm=False, qkv_bias=c.qkv_bias, key=keys[3])
+        self.norm = nn.LayerNorm(dim, c.norm_eps)
+        self.head = (
+            nn.Linear(dim, c.num_classes, init_std=std, key=keys[4]) if c.num_classes else None
+        )
+        self.config = config
+
+    def features(
+        self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " dim"]:
+        """The class token's last hidden state. Positions are interpolated for another size."""
+        x, keys = self.patches(image), split_key(key, 2)
+        tokens = jnp.concatenate([self.class_token[None], x.reshape(len(x), -1).T])
+        x = self.dropout(tokens + self._positions(*x.shape[1:]), key=keys[0])
+        return self.norm(self.blocks(x, key=keys[1])[0])
+
+    def _positions(self, rows: int, columns: int) -> Float[Array, "tokens dim"]:
+        side, table = self.config.image_size // self.config.patch_size, self.position_embedding
+        if (rows, columns) == (side, side):
+            return table
+        grid = table[1:].reshape(side, side, -1)
+        grid = jax.image.resize(grid, (rows, columns, grid.shape[-1]), "cubic", antialias=False)
+        return jnp.concatenate([table[:1], grid.reshape(rows * columns, -1)])
+
+    def __call__(
+        self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " classes"]:
+        x = self.features(image, key=key)
+        return x if self.head is None else self.head(x)
+
+
+_KEYS = {
+    **_encoder.KEYS,
+    "image_size": "image_size",
+    "patch_size": "patch_size",
+    "in_channels": "num_channels",
+    "qkv_bias": "qkv_bias",
+}
+_CLASSIFIER = "ViTForImageClassification"
+
+
+def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ViTConfig:
+    classifier = hf.architecture(stored, _CLASSIFIER, "ViTModel") == _CLASSIFIER
+    return ViTConfig(**hf.read_keys(stored, _KEYS), **hf.read_labels(stored, classifier))
+
+
+def _write(config: ViTConfig) -> dict[str, Any]:
+    fixed = {
+        "model_type": "vit",
+        "architectures": [_CLASSIFIER if config.num_classes else "ViTModel"],
+    }
+    return fixed | hf.write_keys(config, _KEYS) | hf.write_labels(config)
+
+
+def _names(config: ViTConfig) -> dict[str, str | hf.Tensor]:
+    base = "vit." if config.num_classes else ""
+    block = {
+        **_encoder.NAMES,
+        **{
+            f"attention.{name}": f"attention.attention.{name}" for name in ("query", "key", "value")
+        },
+        "attention_norm": "layernorm_before",
+        "feed_forward_norm": "layernorm_after",
+    }
+    return {
+        "patches": base + "embeddings.patch_embeddings.projection",
+        "class_token": hf.Tensor(base + "embeddings.cls_token", leading=2),
+        "position_embedding": hf.Tensor(base + "embeddings.position_embeddings", leading=1),
+        **hf.in_blocks(base + "encoder.layer.{}.", block),
+        "norm": base + "layernorm",
+        "head": "classifier",
+    }
+
+
+FAMILY = hf.Family(ViT, ("vit",), _read, _write, _names, prefix="vit.", dropped=r"pooler\..*")

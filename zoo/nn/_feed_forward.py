@@ -1,0 +1,50 @@
+"""Feed-forward layers: column then row, with one all-reduce."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo._sharding.split import COLUMN, ROW
+from zoo.nn._linear import Linear
+
+
+class FeedForward(eqx.Module):
+    """`down(activation(up(x)))`; if `gated`, `down(activation(gate(x)) * up(x))`."""
+
+    gate: Linear | None
+    up: Linear
+    down: Linear
+    activation: Callable[[Array], Array] = eqx.field(static=True)
+
+    def __init__(
+        self,
+        dim: int,
+        hidden: int,
+        activation: Callable[[Array], Array] = jax.nn.gelu,
+        *,
+        gated: bool = False,
+        use_bias: bool = True,
+        init_std: float | None = None,
+        output_std: float | None = None,
+        dtype: Any = None,
+        key: PRNGKeyArray,
+    ):
+        keys = jax.random.split(key, 3)
+        options: dict[str, Any] = {"dtype": dtype, "split_bias": True, "init_std": init_std}
+        self.gate = (
+            Linear(dim, hidden, use_bias, split=COLUMN, key=keys[0], **options) if gated else None
+        )
+        self.up = Linear(dim, hidden, use_bias, split=COLUMN, key=keys[1], **options)
+        options["init_std"] = init_std if output_std is None else output_std
+        self.down = Linear(hidden, dim, use_bias, split=ROW, key=keys[2], **options)
+        self.activation = activation
+
+    def __call__(
+        self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*any dim"]:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))

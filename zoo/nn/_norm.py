@@ -1,0 +1,148 @@
+"""Normalisation. Statistics are computed in float32, whatever the input's precision."""
+
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo._errors import UsageError
+from zoo._parallel.batched import BATCH_AXIS, in_batch
+from zoo._sharding.annotations import param, statistic_field
+
+T = TypeVar("T")
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+class LayerNorm(eqx.Module):
+    """Normalises the last dimension."""
+
+    weight: Float[Array, " dim"] = param(ndim=1)
+    bias: Float[Array, " dim"] | None = param(ndim=1)
+    eps: float = eqx.field(static=True)
+
+    def __init__(self, dim: int, eps: float = 1e-5, use_bias: bool = True, dtype: Any = None):
+        self.weight = jnp.ones(dim, dtype)
+        self.bias = jnp.zeros(dim, dtype) if use_bias else None
+        self.eps = eps
+
+    def __call__(
+        self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*any dim"]:
+        y = _widened(x)
+        y = y - y.mean(-1, keepdims=True)
+        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.eps)
+        y = y * jnp.broadcast_to(self.weight, y.shape)
+        return (y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)).astype(
+            x.dtype
+        )
+
+
+class RMSNorm(eqx.Module):
+    """Divides the last dimension by its root mean square."""
+
+    weight: Float[Array, " dim"] = param(ndim=1)
+    eps: float = eqx.field(static=True)
+
+    def __init__(self, dim: int, eps: float = 1e-6, dtype: Any = None):
+        self.weight, self.eps = jnp.ones(dim, dtype), eps
+
+    def __call__(
+        self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*any dim"]:
+        y = _widened(x)
+        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.eps)
+        return (y * jnp.broadcast_to(self.weight, y.shape)).astype(x.dtype)
+
+
+class BatchNorm(eqx.Module):
+    """Normalises each channel of `(channels, ...)` over the global batch, on any mesh.
+
+    Without a state it uses the stored `mean` and `variance`, and returns the output. With one,
+    from `eqx.nn.State(model)`, it returns the output and the new state. In training the batch's
+    statistics are then used, and weigh `momentum` in the running ones.
+    """
+
+    weight: Float[Array, " channels"] = param(ndim=1)
+    bias: Float[Array, " channels"] = param(ndim=1)
+    mean: Float[Array, " channels"] = statistic_field()
+    variance: Float[Array, " channels"] = statistic_field()
+    index: eqx.nn.StateIndex
+    inference: bool
+    eps: float = eqx.field(static=True)
+    momentum: float = eqx.field(static=True)
+
+    def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.1, dtype: Any = None):
+        self.weight, self.bias = jnp.ones(channels, dtype), jnp.zeros(channels, dtype)
+        self.mean, self.variance = jnp.zeros(channels), jnp.ones(channels)
+        self.index = eqx.nn.StateIndex((jnp.zeros(channels), jnp.ones(channels)))
+        self.inference, self.eps, self.momentum = False, eps, momentum
+
+    def __call__(
+        self,
+        x: Float[Array, "channels *space"],
+        state: eqx.nn.State | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Any:
+        space, y = tuple(range(1, x.ndim)), _widened(x)
+        mean, variance = (self.mean, self.variance) if state is None else state.get(self.index)
+        if state is not None and not self.inference:
+            if not in_batch():
+                raise UsageError(
+                    "In training, BatchNorm needs the batch: call the model through zoo.batched, "
+                    'or jax.vmap(..., axis_name="batch"). Otherwise use eqx.nn.inference_mode.'
+                )
+            running = mean, variance
+            mean = jax.lax.pmean(y.mean(space), BATCH_AXIS)
+            deviation = y - jnp.expand_dims(mean, space)
+            variance = jax.lax.pmean((deviation * deviation).mean(space), BATCH_AXIS)
+            running = jax.tree.map(
+                lambda old, new: old + self.momentum * (new.astype(old.dtype) - old),
+                running,
+                jax.lax.stop_gradient((mean, variance)),
+            )
+            state = state.set(self.index, running)
+        scale = self.weight * jax.lax.rsqrt(variance + self.eps)
+        mean, scale, bias = (jnp.expand_dims(a, space) for a in (mean, scale, self.bias))
+        y = ((y - mean) * scale + bias).astype(x.dtype)
+        return y if state is None else (y, state)
+
+
+def _is_norm(x: Any) -> bool:
+    return isinstance(x, BatchNorm)
+
+
+def store_statistics(model: T, state: eqx.nn.State | None = None) -> T:
+    """The model with each `BatchNorm`'s running statistics from `state` as its stored ones.
+
+    The `Trainer` does this in every step. Afterwards, `eqx.nn.State(model)` starts from them too;
+    without `state`, that is all that changes.
+    """
+
+    def store(norm: Any) -> Any:
+        if not _is_norm(norm):
+            return norm
+        statistics = (norm.mean, norm.variance) if state is None else state.get(norm.index)
+        norm = eqx.tree_at(lambda n: (n.mean, n.variance), norm, statistics)
+        if not isinstance(norm.index.init, tuple):  # make_with_state has removed it
+            return norm
+        return eqx.tree_at(lambda n: n.index.init, norm, jax.tree.map(jnp.copy, statistics))
+
+    return jax.tree.map(store, model, is_leaf=_is_norm)
+
+
+def name_statistics(model: T, prefix: str) -> T:
+    """Names each state by its path, so that two models built alike have equal structures."""
+
+    def name(path: Any, index: Any) -> Any:
+        if isinstance(index, eqx.nn.StateIndex):
+            index = eqx.nn.StateIndex(index.init)
+            object.__setattr__(index, "marker", prefix + jax.tree_util.keystr(path))
+        return index
+
+    return jax.tree.map_with_path(name, model, is_leaf=lambda x: isinstance(x, eqx.nn.StateIndex))

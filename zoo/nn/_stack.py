@@ -1,0 +1,100 @@
+"""Many layers of one shape, compiled once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import PRNGKeyArray, PyTree
+
+from zoo._errors import check_count
+from zoo._parallel.batched import takes
+from zoo._sharding.annotations import stacked_field
+from zoo._sharding.constraints import gathered
+from zoo._sharding.mesh import ambient_sizes
+
+
+class Stack(eqx.Module):
+    """`depth` layers from `make_layer(key)`, applied in turn by a scan.
+
+    `layers` is one layer whose arrays have a leading layer axis; `stack[i]` is layer `i`. With
+    `remat`, the backward pass keeps only each layer's input and computes the rest again.
+    """
+
+    layers: Any = stacked_field()
+    depth: int = eqx.field(static=True)
+    remat: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        make_layer: Callable[[PRNGKeyArray], Any],
+        depth: int,
+        *,
+        remat: bool = False,
+        key: PRNGKeyArray,
+    ):
+        check_count("depth", depth)
+        self.layers = eqx.filter_vmap(lambda key: make_layer(key))(jax.random.split(key, depth))
+        self.depth, self.remat = depth, remat
+
+    def __len__(self) -> int:
+        return self.depth
+
+    def __getitem__(self, index: int) -> Any:
+        index = range(self.depth)[index]
+        return jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, self.layers)
+
+    def __call__(
+        self,
+        x: PyTree,
+        state: eqx.nn.State | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Every layer gets `kwargs` and its own key. With a `state`, returns `(output, state)`."""
+
+        def apply(layer: Any, x: PyTree, key: Any, each: Any = None, **kwargs: Any) -> Any:
+            if key is not None and takes(layer, "key"):
+                kwargs["key"] = key
+            return (layer(x, **kwargs), None) if each is None else layer(x, state=each, **kwargs)
+
+        each = None if state is None else state.substate(self.layers)
+        x, each = self.scan(apply, x, each=each, key=key, **kwargs)
+        return x if state is None else (x, state.update(each))
+
+    def scan(
+        self,
+        apply: Callable[..., tuple[PyTree, PyTree]],
+        x: PyTree,
+        *,
+        each: PyTree = None,
+        key: PRNGKeyArray | None = None,
+        **kwargs: Any,
+    ) -> tuple[PyTree, PyTree]:
+        """Runs `x, out = apply(layer, x, key=key, **kwargs)`; returns `x` and the stacked `out`.
+
+        If `each` is given, such as a stack of caches, `apply` also gets its layer's slice of it.
+        """
+        arrays, static = eqx.partition(self.layers, eqx.is_array)
+        keys = None if key is None else jax.random.split(key, self.depth)
+
+        def body(x: PyTree, sliced: PyTree) -> tuple[PyTree, PyTree]:
+            arrays, key, each = sliced
+            extra = {} if each is None else {"each": each}
+            y, out = apply(gathered(eqx.combine(arrays, static)), x, key=key, **extra, **kwargs)
+            return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x), out
+
+        return jax.lax.scan(self._saving(body), x, (arrays, keys, each), self.depth)
+
+    def _saving(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        if self.remat:
+            return jax.checkpoint(body, prevent_cse=False)
+        if "fsdp" in ambient_sizes():
+            # Saved for the backward pass, gathered weights would add up to the whole model.
+            return jax.checkpoint(body, prevent_cse=False, policy=_all_but_constraints)
+        return body
+
+
+def _all_but_constraints(primitive: Any, *_: Any, **__: Any) -> bool:
+    return primitive.name != "sharding_constraint"
