@@ -1,6 +1,7 @@
 """MNIST, data parallel: every device holds the whole MLP and takes a part of each batch."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import equinox as eqx
@@ -15,6 +16,8 @@ MESH = "data=4"
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    data: str = "mnist"
+    """Or any other labelled images. Photographs are scaled to 28x28."""
     hidden: tuple[int, ...] = (512,)
     """The widths of the hidden layers."""
     epochs: int = 5
@@ -30,18 +33,23 @@ class Config:
     seed: int = 0
 
 
-def loss_fn(model: zoo.models.MLP, batch: dict[str, Any], key: PRNGKeyArray) -> zoo.Loss:
-    # The pixels reach the device as bytes, and become floats there.
-    logits = zoo.batched(model)(batch["image"] / 255, key=key)
-    return zoo.losses.classification(logits, batch["label"])
-
-
 def build(config: Config) -> zoo.Recipe:
-    train, test = zoo.data.load("mnist", "train"), zoo.data.load("mnist", "test")
+    train, test = zoo.data.load_splits(config.data)
+    if not hasattr(train, "classes"):
+        raise ValueError(f"{config.data} holds text. Use the recipe text.")
+    if train.shape is None:
+        train, test = zoo.data.load_splits(config.data, size=28)
+    images = zoo.data.ImageFormat(*train.shape)
     batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=config.epochs)
 
+    def loss_fn(model: zoo.models.MLP, batch: dict[str, Any], key: PRNGKeyArray) -> zoo.Loss:
+        # The pixels reach the device as bytes, and become floats there.
+        logits = zoo.batched(model)(images(batch["image"]), key=key)
+        return zoo.losses.classification(logits, batch["label"])
+
     def make_model(key: PRNGKeyArray) -> zoo.models.MLP:
-        model = zoo.models.MLP([784, *config.hidden, 10], split_bias=True, key=key)
+        sizes = [math.prod(train.shape), *config.hidden, len(train.classes)]
+        model = zoo.models.MLP(sizes, split_bias=True, key=key)
         if config.init_std is None:
             return model
         weights, rest = eqx.partition(model, eqx.is_array)
@@ -62,4 +70,6 @@ def build(config: Config) -> zoo.Recipe:
         zoo.data.batches(test, 1000, shuffle=False),
         seed=config.seed,
         compute_dtype="bfloat16" if config.bf16 else None,
+        images=images,
+        classes=train.classes,
     )

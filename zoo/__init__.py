@@ -4,21 +4,24 @@ A weight says how it splits; the mesh says how far.
 """
 
 from zoo import data, lora, losses, models, nn, testing
+from zoo._checkpoint.load import load_checkpoint
+from zoo._checkpoint.save import save_checkpoint
 from zoo._errors import ShardingWarning
 from zoo._generation import generate
 from zoo._loss import Loss
 from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
 from zoo._pretrained.save import save_pretrained
+from zoo._runs.recipe import Recipe
 from zoo._sharding.annotations import annotate, param, splits_of
 from zoo._sharding.batch import shard_batch
 from zoo._sharding.constraints import constrain
+from zoo._sharding.hosts import init_distributed
 from zoo._sharding.layout import shardings_of
 from zoo._sharding.mesh import adopt_mesh, make_mesh, use_cpu_devices
 from zoo._sharding.placement import init_sharded, shard, to_host
 from zoo._sharding.show import show
 from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
-from zoo._train.recipe import Recipe
 from zoo._train.state import TrainState
 from zoo._train.trainer import Trainer
 
@@ -39,13 +42,16 @@ __all__ = [
     "data",
     "from_pretrained",
     "generate",
+    "init_distributed",
     "init_sharded",
+    "load_checkpoint",
     "lora",
     "losses",
     "make_mesh",
     "models",
     "nn",
     "param",
+    "save_checkpoint",
     "save_pretrained",
     "shard",
     "shard_batch",

@@ -48,7 +48,7 @@ def cnn():
 
 def vit():
     sizes = {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "intermediate_size": 48}
-    config = models.ViTConfig(num_classes=3, image_size=16, patch_size=8, dropout=0.1, **sizes)
+    config = models.ViTConfig(num_classes=3, image_size=16, patch_size=4, dropout=0.1, **sizes)
     return zoo.init_sharded(lambda key: models.ViT(config, key=key), mesh(), key=KEY)
 
 

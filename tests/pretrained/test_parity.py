@@ -31,7 +31,7 @@ HUB = sorted(path.stem.replace("--", "/") for path in (TINY.parent / "hub").iter
 
 def tensors_in(folder):
     files = map(load_file, folder.glob("*.safetensors"))
-    return {name: x for file in files for name, x in file.items() if "num_batches" not in name}
+    return {name: x for file in files for name, x in file.items()}
 
 
 def test_every_model_type_has_a_fixture():

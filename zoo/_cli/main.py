@@ -1,7 +1,9 @@
 """The commands."""
 
+import csv
 import os
 import sys
+import traceback
 import warnings
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,11 @@ import jax
 
 from zoo._cli.errors import message_for
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, mesh_option, start_devices
-from zoo._pretrained.load import from_pretrained
-from zoo._pretrained.text import complete, tokenizer_of
+from zoo._runs.devices import describe_devices, versions
+from zoo._runs.predict import predict as predictions
+from zoo._runs.run import run_recipe
+from zoo._runs.trained import Trained
 from zoo._sharding.mesh import mesh_from, parse_sizes
-from zoo._train.devices import describe_devices, versions
-from zoo._train.run import run_recipe
 from zoo.testing._equivalence import every_mesh
 from zoo.testing._recipe import check_recipe
 
@@ -26,11 +28,11 @@ def zoo() -> None:
     """Write a model once, run it on any mesh, and see that it is right."""
 
 
-@zoo.command(cls=RecipeCommand)
+@zoo.command(cls=RecipeCommand, hosts=True)
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    help="The run directory.  [default: a new one under runs/]",
+    help="The run directory, to start or resume.  [default: a new one under runs/]",
 )
 def train(chosen: Chosen, out: Path | None) -> None:
     """Train a recipe, on the accelerators found or else on virtual CPU devices."""
@@ -65,10 +67,38 @@ def check(chosen: Chosen) -> None:
 def generate(
     checkpoint: str, prompt: str, dtype: str, mesh: str | None, cpu_devices: int | None, **how: Any
 ) -> None:
-    """Continue PROMPT with a language model, named as on the Hugging Face hub or by its folder."""
+    """Continue PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
+    click.echo(_trained(checkpoint, mesh, cpu_devices, dtype).complete(prompt, **how))
+
+
+@zoo.command()
+@click.argument("checkpoint")
+@click.argument("inputs", nargs=-1, required=True)
+@click.option(
+    "--raw", is_flag=True, help="Do not put ' before cells that a spreadsheet would alter."
+)
+@mesh_option
+@cpu_option
+def predict(
+    checkpoint: str, inputs: tuple[str, ...], raw: bool, mesh: str | None, cpu_devices: int | None
+) -> None:
+    """Classify images, folders or TFRecords with a run or a Hugging Face checkpoint, as CSV."""
+    rows = predictions(_trained(checkpoint, mesh, cpu_devices), inputs, raw)
+    csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+
+
+@zoo.command()
+@click.argument("run")
+@click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
+def export(run: str, directory: Path) -> None:
+    """Write a run's model in Hugging Face's format, with any adapters merged."""
+    _trained(run, None, None).export(directory)
+    click.echo(f"Wrote {directory}")
+
+
+def _trained(source: str, mesh: str | None, cpu_devices: int | None, dtype: Any = None) -> Trained:
     start_devices(mesh, cpu_devices)
-    model = from_pretrained(checkpoint, mesh_from(parse_sizes(mesh or "data=1")), dtype)
-    click.echo(complete(model, tokenizer_of(checkpoint), prompt, **how))
+    return Trained(source, mesh_from(parse_sizes(mesh or "data=1")), dtype)
 
 
 @zoo.command()
@@ -89,10 +119,18 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def main() -> None:
     warnings.showwarning = _show_warning
     try:
-        zoo(prog_name="zoo")
+        sys.exit(zoo(prog_name="zoo", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(2)
+    except click.Abort:  # Ctrl-C
+        sys.exit(130)
     except Exception as error:
         message = message_for(error, sys.argv[1:])
         if message is None or os.environ.get("ZOO_TRACEBACK"):
-            raise
-        click.echo(f"Error: {message}", err=True)
-        sys.exit(2)
+            traceback.print_exc()
+        else:
+            click.echo(f"Error: {message}", err=True)
+        sys.stdout.flush()
+        # On its way out, a host would wait for the others, which may be waiting for it.
+        (os._exit if jax.distributed.is_initialized() else sys.exit)(2 if message else 1)

@@ -9,9 +9,16 @@ import click
 from jax.sharding import Mesh
 
 from zoo._cli.flags import options_for
+from zoo._runs.devices import (
+    DEFAULT_MESH,
+    choose_mesh,
+    devices_needed,
+    in_cluster,
+    offer_cpu_devices,
+)
+from zoo._runs.recipe import Recipe, build_recipe, load_recipe, recipe_names
+from zoo._sharding.hosts import init_distributed
 from zoo._sharding.mesh import use_cpu_devices
-from zoo._train.devices import DEFAULT_MESH, choose_mesh, devices_needed, offer_cpu_devices
-from zoo._train.recipe import Recipe, build_recipe, load_recipe, recipe_names
 
 mesh_option = click.option("--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2.")
 cpu_option = click.option(
@@ -22,11 +29,21 @@ cpu_option = click.option(
 )
 
 
-def start_devices(mesh: str | None, cpu_devices: int | None, otherwise: int | None = None) -> None:
+host_options = [
+    click.option("--coordinator", metavar="HOST:PORT", help="Of process 0, with several hosts."),
+    click.option("--num-processes", type=click.IntRange(min=1), metavar="N"),
+    click.option("--process-id", type=click.IntRange(min=0), metavar="I"),
+]
+_HOST_FLAGS = ("coordinator", "num_processes", "process_id")
+
+
+def start_devices(
+    mesh: str | None, cpu_devices: int | None, otherwise: int | None = None, hosts: int = 1
+) -> None:
     if cpu_devices is not None:
         use_cpu_devices(cpu_devices)
     elif count := devices_needed(mesh) if mesh and mesh != "auto" else otherwise:
-        offer_cpu_devices(count)
+        offer_cpu_devices(-(-count // hosts))
 
 
 @dataclasses.dataclass
@@ -50,12 +67,13 @@ class Chosen:
 class RecipeCommand(click.Command):
     """Passes a `Chosen` to its callback. `devices` is how many virtual ones it likes to have."""
 
-    def __init__(self, *args: Any, devices: int | None = None, **kwargs: Any):
+    def __init__(self, *args: Any, devices: int | None = None, hosts: bool = False, **kwargs: Any):
         super().__init__(*args, **kwargs)
         self.devices = devices
         self.epilog = f"RECIPE is one of {', '.join(recipe_names())}, or your own FILE.py."
         self.params.insert(0, click.Argument(["recipe"]))
-        cpu_option(mesh_option(self))
+        for option in (mesh_option, cpu_option, *host_options * hosts):
+            option(self)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
         return super().get_params(ctx) + ctx.meta.get("flags", [])
@@ -68,11 +86,15 @@ class RecipeCommand(click.Command):
         known = early.make_context(None, list(args), **lenient)  # type: ignore[arg-type]
         if known.args and not known.args[0].startswith("-"):
             mesh, cpu_devices = known.params["mesh"], known.params["cpu_devices"]
-            start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH))
+            joining = {name: known.params.get(name) for name in _HOST_FLAGS}
+            if "coordinator" in known.params and (in_cluster() or set(joining.values()) != {None}):
+                init_distributed(**joining)
+            hosts = joining["num_processes"] or 1
+            start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH), hosts)
             module = ctx.meta["module"] = load_recipe(known.args[0])
             if cpu_devices is None:
                 preferred = devices_needed(getattr(module, "MESH", DEFAULT_MESH))
-                start_devices(mesh, None, self.devices or preferred)
+                start_devices(mesh, None, self.devices or preferred, hosts)
             ctx.meta["flags"] = options_for(module.Config, {p.name or "" for p in self.params})
             self.help = f"{self.help}\n\n{module.__doc__ or ''}"
         elif known.args and known.args[0] != "--help":
@@ -82,7 +104,7 @@ class RecipeCommand(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         values, module = dict(ctx.params), ctx.meta["module"]
         config = module.Config(**{flag.name: values.pop(flag.name) for flag in ctx.meta["flags"]})
-        del values["cpu_devices"]
+        values = {k: v for k, v in values.items() if k not in ("cpu_devices", *_HOST_FLAGS)}
         chosen = Chosen(values.pop("recipe"), module, config, values.pop("mesh"))
         callback: Callable[..., Any] = self.callback  # type: ignore[assignment]
         return callback(chosen, **values)

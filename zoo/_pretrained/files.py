@@ -1,9 +1,6 @@
 """Finding and reading the files of a checkpoint."""
 
 import contextlib
-import json
-import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,64 +8,26 @@ from typing import Any
 import numpy as np
 
 from zoo._errors import UsageError
+from zoo._hub import Repository
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CHUNK = 2**20  # elements read at a time; the pages of an open file count as our memory
 
 
-class Repository:
-    """A folder, or a model on the hub, from which files are fetched as they are needed."""
-
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None):
-        self.name, self.revision = os.path.expanduser(name), revision
-        self.local = Path(self.name).is_dir()
-        on_hub = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-        if not self.local and (not on_hub or Path(self.name).exists()):
-            raise UsageError(f"{name} is not a folder. Give one with a config.json, or a hub name.")
-
-    def find(self, file: str) -> Path | None:
-        if self.local:
-            return path if (path := Path(self.name) / file).is_file() else None
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self.name, file, revision=self.revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
-        except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and file != "config.json":
-                return None  # offline, and not among the cached files
-            raise UsageError(
-                f"{self.name} is not a folder, and the Hugging Face hub did not give its {file}: "
-                f"{str(error).splitlines()[0]}\nCheck the name, the network and `hf auth login`."
-            ) from error
-
-    def need(self, file: str) -> Path:
-        if (path := self.find(file)) is None:
-            raise UsageError(f"{self.name} has no {file}.")
-        return path
-
-    def json(self, file: str) -> dict[str, Any]:
-        try:
-            found = json.loads(self.need(file).read_bytes())
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise UsageError(f"{file} in {self.name} is not valid JSON: {error}") from error
-        if not isinstance(found, dict):
-            raise UsageError(f"{file} in {self.name} must hold a JSON object.")
-        return found
-
-    def weight_files(self) -> list[Path]:
-        if single := self.find(WEIGHTS):
-            return [single]
-        if not self.find(INDEX):
-            raise UsageError(
-                f"{self.name} has no {WEIGHTS}. zoo never opens a pickle such as "
-                "pytorch_model.bin: load that in transformers and call save_pretrained."
-            )
-        names = sorted(set(map(str, self.json(INDEX).get("weight_map", {}).values())))
-        if outside := [name for name in names if Path(name).name != name]:
-            raise UsageError(f"{INDEX} in {self.name} points outside its folder, to {outside[0]}.")
-        return [self.need(name) for name in names]
+def weight_files(repository: Repository) -> list[Path]:
+    if single := repository.find(WEIGHTS):
+        return [single]
+    if not repository.find(INDEX):
+        raise UsageError(
+            f"{repository.name} has no {WEIGHTS}. zoo never opens a pickle such as "
+            "pytorch_model.bin: load that in transformers and call save_pretrained."
+        )
+    names = sorted(set(map(str, repository.json(INDEX).get("weight_map", {}).values())))
+    if outside := [name for name in names if Path(name).name != name]:
+        raise UsageError(
+            f"{INDEX} in {repository.name} points outside its folder, to {outside[0]}."
+        )
+    return [repository.need(name) for name in names]
 
 
 @contextlib.contextmanager

@@ -15,7 +15,8 @@ from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
 from zoo._errors import UsageError
-from zoo._pretrained.files import Repository, Tensors
+from zoo._hub import Repository
+from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding.annotations import weights_in
 from zoo._sharding.layout import array_shardings, with_arrays
@@ -60,7 +61,7 @@ def from_pretrained(
     model = skeleton(family, family.read_config(stored, None), dtype)
     if is_tracing(None):
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
-    tensors = Tensors(repository.weight_files(), family.prefix)
+    tensors = Tensors(weight_files(repository), family.prefix)
     if (config := family.read_config(stored, set(tensors.shapes))) != model.config:
         model = skeleton(family, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}

@@ -15,6 +15,7 @@ from zoo._errors import UsageError
 from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import skeleton
 from zoo._pretrained.table import Entry, entries
+from zoo._sharding.hosts import on_first_host
 from zoo._sharding.placement import to_host
 from zoo.models._family import Family
 from zoo.models._registry import FAMILIES
@@ -42,8 +43,10 @@ def save_pretrained(
     if jax.process_index() != 0:
         for _ in groups:  # the first host needs the others' shards
             pass
-        return
-    directory = Path(directory).expanduser()
+    on_first_host(lambda: _replace(Path(directory).expanduser(), groups, stored))
+
+
+def _replace(directory: Path, groups: Iterator[dict[str, Any]], stored: dict[str, Any]) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=directory) as partial:
         _write(groups, Path(partial))
@@ -85,6 +88,8 @@ def _tensors(table: list[Entry]) -> Iterator[tuple[str, np.ndarray]]:
             tensor[index] = entry.as_stored(whole[at][: entry.shape[0]])
             if entry.tensor.part[0] == entry.tensor.part[1] - 1:
                 yield name, fused.pop(name)
+            if name.endswith(".running_mean"):  # PyTorch expects this counter beside it
+                yield name.replace("running_mean", "num_batches_tracked"), np.zeros((), np.int64)
 
 
 def _groups(tensors: Iterator[tuple[str, np.ndarray]], limit: float) -> Iterator[dict[str, Any]]:

@@ -99,10 +99,21 @@ def shard(model: T, mesh: Mesh) -> T:
 
 def init_sharded(make: Callable[[PRNGKeyArray], T], mesh: Mesh, *, key: PRNGKeyArray) -> T:
     """`make(key)`, with each device computing only its own part of each weight."""
+    return init_from(make, mesh, key)
+
+
+def init_from(make: Callable[..., T], mesh: Mesh, key: PRNGKeyArray, *given: PyTree) -> T:
+    """`make(key, *given)`, born sharded. `given` is on the mesh already, and is donated."""
+
+    def constrained(key: PRNGKeyArray, *given: PyTree) -> T:
+        return constrain_tree(make(key, *given), mesh, warn=True)
+
     sizes_of(mesh)
+    if is_tracing(key):
+        return constrained(key, *given)
     key = put(key, NamedSharding(mesh, PartitionSpec()))
     with jax.set_mesh(mesh):
-        model = eqx.filter_jit(lambda key: constrain_tree(make(key), mesh, warn=True))(key)
+        model = eqx.filter_jit(constrained, donate="all-except-first")(key, *given)
     # Nothing moves: this only spells each sharding as shardings_of does.
     return with_arrays(model, jax.device_put(arrays_in(model), array_shardings(model, mesh)))
 

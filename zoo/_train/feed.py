@@ -1,5 +1,7 @@
 """Preparing batches for dispatch."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,8 +12,10 @@ from jaxtyping import PyTree
 
 from zoo._errors import UsageError
 from zoo._sharding.batch import as_arrays, batch_size, place_batch
+from zoo._sharding.hosts import rows_of_this_host
 from zoo._sharding.placement import is_key
 from zoo._train.program import batch_signature
+from zoo.data._batches import Batches
 
 
 class Chunk(NamedTuple):
@@ -31,6 +35,16 @@ def checked_batch(batch: PyTree) -> PyTree:
 def check_iterable(batches: Iterable[PyTree], name: str) -> None:
     if isinstance(batches, dict) or hasattr(batches, "shape"):
         raise UsageError(f"{name} must be an iterable of batches. For one batch, pass [batch].")
+
+
+def batches_from(batches: Iterable[PyTree], position: int, mesh: Mesh) -> Iterator[PyTree]:
+    """Skips `position` batches. Of our own, each host reads only the rows that it needs."""
+    if not isinstance(batches, Batches):
+        return itertools.islice(batches, position, None)
+    several = jax.process_count() > 1
+    return batches.from_step(
+        position, functools.partial(rows_of_this_host, mesh) if several else None
+    )
 
 
 def _on_host(x: object) -> bool:

@@ -5,15 +5,21 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from zoo._train.feed import Chunk, chunks
-from zoo._train.program import Program
+from zoo._checkpoint.load import newest_intact, steps_in
+from zoo._checkpoint.manifest import Manifest
+from zoo._checkpoint.save import Writer
+from zoo._errors import UsageError
+from zoo._train.feed import Chunk, batches_from, chunks
+from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics
+from zoo._train.stopping import StopRequest, exit_for
 
 Report = dict[str, float]
 Callback = Callable[[TrainState, Report], bool | None]
@@ -28,42 +34,89 @@ class Fit:
 
     program: Program
     arrays: list[Array]
+    batches: Iterable[PyTree]
     evaluate: Callable[[TrainState], Report] | None
     eval_every: int | None
+    checkpoint_every: int | None
     callbacks: Sequence[Callback]
     progress: Callable[[int, float], None] | None
 
     def __post_init__(self) -> None:
-        self.step = self.reported = int(self.state.step)
-        self.pending: collections.deque[tuple[int, int, Metrics]] = collections.deque()
-        self.sums: collections.Counter[str] = collections.Counter()
+        self.first = self.step = self.reported = int(self.state.step)
+        self.position = 0  # batches taken
+        self.sums: dict[str, float] = {}
+        self.pending: collections.deque[tuple[int, int, Metrics, Any]] = collections.deque()
+        self.writer: Writer | None = None
+        self.stop, self.signal = StopRequest(), 0
 
     @property
     def state(self) -> TrainState:
         return self.program.unflatten(self.arrays)
 
-    def run(self, batches: Iterable[PyTree], steps: int | None) -> None:
-        first = self.step
+    def resume(self, writer: Writer) -> None:
+        """Goes on from the newest checkpoint, unless the state is already past it."""
+        self.writer, order = writer, getattr(self.batches, "order", None)
+        if not (steps := steps_in(writer.directory)) or steps[-1] < self.step:
+            return
+        if steps[-1] == self.step:
+            # The caller holds that very state. Unless these are the batches it stopped in the
+            # middle of, they are new ones.
+            saved = Manifest.read(writer.directory / str(self.step)).progress
+            if order and saved.get("order") == order and not saved["exhausted"]:
+                self.position, self.sums, self.reported = (
+                    saved["position"],
+                    saved["sums"],
+                    saved["reported"],
+                )
+            return
+        state, manifest = newest_intact(writer.directory, steps, self.state, self.program.mesh)
+        saved = manifest.progress
+        if order and saved.get("order") not in (None, order):
+            raise UsageError(
+                f"{writer.directory} was trained on batches with {saved['order']}, but these have "
+                f"{order}. Use the same ones, or load_checkpoint and fit into a new directory."
+            )
+        writer.set_aside_after(manifest.step)
+        if self.program.donate:
+            for x in self.arrays:
+                x.delete()  # the caller's reference would keep a second state in memory
+        self.arrays, self.step = self.program.place(flatten(state)[0]), manifest.step
+        self.position = saved.get("position", max(self.step - self.first, 0))
+        self.sums, self.reported = saved.get("sums", {}), saved.get("reported", self.step)
+
+    def run(self, steps: int | None) -> None:
+        start, left = self.step, None if steps is None else max(self.first + steps - self.step, 0)
         for chunk in chunks(
-            itertools.islice(batches, steps),
+            itertools.islice(batches_from(self.batches, self.position, self.program.mesh), left),
             self.program.mesh,
             lambda batch: self.program.capacity(self.arrays, batch),
-            lambda taken: self._is_due(first + taken),
+            lambda taken: any(self._due(start + taken)),
         ):
             self._dispatch(chunk)
-            if self._is_due(self.step) and self._report():
+            report, save = self._due(self.step)
+            done = report and self._report()
+            if report or save or self.signal:
+                self._save()
+            if self.signal:
+                raise exit_for(self.signal)
+            if done:
                 return
         if self.step > self.reported:
             self._report()
-        if self.step - first < (1 if steps is None else steps):
+            self._save(exhausted=left is None or self.step - start < left)
+        if self.signal:
+            raise exit_for(self.signal)
+        if self.step - self.first < (1 if steps is None else steps):
             warnings.warn(
-                f"The batches ran out after {self.step - first} steps. An iterator can be used "
-                "only once; zoo.data.batches(..., epochs=None) never ends.",
+                f"The batches ran out after {self.step - self.first} steps. An iterator can be "
+                "used only once; zoo.data.batches(..., epochs=None) never ends.",
                 stacklevel=3,
             )
 
-    def _is_due(self, step: int) -> bool:
-        return self.eval_every is not None and step % self.eval_every == 0
+    def _due(self, step: int) -> list[bool]:
+        return [
+            bool(every and step % every == 0) for every in (self.eval_every, self.checkpoint_every)
+        ]
 
     def _dispatch(self, chunk: Chunk) -> None:
         with jax.set_mesh(self.program.mesh):
@@ -72,21 +125,25 @@ class Fit:
                 self.arrays, metrics = self.program.many(self.arrays, chunk.data, count)
             else:
                 self.arrays, metrics = self.program.one(self.arrays, chunk.data)
-        self.pending.append((self.step, chunk.steps, metrics))
+        vote = self.stop.poll(self.program.mesh) if self.writer else int
+        self.pending.append((self.step, chunk.steps, metrics, vote))
         self.step += chunk.steps
+        self.position += chunk.steps
         self._collect(keep=_IN_FLIGHT)
 
     def _collect(self, keep: int) -> None:
         while len(self.pending) > keep:
-            before, steps, metrics = self.pending.popleft()
+            before, steps, metrics, vote = self.pending.popleft()
             values = {k: np.asarray(v, np.float64).reshape(-1)[:steps] for k, v in metrics.items()}
             if (bad := np.flatnonzero(~np.isfinite(values["loss"]))).size:
                 raise FloatingPointError(
                     f"The loss is {values['loss'][bad[0]]} at step {before + bad[0] + 1}. "
-                    "Lower the learning rate, clip the gradients, or look for non-finite values "
-                    "in that batch."
+                    "Lower the learning rate, clip the gradients, or look in that batch for "
+                    "non-finite values and for labels or tokens out of range."
                 )
-            self.sums.update({name: value.sum() for name, value in values.items()})
+            for name, value in values.items():  # added in order, however the steps were grouped
+                self.sums[name] = float(np.cumsum([self.sums.get(name, 0), *value])[-1])
+            self.signal = self.signal or vote()
             if self.progress is not None:
                 self.progress(before + steps, float(values["loss"].mean()))
 
@@ -95,10 +152,18 @@ class Fit:
         self._collect(keep=0)
         count = self.step - self.reported
         report: Report = {"step": self.step}
-        report |= {f"train_{name}": float(total / count) for name, total in self.sums.items()}
+        report |= {f"train_{name}": total / count for name, total in sorted(self.sums.items())}
         if self.evaluate is not None:
             report |= {f"eval_{name}": value for name, value in self.evaluate(self.state).items()}
-        self.reported = self.step
-        self.sums.clear()
+        self.reported, self.sums = self.step, {}
         answers = [callback(self.state, report) for callback in self.callbacks]
         return any(answer is True for answer in answers)
+
+    def _save(self, exhausted: bool = False) -> None:
+        if self.writer is None:
+            return
+        self._collect(keep=0)  # so that no state after a non-finite loss is saved
+        exhausted |= self.position == getattr(self.batches, "steps", None)
+        progress = {"position": self.position, "order": getattr(self.batches, "order", None)}
+        progress |= {"exhausted": exhausted, "sums": dict(self.sums), "reported": self.reported}
+        self.writer.save(self.state, progress)

@@ -1,6 +1,7 @@
 """The Trainer."""
 
 import collections
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,13 +13,14 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from zoo._checkpoint.save import writing
 from zoo._errors import UsageError, check_count
 from zoo._parallel.batched import takes
 from zoo._sharding.batch import place_batch
 from zoo._sharding.layout import warn_idle_axes
 from zoo._sharding.mesh import sizes_of
 from zoo._sharding.placement import shard
-from zoo._train.feed import check_iterable, checked_batch
+from zoo._train.feed import batches_from, check_iterable, checked_batch
 from zoo._train.fit import Callback, Fit
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
@@ -100,9 +102,11 @@ class Trainer:
         batches: Iterable[PyTree],
         steps: int | None = None,
         eval_batches: Iterable[PyTree] | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
         callbacks: Sequence[Callback] = (),
         *,
         eval_every: int | None = None,
+        checkpoint_every: int | None = None,
         progress: Callable[[int, float], None] | None = None,
     ) -> TrainState:
         """Steps through `batches`, or the first `steps` of them, as a loop of `step` would.
@@ -111,6 +115,10 @@ class Trainer:
         evaluates on `eval_batches` and calls each `callback(state, report)`. The report holds
         `step`, `train_loss`, `eval_loss` and so on; a callback that returns True ends training.
         `progress(step, loss)` is called as results arrive.
+
+        With a `checkpoint_dir` it saves after each evaluation, every `checkpoint_every` steps, and
+        before exiting on SIGTERM or Ctrl-C. Making the same call again goes on from the newest
+        checkpoint there, and ends as if never interrupted.
 
         A non-finite loss raises `FloatingPointError`. Since `state` is donated, any exception
         carries the newest state as its attribute `state`.
@@ -122,15 +130,25 @@ class Trainer:
             eval_every = getattr(batches, "steps_per_epoch", None)
         else:
             check_count("eval_every", eval_every)
+        if checkpoint_every is not None:
+            check_count("checkpoint_every", checkpoint_every)
         evaluate = None
         if eval_batches is not None:
             check_iterable(eval_batches, "eval_batches")
             # An iterator would be empty from the second evaluation on.
             again = list(eval_batches) if isinstance(eval_batches, Iterator) else eval_batches
             evaluate = lambda state: self.evaluate(state, again)  # noqa: E731
-        fit = Fit(*self._prepare(state), evaluate, eval_every, callbacks, progress)
+        program, arrays = self._prepare(state)
+        fit = Fit(
+            program, arrays, batches, evaluate, eval_every, checkpoint_every, callbacks, progress
+        )
         try:
-            fit.run(batches, steps)
+            if checkpoint_dir is None:
+                fit.run(steps)
+            else:
+                with fit.stop.listening(), writing(checkpoint_dir) as writer:
+                    fit.resume(writer)
+                    fit.run(steps)
         except BaseException as error:
             error.state = fit.state  # type: ignore[attr-defined]
             raise
@@ -141,7 +159,7 @@ class Trainer:
         check_iterable(batches, "batches")
         program, arrays = self._prepare(state)
         results = []
-        for batch in batches:
+        for batch in batches_from(batches, 0, self.mesh):
             batch = place_batch(checked_batch(batch), self.mesh)
             with jax.set_mesh(self.mesh):
                 results.append(program.evaluate(arrays, batch))

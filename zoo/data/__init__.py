@@ -1,6 +1,9 @@
 """Sources of examples, and batches of them."""
 
 from zoo.data._batches import batches
-from zoo.data._load import load
+from zoo.data._format import ImageFormat
+from zoo.data._load import load, load_splits
+from zoo.data._text import token_windows
+from zoo.data._tokenizer import Tokenizer
 
-__all__ = ["batches", "load"]
+__all__ = ["ImageFormat", "Tokenizer", "batches", "load", "load_splits", "token_windows"]

@@ -1,15 +1,22 @@
 """Batches in an order that depends on the seed alone."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterator
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from zoo._errors import UsageError, check_count
+from zoo.data._images import ImageSource
 from zoo.data._source import ArraySource, Source
+
+# From a batch's size to the rows of it that this host's devices need.
+Share = Callable[[int], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,39 +27,103 @@ class Batches:
     seed: int
     epochs: int | None
     drop_remainder: bool
+    workers: int | None
 
     @property
     def steps_per_epoch(self) -> int:
         whole, rest = divmod(len(self.source), self.batch_size)
         return whole + (rest > 0 and not self.drop_remainder)
 
+    @property
+    def order(self) -> dict[str, Any]:
+        """All that decides which examples a step gets."""
+        names = ("batch_size", "shuffle", "seed", "drop_remainder")
+        return {"examples": len(self.source), **{name: int(getattr(self, name)) for name in names}}
+
+    @property
+    def steps(self) -> int | None:
+        return None if self.epochs is None else self.epochs * self.steps_per_epoch
+
     def __len__(self) -> int:
-        if self.epochs is None:
+        if self.steps is None:
             raise TypeError("Batches with epochs=None have no end, and so no length.")
-        return self.epochs * self.steps_per_epoch
+        return self.steps
 
     def __iter__(self) -> Iterator[PyTree]:
         return self.from_step(0)
 
-    def from_step(self, step: int) -> Iterator[PyTree]:
-        """The batches that follow the first `step`, without reading those."""
-        return map(self._read, self._indices(step))
+    def from_step(self, step: int, share: Share | None = None) -> Iterator[PyTree]:
+        """The batches that follow the first `step`, without reading those.
 
-    def _indices(self, step: int) -> Iterator[np.ndarray]:
-        first, skipped = divmod(step, self.steps_per_epoch)
-        for epoch in itertools.count(first) if self.epochs is None else range(first, self.epochs):
-            order = np.arange(len(self.source))
-            if self.shuffle:
-                # Unlike Generator's, RandomState's stream is the same in every NumPy release.
-                np.random.RandomState([self.seed, epoch]).shuffle(order)
-            for i in range(skipped if epoch == first else 0, self.steps_per_epoch):
-                yield order[i * self.batch_size : (i + 1) * self.batch_size]
+        With `share`, only the rows that it names are read, and the others are zeros.
+        """
+        shuffled = functools.lru_cache(2)(self._shuffled)
 
-    def _read(self, indices: np.ndarray) -> PyTree:
-        if isinstance(self.source, ArraySource):
-            return self.source[indices]
-        examples = [self.source[int(i)] for i in indices]
-        return jax.tree.map(lambda *xs: np.stack(xs), *examples, is_leaf=lambda x: type(x) is list)
+        def read(step: int) -> PyTree:
+            epoch, at = divmod(step, self.steps_per_epoch)
+            rows = np.arange(
+                at * self.batch_size, min((at + 1) * self.batch_size, len(self.source))
+            )
+            rows = shuffled(epoch)[rows] if self.shuffle else rows
+            if share is None:
+                return self._read(rows)
+            own = share(len(rows))
+            return jax.tree.map(lambda x: _spread(x, own, len(rows)), self._read(rows[own]))
+
+        steps = range(step, sys.maxsize // 2 if self.epochs is None else len(self))
+        workers = self._workers()
+        return _in_parallel(read, steps, workers) if workers and steps else map(read, steps)
+
+    def _workers(self) -> int:
+        if self.workers is not None:
+            return self.workers
+        if isinstance(self.source, list | tuple) or getattr(self.source, "in_memory", False):
+            return 0
+        # Others' sources may not be safe to share among threads.
+        return min(os.cpu_count() or 1, 16) if isinstance(self.source, ImageSource) else 1
+
+    def _shuffled(self, epoch: int) -> np.ndarray:
+        # Unlike Generator's, RandomState's stream is the same in every NumPy release.
+        return np.random.RandomState([self.seed, epoch]).permutation(len(self.source))
+
+    def _read(self, rows: np.ndarray) -> PyTree:
+        if getattr(self.source, "in_memory", False):
+            return self.source[rows]
+
+        def stack(*fields: Any) -> np.ndarray:
+            if len(shapes := {np.shape(field) for field in fields}) > 1:
+                raise UsageError(
+                    f"Examples of shapes {min(shapes)} and {max(shapes)} cannot share a batch. "
+                    "For images, give a size: zoo.data.load(path, size=192)."
+                )
+            return np.stack(fields)
+
+        examples = [self.source[int(row)] for row in rows]
+        return jax.tree.map(stack, *examples, is_leaf=_is_numbers)
+
+
+def _is_numbers(x: Any) -> bool:
+    """A list of numbers, or of such lists, is one field."""
+    return type(x) is list and (not x or np.isscalar(x[0]) or _is_numbers(x[0]))
+
+
+def _spread(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    whole = np.zeros((size, *x.shape[1:]), x.dtype)
+    whole[rows] = x
+    return whole
+
+
+def _in_parallel(read: Callable[[int], PyTree], steps: range, workers: int) -> Iterator[PyTree]:
+    import grain
+
+    options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=2 * workers)
+    iterator = iter(
+        grain.MapDataset.range(steps.start, steps.stop).map(read).to_iter_dataset(options)
+    )
+    try:
+        yield from iterator
+    finally:
+        iterator.close()
 
 
 def batches(
@@ -63,21 +134,23 @@ def batches(
     epochs: int | None = 1,
     *,
     drop_remainder: bool = False,
+    workers: int | None = None,
 ) -> Batches:
-    """Batches of NumPy arrays from anything with `__len__` and `__getitem__`.
+    """Batches of NumPy arrays from anything with `__len__` and `__getitem__`, or a dict of arrays.
 
     The result can be iterated again, and resumed with `.from_step(n)`. Each epoch has its own
     order and ends with a short batch, unless `drop_remainder`. `epochs=None` never ends.
+    `workers` threads read ahead: by default one per core for our images, and one for others'.
     """
     check_count("batch_size", batch_size)
     check_count("seed", seed, 0)
-    if epochs is not None:
-        check_count("epochs", epochs)
+    check_count("epochs", 1 if epochs is None else epochs)
+    check_count("workers", workers or 0, 0)
     if isinstance(source, dict):
         if len(lengths := {len(field) for field in source.values()}) != 1:
             raise UsageError(f"The fields must have one length, but have {sorted(lengths)}.")
         source = ArraySource(**{name: np.asarray(field) for name, field in source.items()})
-    result = Batches(source, batch_size, shuffle, seed, epochs, drop_remainder)
+    result = Batches(source, batch_size, shuffle, seed, epochs, drop_remainder, workers)
     if not result.steps_per_epoch:
         raise UsageError(f"The source has {len(source)} examples: too few for a single batch.")
     return result

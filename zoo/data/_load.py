@@ -1,23 +1,87 @@
-"""Finding data by name."""
+"""Opening data by name or path."""
 
-import gzip
-from importlib import resources
+import dataclasses
+import os
+from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError
-from zoo.data._source import ArraySource, Source
+from zoo._errors import UsageError, check_count
+from zoo.data._find import Reader, find_splits, split_name
+from zoo.data._images import ArrayRecords, ImageSource
+from zoo.data._text import TextSource
 
 
-def load(name: str, split: str = "train") -> Source:
-    """Examples of the form `{"image": uint8 (height, width, channels), "label": int}`."""
-    if name != "mnist" or split not in ("train", "test"):
-        raise UsageError(f'There is no split {split!r} of {name!r}. "mnist" has train and test.')
-    folder, prefix = resources.files("zoo.data") / "mnist", "t10k" if split == "test" else "train"
+def load(
+    name: str | os.PathLike[str],
+    split: str = "train",
+    *,
+    size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    num_classes: int | None = None,
+) -> Any:
+    """One split of "mnist", "tfds:NAME", or a file, folder or glob; see docs/data.md.
 
-    def read(kind: str, header: int) -> np.ndarray:
-        data = gzip.decompress((folder / f"{prefix}-{kind}-ubyte.gz").read_bytes())
-        return np.frombuffer(data, np.uint8, offset=header)
+    Images give `{"image": uint8 (height, width, channels), "label": int}`, with an `id` in place
+    of a label where there is none. `size` scales and crops each to (height, width), `channels`
+    makes it grey (1) or RGB (3), and a label from `num_classes` up is an error. The source's
+    `classes` names the labels. Text gives passages, `{"text": str}`.
+    """
+    splits = find_splits(name)
+    if split_name(split) not in splits:
+        raise UsageError(f"{name} has no split {split!r}, only {', '.join(splits)}.")
+    return open_source(splits[split_name(split)], f"{name} ({split})", size, channels, num_classes)
 
-    images = read("images-idx3", 16).reshape(-1, 28, 28, 1)
-    return ArraySource(image=images, label=read("labels-idx1", 8).astype(np.int32))
+
+def open_source(
+    read: Reader, name: str, size: Any, channels: int | None, num_classes: int | None
+) -> Any:
+    if size is not None:
+        size = tuple(size) if isinstance(size, tuple | list) else (size, size)
+        check_count("size", min(size))
+    if channels not in (None, 1, 3):
+        raise UsageError(f"channels is {channels}; use 1 for grey or 3 for RGB.")
+    if not len(records := read()):
+        raise UsageError(f"{name} holds no examples.")
+    if isinstance(records, TextSource):
+        return records
+    if num_classes is not None and (isinstance(records, ArrayRecords) or records.class_names):
+        records.check_labels(num_classes)  # the labels are at hand; others are checked when read
+    return ImageSource(records, size, channels, num_classes)
+
+
+def load_splits(
+    name: str | os.PathLike[str],
+    held_out: float = 0.1,
+    *,
+    size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    num_classes: int | None = None,
+) -> tuple[Any, Any]:
+    """Sources for training and for evaluation, as from `load`.
+
+    Evaluation takes the validation split, else a labelled test split, else the share `held_out`
+    of the training data: the end of a text, or a fixed random choice of images.
+    """
+    splits = find_splits(name)
+    if "train" not in splits:
+        raise UsageError(f"{name} has no split 'train', only {', '.join(splits)}.")
+    train = open_source(splits["train"], f"{name} (train)", size, channels, num_classes)
+    if isinstance(train, ImageSource):
+        if not train.labelled:
+            raise UsageError(f"{name} has no labels. Photographs need a subfolder for each class.")
+        size, channels = (train.shape[:2], train.shape[2]) if train.shape else (None, channels)
+        num_classes = len(train.classes)
+    for split in filter(splits.__contains__, ("val", "test")):
+        other = open_source(splits[split], f"{name} ({split})", size, channels, num_classes)
+        if getattr(other, "labelled", True):
+            return train, other
+    count = train.stop if isinstance(train, TextSource) else len(train)
+    if not 0 < (kept := int(count * (1 - held_out))) < count:
+        raise UsageError(
+            f"{name} is too small to hold out {held_out} of its {count} for evaluation."
+        )
+    if isinstance(train, TextSource):
+        return dataclasses.replace(train, stop=kept), dataclasses.replace(train, start=kept)
+    first, second = np.split(np.random.RandomState(0).permutation(count), [kept])
+    return tuple(dataclasses.replace(train, rows=np.sort(rows)) for rows in (first, second))  # type: ignore

@@ -14,6 +14,8 @@ class Source(Protocol):
 class ArraySource:
     """Examples held in memory. An array of indices reads a whole batch at once."""
 
+    in_memory = True
+
     def __init__(self, **fields: np.ndarray):
         self.fields = fields
 

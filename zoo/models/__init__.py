@@ -3,6 +3,7 @@
 from zoo.models._bert import BERT, BERTConfig
 from zoo.models._cnn import CNN, CNNConfig
 from zoo.models._gpt2 import GPT2, GPT2Config
+from zoo.models._heads import with_classes
 from zoo.models._llama import Llama, LlamaConfig
 from zoo.models._mixtral import Mixtral, MixtralConfig
 from zoo.models._mlp import MLP
@@ -25,4 +26,5 @@ __all__ = [
     "ResNetConfig",
     "ViT",
     "ViTConfig",
+    "with_classes",
 ]

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from jax.sharding import Mesh
 
 from zoo._errors import ShardingWarning
+from zoo._runs.recipe import Recipe, first_batch, model_for, trainer_options
 from zoo._sharding.layout import layout
 from zoo._sharding.mesh import describe, mesh_from, sizes_of
-from zoo._train.recipe import Recipe, first_batch, model_for
 from zoo.testing._equivalence import assert_same_training
 
 _KINDS = {"loss": "loss", "gradient of": "gradients", "weight": "weights"}
@@ -29,9 +29,7 @@ def check_recipe(recipe: Recipe, meshes: Sequence[Mesh]) -> Iterator[str]:
                 mesh,
                 recipe.optimizer,
                 model_state,
-                accumulation_steps=recipe.accumulation_steps,
-                compute_dtype=recipe.compute_dtype,
-                trainable=recipe.trainable,
+                **trainer_options(recipe, model),
             )
         placements = layout(model, sizes_of(mesh))
         split = f"{sum(any(p.groups) for p in placements)}/{len(placements)}"

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,19 +17,27 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
-from zoo._sharding.placement import init_sharded
+from zoo._pretrained.load import from_pretrained
+from zoo._sharding.mesh import mesh_from
+from zoo._sharding.placement import init_from
 from zoo._train.trainer import Trainer
+from zoo.data import ImageFormat, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """Everything that a run needs but the mesh.
 
-    `make_model(key)` returns a model, or a model and its `eqx.nn.State`. The fields after `seed`
-    mean what they do in `Trainer` and `Trainer.fit`.
+    Attributes:
+        make_model: from a key to a model, or to a model and its `eqx.nn.State`.
+        pretrained: a checkpoint, which `make_model` then gets as its second argument.
+        trainable: from the model to the `Trainer`'s filter.
+        images, classes, tokenizer: kept with the run, for `zoo predict` and `zoo generate`.
+
+    The others mean what they do in `Trainer` and `Trainer.fit`.
     """
 
-    make_model: Callable[[PRNGKeyArray], Any]
+    make_model: Callable[..., Any]
     loss_fn: Callable[..., Any]
     optimizer: optax.GradientTransformation
     batches: Iterable[PyTree]
@@ -38,20 +46,26 @@ class Recipe:
     seed: int = 0
     steps: int | None = None
     eval_every: int | None = None
+    checkpoint_every: int | None = None
     accumulation_steps: int = 1
     compute_dtype: Any = None
-    trainable: PyTree = eqx.is_inexact_array
+    trainable: Callable[[Any], PyTree] | None = None
+    pretrained: str | None = None
+    images: ImageFormat | None = None
+    classes: Sequence[str] | None = None
+    tokenizer: Tokenizer | None = None
 
 
-def trainer_for(recipe: Recipe, mesh: Mesh) -> Trainer:
-    return Trainer(
-        recipe.loss_fn,
-        recipe.optimizer,
-        mesh,
-        recipe.accumulation_steps,
-        recipe.compute_dtype,
-        recipe.trainable,
-    )
+def trainer_options(recipe: Recipe, model: PyTree) -> dict[str, Any]:
+    return {
+        "accumulation_steps": recipe.accumulation_steps,
+        "compute_dtype": recipe.compute_dtype,
+        "trainable": eqx.is_inexact_array if recipe.trainable is None else recipe.trainable(model),
+    }
+
+
+def trainer_for(recipe: Recipe, mesh: Mesh, model: PyTree) -> Trainer:
+    return Trainer(recipe.loss_fn, recipe.optimizer, mesh, **trainer_options(recipe, model))
 
 
 def keys_for(recipe: Recipe) -> tuple[PRNGKeyArray, PRNGKeyArray]:
@@ -67,7 +81,13 @@ def with_state(made: Any) -> tuple[PyTree, PyTree]:
 
 def model_for(recipe: Recipe, mesh: Mesh) -> tuple[PyTree, PyTree]:
     """The initial model and its state, born sharded."""
-    return with_state(init_sharded(recipe.make_model, mesh, key=keys_for(recipe)[0]))
+    given = [] if recipe.pretrained is None else [from_pretrained(recipe.pretrained, mesh)]
+    return with_state(init_from(recipe.make_model, mesh, keys_for(recipe)[0], *given))
+
+
+def abstract_model(recipe: Recipe) -> tuple[PyTree, PyTree]:
+    """`model_for` as shapes. Of a checkpoint, it reads only the config."""
+    return eqx.filter_eval_shape(lambda: model_for(recipe, mesh_from({})))
 
 
 def first_batch(recipe: Recipe) -> PyTree:

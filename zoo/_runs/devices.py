@@ -1,8 +1,11 @@
 """Choosing the devices and the mesh of a run."""
 
 import contextlib
+import glob
 import importlib.metadata
+import importlib.util
 import math
+import os
 import platform
 
 import jax
@@ -18,6 +21,19 @@ def offer_cpu_devices(count: int) -> None:
     """Asks for virtual devices in case there is no accelerator. Too late if JAX has started."""
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count)
+
+
+def in_cluster() -> bool:
+    """Whether this process is one of several that JAX can detect. It asks no server."""
+    counts = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+    if any(os.environ.get(name, "1") != "1" for name in counts):
+        return True
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return False
+    if (workers := os.environ.get("TPU_WORKER_HOSTNAMES")) is not None:
+        return "," in workers
+    chips = glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")
+    return bool(chips) and importlib.util.find_spec("libtpu") is not None
 
 
 def devices_needed(text: str) -> int:
@@ -49,9 +65,10 @@ def choose_mesh(asked: str | None, preferred: str) -> Mesh:
 def describe_devices(count: int) -> str:
     device = jax.devices()[0]
     plural = "s" * (count != 1)
+    hosts = f" of {jax.process_count()} hosts" * (jax.process_count() > 1)
     if device.platform != "cpu":
-        return f"{count} {device.device_kind} accelerator{plural}"
-    return f"{count} virtual CPU device{plural}, with no accelerator in use"
+        return f"{count} {device.device_kind} accelerator{plural}{hosts}"
+    return f"{count} virtual CPU device{plural}{hosts}, with no accelerator in use"
 
 
 def versions() -> dict[str, str]:

@@ -1,0 +1,112 @@
+"""Classify your own images with a CNN, ResNet or ViT: from scratch, or from a checkpoint."""
+
+import dataclasses
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import optax
+from jaxtyping import PRNGKeyArray
+
+import zoo
+from zoo import models
+
+MESH = "data=1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    data: str
+    """Image folders, TFRecords, IDX, npz, CSV, "mnist" or "tfds:NAME"."""
+    model: Literal["cnn", "resnet", "vit"] = "cnn"
+    """What to train from scratch: the small CNN, ResNet-18 or a six-layer ViT."""
+    pretrained: str | None = None
+    """A ResNet or ViT to start from instead, such as microsoft/resnet-50. It gets a new head."""
+    freeze: bool = False
+    """Train only the new head."""
+    image_size: int | None = None
+    """Images are scaled and cropped to this. [default: the checkpoint's, or 64]"""
+    num_classes: int | None = None
+    """Saves reading every TFRecord once to count them."""
+    epochs: int | None = None
+    """[default: 3 from a checkpoint, or 15]"""
+    batch_size: int = 32
+    learning_rate: float | None = None
+    """[default: 0.001; from a checkpoint 0.0001, or 0.01 if frozen]"""
+    accumulation_steps: int = 1
+    bf16: bool = False
+    """Compute in bfloat16, over float32 weights."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.freeze and self.pretrained is None:
+            raise ValueError("--freeze keeps pretrained weights, so it needs --pretrained.")
+
+
+def from_scratch(name: str, size: int, classes: tuple[str, ...], key: PRNGKeyArray) -> Any:
+    count = len(classes)
+    if name == "cnn":
+        return models.CNN(
+            models.CNNConfig(num_classes=count, image_size=size, in_channels=3), key=key
+        )
+    head: dict[str, Any] = {"num_classes": count, "labels": classes}
+    if name == "resnet":
+        stages: dict[str, Any] = {"hidden_sizes": (64, 128, 256, 512), "depths": (2, 2, 2, 2)}
+        return models.ResNet(models.ResNetConfig(**head, **stages, block="basic"), key=key)
+    patch = next(n for n in range(max(size // 8, 1), 0, -1) if size % n == 0)
+    sizes: dict[str, Any] = {"hidden_size": 192, "num_layers": 6, "intermediate_size": 768}
+    return models.ViT(models.ViTConfig(**head, **sizes, image_size=size, patch_size=patch), key=key)
+
+
+def head_only(model: Any) -> Any:
+    return eqx.tree_at(lambda m: m.head, jax.tree.map(lambda _: False, model), True)
+
+
+def build(config: Config) -> zoo.Recipe:
+    images = zoo.data.ImageFormat(64, 64, 3, mean=(0.5,), std=(0.25,))
+    if config.pretrained is not None:
+        images = zoo.data.ImageFormat.from_pretrained(config.pretrained)
+    size = images.height if config.image_size is None else config.image_size
+    images = dataclasses.replace(images, height=size, width=size)
+    train, held_out = zoo.data.load_splits(
+        config.data, size=size, channels=images.channels, num_classes=config.num_classes
+    )
+    if not hasattr(train, "classes"):
+        raise ValueError(f"{config.data} holds text. Use the recipe text.")
+    epochs = (3 if config.pretrained else 15) if config.epochs is None else config.epochs
+    batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=epochs)
+
+    def make_model(key: PRNGKeyArray, pretrained: Any = None) -> Any:
+        if pretrained is None:
+            model = from_scratch(config.model, size, train.classes, key)
+        else:
+            model = models.with_classes(pretrained, train.classes, key=key)
+        if isinstance(model, models.ResNet) and not config.freeze:
+            return model, eqx.nn.State(model)
+        return eqx.nn.inference_mode(model, config.freeze)
+
+    def loss_fn(
+        model: Any, batch: dict[str, Any], key: PRNGKeyArray, state: Any = None
+    ) -> zoo.Loss:
+        if state is None:
+            logits = zoo.batched(model)(images(batch["image"]), key=key)
+        else:
+            logits, state = zoo.batched(model)(images(batch["image"]), state=state, key=key)
+        return zoo.losses.classification(logits, batch["label"], state=state)
+
+    rate = config.learning_rate or (1e-2 if config.freeze else 1e-4 if config.pretrained else 1e-3)
+    schedule = optax.warmup_cosine_decay_schedule(0, rate, len(batches) // 20, len(batches))
+    return zoo.Recipe(
+        make_model,
+        loss_fn,
+        optax.adamw(schedule),
+        batches,
+        zoo.data.batches(held_out, config.batch_size, shuffle=False),
+        seed=config.seed,
+        accumulation_steps=config.accumulation_steps,
+        compute_dtype="bfloat16" if config.bf16 else None,
+        trainable=head_only if config.freeze else None,
+        pretrained=config.pretrained,
+        images=images,
+        classes=train.classes,
+    )

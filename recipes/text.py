@@ -1,0 +1,100 @@
+"""Model a text file: with a GPT-2 over its characters, or by fine-tuning a checkpoint."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import optax
+from jaxtyping import PRNGKeyArray
+
+import zoo
+
+MESH = "data=1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    data: str
+    """UTF-8 text. Its last tenth is held out."""
+    pretrained: str | None = None
+    """A language model to fine-tune, such as HuggingFaceTB/SmolLM2-135M."""
+    lora_rank: int = 0
+    """If not 0, train only adapters of this rank on the attention of a pretrained model."""
+    layers: int = 4
+    heads: int = 4
+    width: int = 128
+    dropout: float = 0.0
+    context: int = 64
+    batch_size: int = 12
+    steps: int = 2000
+    eval_every: int = 500
+    learning_rate: float | None = None
+    """[default: 0.003; from a checkpoint 0.00005, or 0.001 with LoRA]"""
+    accumulation_steps: int = 1
+    bf16: bool = False
+    """Compute in bfloat16, over float32 weights."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.lora_rank and self.pretrained is None:
+            raise ValueError("--lora-rank adapts pretrained weights, so it needs --pretrained.")
+        if self.steps < 1:
+            raise ValueError(f"--steps must be at least 1, but is {self.steps}.")
+
+
+def build(config: Config) -> zoo.Recipe:
+    train, held_out = zoo.data.load_splits(config.data)
+    if not hasattr(train, "characters"):
+        raise ValueError(f"{config.data} holds images. Use the recipe images.")
+    if config.pretrained is None:
+        tokenizer = zoo.data.Tokenizer.of_characters(train.characters | held_out.characters)
+    else:
+        tokenizer = zoo.data.Tokenizer.from_pretrained(config.pretrained)
+
+    def make_model(key: PRNGKeyArray, pretrained: Any = None) -> Any:
+        if pretrained is None:
+            sizes = zoo.models.GPT2Config(
+                vocab_size=tokenizer.vocab_size,
+                hidden_size=config.width,
+                num_layers=config.layers,
+                num_heads=config.heads,
+                max_length=config.context,
+                dropout=config.dropout,
+            )
+            return zoo.models.GPT2(sizes, key=key)
+        model = eqx.nn.inference_mode(pretrained, False)
+        if config.lora_rank:
+            return zoo.lora.apply(model, "**.attention.*", config.lora_rank, key=key)
+        return model
+
+    rate = 1e-3 if config.lora_rank else 5e-5 if config.pretrained else 3e-3
+    rate = config.learning_rate or rate
+    schedule = optax.warmup_cosine_decay_schedule(
+        0, rate, config.steps // 20, config.steps, rate / 10
+    )
+
+    def decayed(params: Any) -> Any:  # not biases and norms, which a stack gives two dimensions
+        return jax.tree.map_with_path(
+            lambda path, x: x.ndim > 1 + ("blocks" in jax.tree_util.keystr(path)), params
+        )
+
+    adamw = optax.adamw(schedule, b2=0.99, weight_decay=0.1, mask=decayed)
+    # Overlapping windows, so that a later pass cuts the text at other places.
+    windows = zoo.data.token_windows(train, tokenizer, config.context, config.context // 2 + 1)
+    eval_windows = zoo.data.token_windows(held_out, tokenizer, config.context)
+    return zoo.Recipe(
+        make_model,
+        zoo.losses.language_modeling,
+        optax.chain(optax.clip_by_global_norm(1.0), adamw),
+        zoo.data.batches(windows, config.batch_size, seed=config.seed, epochs=None),
+        zoo.data.batches(eval_windows, config.batch_size, shuffle=False),
+        seed=config.seed,
+        steps=config.steps,
+        eval_every=config.eval_every,
+        accumulation_steps=config.accumulation_steps,
+        compute_dtype="bfloat16" if config.bf16 else None,
+        trainable=zoo.lora.trainable if config.lora_rank else None,
+        pretrained=config.pretrained,
+        tokenizer=tokenizer,
+    )

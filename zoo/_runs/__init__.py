@@ -1,0 +1,1 @@
+"""Recipes, and the run directories that they write."""

@@ -1,0 +1,87 @@
+"""Classifying images into CSV rows."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from zoo._errors import UsageError
+from zoo._parallel.batched import batched
+from zoo._runs.trained import Trained
+from zoo._sharding.batch import shard_batch
+from zoo._sharding.placement import to_host
+from zoo.data import ImageFormat, batches
+from zoo.data._find import find_splits
+from zoo.data._folders import Photos, files_under, photos_in
+from zoo.data._images import ImageSource
+from zoo.data._load import open_source
+
+_BATCH = 32
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_CONVERTED = re.compile(
+    rf"[\s']*[=+\-@].*|[\t\r'].*|true|false|(?=.*\d)([\d\s.,:/()%$€£+\-et]|[ap]m|{_MONTH})+",
+    re.I | re.S,
+)
+
+
+def as_text(cell: str) -> str:
+    """An apostrophe keeps a spreadsheet from reading a formula, a date or a changed number."""
+    unchanged = re.fullmatch(r"0|[1-9]\d{0,10}", cell)
+    return f"'{cell}" if _CONVERTED.fullmatch(cell) and not unchanged else cell
+
+
+@dataclasses.dataclass
+class _Inputs:
+    sources: list[ImageSource]
+
+    def __post_init__(self) -> None:
+        self.firsts = np.cumsum([0, *map(len, self.sources)])
+
+    def __len__(self) -> int:
+        return int(self.firsts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        which = int(np.searchsorted(self.firsts, index, "right")) - 1
+        example = self.sources[which].identified(index - self.firsts[which])
+        return {"image": example["image"], "id": example["id"]}
+
+
+def _open(name: str, images: ImageFormat) -> ImageSource:
+    if Path(name).is_dir() and (photos := photos_in(files_under(Path(name)))):
+        read: Any = lambda: Photos(photos)  # noqa: E731
+    else:
+        splits = find_splits(name)
+        read = splits.get("test") or next(iter(splits.values()))
+    source = open_source(read, name, (images.height, images.width), images.channels, None)
+    if not isinstance(source, ImageSource):
+        raise UsageError(f"{name} holds text, not images.")
+    return source
+
+
+@eqx.filter_jit
+def _best(model: Any, images: ImageFormat, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    probabilities = jax.nn.softmax(batched(model)(images(pixels)).astype("float32"))
+    return probabilities.argmax(-1), probabilities.max(-1)
+
+
+def predict(trained: Trained, inputs: Sequence[str], raw: bool) -> Iterator[tuple[str, str, str]]:
+    """A header, and then the id, label and probability of each image."""
+    images, classes, protect = trained.images, trained.classes, str if raw else as_text
+    source, model = _Inputs([_open(name, images) for name in inputs]), trained.model
+    if getattr(model, "head", True) is None:
+        raise UsageError(f"{trained.source} has no classifier head.")
+    yield "id", "label", "probability"
+    for batch in batches(source, _BATCH, shuffle=False, workers=4):
+        with jax.set_mesh(trained.mesh):
+            found = to_host(_best(model, images, shard_batch(batch["image"], trained.mesh)))
+        for name, label, probability in zip(batch["id"], *found, strict=True):
+            yield (
+                protect(str(name)),
+                protect(classes[label] if classes else str(label)),
+                f"{probability:.4f}",
+            )

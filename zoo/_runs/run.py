@@ -1,0 +1,93 @@
+"""Running a recipe into a run directory."""
+
+import dataclasses
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+from rich.console import Console
+
+from zoo._checkpoint.load import steps_in
+from zoo._checkpoint.save import locked
+from zoo._runs.description import describe_model
+from zoo._runs.devices import describe_devices
+from zoo._runs.directory import RunDirectory
+from zoo._runs.display import ProgressDisplay, draw_curves, format_report
+from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for
+from zoo._sharding.hosts import on_first_host
+from zoo._sharding.mesh import describe
+from zoo._sharding.show import mesh_picture, weights_table
+from zoo._train.fit import Report
+from zoo._train.state import TrainState
+
+
+def _new_directory(name: str) -> Path:
+    now = int(multihost_utils.broadcast_one_to_all(np.uint32(time.time())))
+    return Path("runs") / f"{Path(name).stem}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}"
+
+
+def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | None) -> None:
+    """Trains, or goes on training. Only the first host prints and writes logs."""
+    run, started = RunDirectory(out or _new_directory(name)), time.monotonic()
+    console = Console(highlight=False, markup=False, quiet=jax.process_index() != 0)
+    on_first_host(lambda: run.check_usable(name, config))  # before anything is written there
+    with locked(run.path):
+        on_first_host(lambda: run.check_usable(name, config))
+        console.print(f"Mesh {describe(mesh)} on {describe_devices(mesh.size)}", mesh_picture(mesh))
+        model, model_state = model_for(recipe, mesh)
+        trainer = trainer_for(recipe, mesh, model)
+        state = trainer.init(model, key=keys_for(recipe)[1], model_state=model_state)
+        del model
+        console.print(weights_table(state.model))
+        record = {
+            "recipe": str(Path(name).resolve()) if name.endswith(".py") else name.replace("_", "-"),
+            "config": dataclasses.asdict(config),
+            "model": describe_model(state.model),
+            "classes": recipe.classes,
+            "images": recipe.images and dataclasses.asdict(recipe.images),
+        }
+        on_first_host(lambda: run.start(record, recipe.tokenizer and recipe.tokenizer.definition))
+        display = ProgressDisplay(console, recipe.steps or _length(recipe.batches))
+        if steps := steps_in(run.checkpoints):
+            display.say(
+                f"Resuming from the checkpoints in {run.path}, the newest of step {steps[-1]}"
+            )
+
+        def log(_: TrainState, report: Report) -> None:
+            on_first_host(lambda: run.log(report))
+            display.say(format_report(report))
+
+        try:
+            with display:
+                trainer.fit(
+                    state,
+                    recipe.batches,
+                    recipe.steps,
+                    recipe.eval_batches,
+                    run.checkpoints,
+                    [log],
+                    eval_every=recipe.eval_every,
+                    checkpoint_every=recipe.checkpoint_every,
+                    progress=display.advance,
+                )
+        except (KeyboardInterrupt, SystemExit):
+            saved = max(steps_in(run.checkpoints), default=0)
+            display.say(
+                f"Stopped, and saved at step {saved}. To go on, run again with --out {run.path}"
+            )
+            raise
+        finally:
+            if jax.process_index() == 0 and (reports := run.reports()):
+                draw_curves(reports, run.path / "curves.png", Path(name).stem)
+    display.say(f"Finished in {time.monotonic() - started:.0f} s. The run is in {run.path}")
+
+
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except TypeError:
+        return None

@@ -1,0 +1,164 @@
+"""CSV files with one image a row."""
+
+import array
+import codecs
+import csv
+import io
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from zoo._errors import UsageError
+from zoo.data._arrays import image_shape, open_bytes, readable
+from zoo.data._images import ArrayRecords
+from zoo.data._rows import collect
+
+_LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
+_ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0"}
+_PREAMBLE = 20  # lines of titles and notes that may come before the table
+_SAMPLE = 1000  # rows that decide which column is the label
+
+Row = tuple[int, list[str]]
+
+
+def _rows(path: Path) -> Iterator[Row]:
+    """Rows that are not blank, with their line numbers, less trailing empty cells."""
+    with readable(path), open_bytes(path) as file:
+        wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        # Only names can be other than ASCII, so a wrong guess at the encoding changes no number.
+        with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace", "") as text:
+            head = list(itertools.islice(text, _PREAMBLE + 5))
+            last = next((line for line in reversed(head) if line.strip(" \t\r\n,;|")), "")
+            delimiter = max(";\t|", key=last.count)
+            if 2 * last.count(delimiter) <= last.count(","):  # else the commas are decimal
+                delimiter = ","
+            reader = csv.reader(
+                itertools.chain(head, text), delimiter=delimiter, skipinitialspace=True
+            )
+            try:
+                for cells in reader:
+                    while cells and not cells[-1].strip(" \t\x1a\xa0"):
+                        cells.pop()
+                    if cells and not (len(cells) < 3 and cells[0].startswith("#")):
+                        yield reader.line_num, cells
+            except csv.Error as error:
+                raise UsageError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from error
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return np.nan
+
+
+def _is_numeric(cells: list[str]) -> bool:
+    return sum(not np.isnan(_number(cell)) for cell in cells) > len(cells) / 2
+
+
+def _is_header(cells: list[str]) -> bool:
+    """pandas numbers its columns 0, 1, 2, ..., which no row of pixels does."""
+    names = [cell.strip().lower() for cell in cells]
+    numbered = len(cells) > 8 and names[1:-1] in (
+        [str(i + first) for i in range(len(cells) - 2)] for first in (0, 1)
+    )
+    return numbered or not _is_numeric(cells) or bool(_LABEL_NAMES & set(names))
+
+
+def _values(path: Path, rows: list[Row], width: int, columns: list[int]) -> np.ndarray:
+    for line, cells in rows:
+        if len(cells) != width:
+            raise UsageError(f"{path}, line {line}, has {len(cells)} values instead of {width}.")
+    table = [[cells[column] for column in columns] for _, cells in rows]
+    try:
+        return np.array(table, np.float64)
+    except ValueError:
+        return np.array([[_number(cell) for cell in cells] for cells in table])
+
+
+def _label_column(path: Path, sample: list[Row], width: int) -> int:
+    """Without a header: the end whose values are not those of a corner pixel."""
+    ends = _values(path, sample, width, [0, width - 1]).T
+
+    def is_pixel(this: np.ndarray, other: np.ndarray) -> bool:
+        same = np.unique(this, return_counts=True)[1].max() >= 0.9 * len(this)
+        return same or (this.max() >= 128 and other.max() < 32)
+
+    first, last = is_pixel(*ends), is_pixel(*ends[::-1])
+    if first == last and (ends[0].any() == ends[1].any() or not (ends == ends[:, :1]).all()):
+        raise UsageError(
+            f"{path} has no header, and its label could be the first column or the last. "
+            'Add a header row that names that column "label".'
+        )
+    return width - 1 if (first if first != last else ends[1].any()) else 0
+
+
+def _columns(
+    path: Path, header: list[str] | None, sample: list[Row]
+) -> tuple[int, int | None, int | None]:
+    """The number of columns, and which hold the label and the id."""
+    width = len(header or sample[0][1])
+    names = [name.strip().lower() for name in header or []]
+    labels = [i for i, name in enumerate(names) if name in _LABEL_NAMES]
+    if len(labels) > 1:
+        raise UsageError(
+            f"{path} has several label columns: {[names[i] for i in labels]}. Keep one."
+        )
+    id_column = next((i for i, name in enumerate(names) if name in _ID_NAMES), None)
+    if not labels and id_column is None and not image_shape((width,)) and image_shape((width - 1,)):
+        labels = [_label_column(path, sample, width)]
+    return width, labels[0] if labels else None, id_column
+
+
+def read_csv(path: Path) -> ArrayRecords:
+    rows = _rows(path)
+    try:
+        return _read(path, rows)
+    finally:
+        rows.close()  # type: ignore[attr-defined]
+
+
+def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
+    head = list(itertools.islice(rows, _SAMPLE))
+    widest = max((len(cells) for _, cells in head[: _PREAMBLE + 1]), default=0)
+    header = None
+    while head and head[0][0] <= _PREAMBLE and _is_header(cells := head[0][1]):
+        header = cells if 2 * len(cells) > widest else header  # a title is short
+        del head[0]
+    if not head:
+        raise UsageError(f"{path} holds no examples.")
+    width, label, id_column = _columns(path, header, head)
+    pixels = [column for column in range(width) if column not in (label, id_column)]
+    if (shape := image_shape((len(pixels),))) is None:
+        raise UsageError(
+            f"{path}, line {head[0][0]}, has {len(pixels)} pixel columns, which make no square "
+            'image. Keep only the pixels, a column "label" and perhaps a column "id".'
+        )
+    labels, lines, ids = array.array("q"), array.array("q"), []
+    columns = pixels if label is None else [*pixels, label]
+    most = np.array([255] * len(pixels) + [2**31 - 1])[None, : len(columns)]
+
+    def blocks() -> Iterator[np.ndarray]:
+        every = (row for row in itertools.chain(head, rows) if row[1] != header)
+        while block := list(itertools.islice(every, max(2**17 // width, 1))):
+            values = _values(path, block, width, columns)
+            for row, at in np.argwhere(
+                ~((values >= 0) & (values <= most) & (values == np.floor(values)))
+            ):
+                what = "pixel" if at < len(pixels) else "label"
+                raise UsageError(
+                    f"{path}, line {block[row][0]}, has the {what} "
+                    f"{block[row][1][columns[at]]!r} in column {columns[at] + 1}, but it must be "
+                    f"a whole number from 0 to {most[0, at]}."
+                )
+            labels.extend(values[:, -1].astype(int))
+            lines.extend(line for line, _ in block)
+            ids.extend(cells[id_column].strip() for _, cells in block if id_column is not None)
+            yield values[:, : len(pixels)]
+
+    images = collect(blocks(), shape, np.uint8)
+    return ArrayRecords(
+        path, images, None if label is None else np.array(labels), ids, np.array(lines)
+    )

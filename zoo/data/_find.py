@@ -1,0 +1,136 @@
+"""Recognising what a name or path holds, and its splits."""
+
+import functools
+import glob
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from zoo._errors import UsageError
+from zoo.data import _arrays, _folders, _tfds, _tfrecords
+from zoo.data._csv import read_csv
+from zoo.data._images import Records
+from zoo.data._text import TextSource, read_text
+
+Reader = Callable[[], Records | TextSource]
+_SPLITS = dict.fromkeys(("train", "training"), "train")
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_SPLITS |= dict.fromkeys(("test", "testing", "t10k"), "test")
+
+
+def split_name(name: str) -> str:
+    return _SPLITS.get(name.lower(), name)
+
+
+def _split_in(name: str) -> str | None:
+    return next((_SPLITS[w] for w in re.split(r"[^a-z0-9]+", name.lower()) if w in _SPLITS), None)
+
+
+def _kind(file: str) -> str | None:
+    name = os.path.basename(file).lower()
+    suffix = os.path.splitext(name.removesuffix(".gz"))[1]
+    if _arrays.IDX_IMAGES.fullmatch(name) or suffix in (".idx", ".idx3-ubyte"):
+        return "idx"
+    if suffix.startswith(_tfrecords.SUFFIXES):
+        return "tfrecord"
+    if _folders.photos_in([file]):
+        return "photo"
+    return {".npz": "npz", ".csv": "csv", ".tsv": "csv", ".txt": "text", ".md": "text"}.get(suffix)
+
+
+def find_splits(name: str | os.PathLike[str]) -> dict[str, Reader]:
+    """A reader for each split. What has no splits of its own is all "train"."""
+    if name == "mnist":
+        return _in_folder(Path(__file__).parent / "mnist")
+    if isinstance(name, str) and name.startswith("tfds:"):
+        return _in_tfds(name.removeprefix("tfds:"))
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _in_folder(path)
+    if path.exists():
+        return _in_files([str(path)], str(path), default="text")
+    if not (files := sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True)))):
+        raise UsageError(
+            f'There is nothing at {name}. Give "mnist", "tfds:NAME", a path or a glob.'
+        )
+    return _in_files(files, str(name))
+
+
+def _in_tfds(source: str | Path) -> dict[str, Reader]:
+    builder = _tfds.builder_for(source)
+    splits = builder.info.splits
+    return {split_name(s): functools.partial(_tfds.TFDSRecords, builder, s) for s in splits}
+
+
+def _in_folder(folder: Path) -> dict[str, Reader]:
+    for pattern in ("", "*.*.*/", "*/*.*.*/"):  # TFDS keeps [config/]version/
+        if found := list(folder.glob(pattern + "dataset_info.json")):
+            if len(found) > 1:
+                raise UsageError(f"Name one of {', '.join(sorted(str(p.parent) for p in found))}.")
+            return _in_tfds(found[0].parent)
+    inside = [path for path in _folders.children(folder) if path.is_dir()]
+    splits = {_SPLITS[path.name.lower()]: path for path in inside if path.name.lower() in _SPLITS}
+    # One such name among others is a class, like "train" beside "bus".
+    if len(splits) > 1 or (splits and len(inside) == 1):
+        train = splits.get("train")
+        return {
+            split: functools.partial(_read_split, path, train) for split, path in splits.items()
+        }
+    return _in_files(_folders.files_under(folder), str(folder), folder=folder)
+
+
+def _read_split(folder: Path, train: Path | None) -> Records | TextSource:
+    files = _folders.files_under(folder)
+    if _folders.photos_in(files):
+        return _folders.read_folder(folder, train)
+    kind, files = _of_one_kind(files, str(folder))
+    return _read(kind, files)
+
+
+def _of_one_kind(files: list[str], name: str, default: str | None = None) -> tuple[str, list[str]]:
+    kinds = {file: _kind(file) or default for file in files}
+    # In this order, since data comes with notes and lists beside it.
+    for kind in ("tfrecord", "idx", "photo", "npz", "csv", "text"):
+        if chosen := [file for file in files if kinds[file] == kind]:
+            return kind, chosen
+    raise UsageError(
+        f"{name} holds no examples: no images, TFRecords, IDX, npz, CSV or text files."
+    )
+
+
+def _in_files(
+    files: list[str], name: str, folder: Path | None = None, default: str | None = None
+) -> dict[str, Reader]:
+    kind, files = _of_one_kind(files, name, default)
+    if kind == "photo" and folder is not None:
+        return {"train": lambda: _folders.read_folder(folder, None)}
+    if kind == "npz" and len(files) == 1:
+        path = Path(files[0])
+        read = functools.partial(functools.partial, _arrays.read_npz, path)
+        return {split_name(split): read(split) for split in _arrays.npz_splits(path)}
+    groups: dict[str | None, list[str]] = {}
+    for file in files:
+        by_folder = _SPLITS.get(Path(file).parent.name.lower())
+        groups.setdefault(by_folder or _split_in(Path(file).name), []).append(file)
+    named = {split: group for split, group in groups.items() if split is not None}
+    if kind == "photo" or len(named) < 2:
+        named = {"train": files}
+    return {split: functools.partial(_read, kind, group) for split, group in named.items()}
+
+
+def _read(kind: str, files: Sequence[str]) -> Records | TextSource:
+    if kind == "tfrecord":
+        return _tfrecords.TFRecords(files)
+    if kind == "photo":
+        return _folders.Photos(list(files))
+    if kind == "text":
+        return read_text([Path(file) for file in files])
+    # The same file may lie there both gzipped and not, or under both spellings.
+    copies = {re.sub(r"[-.]|gz$", "", Path(file).name) for file in files}
+    if len(files) > 1 and (kind != "idx" or len(copies) > 1):
+        raise UsageError(f"There are several {kind} files: {', '.join(files[:4])}. Name one.")
+    path = Path(files[0])
+    if kind == "npz":
+        return _arrays.read_npz(path, _arrays.npz_splits(path)[0])
+    return read_csv(path) if kind == "csv" else _arrays.read_idx(path)

@@ -1,0 +1,56 @@
+"""Text to tokens and back."""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from zoo._errors import UsageError
+from zoo._hub import Repository
+
+
+class Tokenizer:
+    """A Hugging Face `tokenizer.json`, given as text. It never pads or truncates."""
+
+    def __init__(self, definition: str):
+        import tokenizers
+
+        self.definition = definition
+        try:
+            parsed = json.loads(definition) | {"padding": None, "truncation": None}
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(parsed))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise UsageError(f"This tokenizer.json cannot be read: {error}") from error
+        self._compiled = loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on
+        model, added = parsed["model"], parsed.get("added_tokens") or []
+        self.vocab_size: int = max([len(model["vocab"]), *(token["id"] + 1 for token in added)])
+        by_character = model.get("merges") == [] and not parsed.get("pre_tokenizer")
+        self._characters = set(model["vocab"]) if by_character else None
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
+    ) -> Self:
+        return cls(Repository(name_or_dir, revision).need("tokenizer.json").read_text("utf-8"))
+
+    @classmethod
+    def of_characters(cls, characters: Iterable[str]) -> Self:
+        """One token for each distinct character, in sorted order."""
+        vocab = {character: i for i, character in enumerate(sorted(set(characters)))}
+        absent = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor"))
+        parts = {
+            "model": {"type": "BPE", "vocab": vocab, "merges": []},
+            "decoder": {"type": "Fuse"},
+        }
+        return cls(json.dumps({"version": "1.0", "added_tokens": [], **absent, **parts}))
+
+    def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
+        """`special_tokens` adds those that the model expects around a text."""
+        if self._characters is not None and (unknown := set(text) - self._characters):
+            raise UsageError(
+                f"The tokenizer has no {min(unknown)!r}: it was not in the training text."
+            )
+        return list(self._compiled.encode(text, add_special_tokens=special_tokens).ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._compiled.decode([int(token) for token in tokens])
