@@ -1,5 +1,8 @@
 """The errors and warnings that zoo raises."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -9,6 +12,14 @@ class UsageError(ValueError):
 
 class ShardingWarning(UserWarning):
     """The results are right, but something is less split than was asked for."""
+
+
+@contextlib.contextmanager
+def without_orbax_deprecations() -> Iterator[None]:
+    """Orbax, which Grain imports too, uses names that the newest JAX deprecates."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module="orbax")
+        yield
 
 
 def check_count(name: str, value: Any, least: int = 1) -> None:

@@ -148,3 +148,20 @@ def test_fsdp_gathers_one_layer_at_a_time(remat):
         )
     assert "f32[256,64]" in compiled.as_text() and "f32[16,256,64]" not in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2 * 64 * 256 * 4 / 2
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(3, 1, 1), (7, 2, 3), (1, 2, 0), (4, 3, "SAME")]
+)
+def test_a_convolutions_gradients_equal_those_that_jax_derives(kernel, stride, padding):
+    layer = nn.Conv2d(3, 4, kernel, stride, padding, use_bias=False, key=KEY)
+    pads = padding if isinstance(padding, str) else [(padding, padding)] * 2
+
+    def plain(layer, x):
+        return jax.lax.conv_general_dilated(x, layer.weight, (stride, stride), pads)
+
+    found, expected = (
+        jax.jit(jax.grad(lambda *a, f=f: jnp.sin(f(*a)).mean(), (0, 1)))(layer, normal(2, 3, 10, 9))
+        for f in (lambda layer, x: zoo.batched(layer)(x), plain)
+    )
+    assert_close(found, expected)

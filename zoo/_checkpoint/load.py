@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh
 
-from zoo._checkpoint.backend import orbax
+from zoo._checkpoint.backend import ignore_abandoned_tasks, orbax
 from zoo._checkpoint.checksum import checksum
 from zoo._checkpoint.manifest import CorruptError, Manifest, named_arrays
 from zoo._errors import UsageError
@@ -59,7 +59,7 @@ def newest_intact(
 def _restore(folder: Path, like: T, mesh: Mesh | None) -> tuple[T, Manifest]:
     manifest = Manifest.read(folder)
     manifest.check_fits(like, folder)
-    wanted, here = named_arrays(like), SingleDeviceSharding(jax.local_devices()[0])
+    wanted, here = named_arrays(like), jnp.zeros(()).sharding
     shardings: list[Any] = [getattr(x, "sharding", None) or here for x in wanted.values()]
     if mesh is not None:
         shardings = array_shardings(like, mesh, warn=True)
@@ -89,6 +89,7 @@ def _read(folder: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, A
                 folder / "arrays", args=ocp.args.PyTreeRestore(targets, how, partial_restore=True)
             )
         except Exception as error:  # damage shows as any kind of error
+            ignore_abandoned_tasks()
             if isinstance(error, MemoryError | PermissionError) or "RESOURCE_EXHAUSTED" in str(
                 error
             ):

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from zoo._checkpoint.backend import orbax
+from zoo._checkpoint.backend import ignore_abandoned_tasks, orbax
 from zoo._checkpoint.checksum import checksum
 from zoo._checkpoint.load import steps_in
 from zoo._checkpoint.manifest import Manifest, is_train_state, named_arrays, raw
@@ -99,7 +99,7 @@ class Writer:
         try:
             yield
         except Exception as error:
-            reason = str(error).partition(" [")[0][:300]
+            reason = str(error).partition(" [source")[0].rpartition(": ")[2][:200]
             raise OSError(
                 f"Could not write a checkpoint to {self.directory}: {reason}\nThe earlier ones are "
                 "intact. If the disk is full, make room and run again."
@@ -111,6 +111,7 @@ def writing(directory: str | os.PathLike[str], keep: int | None = KEEP) -> Itera
     check_count("The number of checkpoints to keep", 1 if keep is None else keep)
     directory = Path(directory).expanduser().resolve()
     with locked(directory), orbax() as ocp:
+        ignore_abandoned_tasks()  # now: they print before the failure reaches this thread
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep, cleanup_tmp_directories=True, save_root_metadata=False
         )

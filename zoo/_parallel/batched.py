@@ -20,13 +20,13 @@ def _is_state(x: Any) -> bool:
     return isinstance(x, eqx.nn.State)
 
 
-def in_batch() -> bool:
-    """Whether the caller is being mapped over a batch whose axis has our name."""
+def is_mapped(axis: str = BATCH_AXIS) -> bool:
+    """Whether the caller is inside a vmap with this axis name."""
     try:
-        jax.lax.axis_size(BATCH_AXIS)
+        jax.lax.axis_size(axis)
     except NameError:
         return False
-    return True
+    return axis not in jax.sharding.get_abstract_mesh().axis_names  # else it is a shard_map's
 
 
 def takes(function: Callable[..., Any], keyword: str) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,10 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
             raise
         finally:
             if jax.process_index() == 0 and (reports := run.reports()):
-                draw_curves(reports, run.path / "curves.png", Path(name).stem)
+                try:
+                    draw_curves(reports, run.path / "curves.png", Path(name).stem)
+                except OSError as error:  # it must not hide why the run stopped
+                    warnings.warn(f"Could not draw the curves: {error}", stacklevel=1)
     display.say(f"Finished in {time.monotonic() - started:.0f} s. The run is in {run.path}")
 
 

@@ -143,9 +143,9 @@ class Fit:
                 )
             for name, value in values.items():  # added in order, however the steps were grouped
                 self.sums[name] = float(np.cumsum([self.sums.get(name, 0), *value])[-1])
-            self.signal = self.signal or vote()
             if self.progress is not None:
                 self.progress(before + steps, float(values["loss"].mean()))
+            self.signal = self.signal or vote()
 
     def _report(self) -> bool:
         """Evaluates and calls back. True if a callback asks to stop."""

@@ -18,7 +18,7 @@ from zoo._sharding.annotations import is_shaped
 from zoo._sharding.batch import batch_sharding
 from zoo._sharding.layout import array_shardings
 from zoo._sharding.placement import check_alive, place_copies
-from zoo._train.flops import count_flops
+from zoo._train.flops import products
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
 
@@ -95,12 +95,15 @@ class Program:
     def capacity(self, arrays: list[Any], batch: PyTree) -> int:
         """How many steps on batches like this one go into a dispatch."""
         if (signature := batch_signature(batch)) not in self._capacities:
-            flops = count_flops(self.trace(arrays, batch).jaxpr.jaxpr)
+            found = list(products(self.trace(arrays, batch).jaxpr.jaxpr))
+            flops = sum(product.flops for product in found)
             flops += _FLOPS_PER_ELEMENT * sum(math.prod(x.shape) for x in arrays)
             cpu = self.mesh.devices.flat[0].platform == "cpu"
             budget = _MOST_FLOPS["cpu"] if cpu else _MOST_FLOPS["per accelerator"] * self.mesh.size
             size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch))
             most = min(_MOST_STEPS, _MOST_BYTES // max(size, 1), int(budget / flops))
+            if cpu and any(product.primitive != "dot_general" for product in found):
+                most = 1  # in a loop, most convolutions lose their fast CPU kernel
             self._capacities[signature] = most if most >= 4 else 1
         return self._capacities[signature]
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError, check_count
+from zoo._errors import UsageError, check_count, without_orbax_deprecations
 from zoo.data._images import ImageSource
 from zoo.data._source import ArraySource, Source
 
@@ -114,7 +114,8 @@ def _spread(x: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
 
 
 def _in_parallel(read: Callable[[int], PyTree], steps: range, workers: int) -> Iterator[PyTree]:
-    import grain
+    with without_orbax_deprecations():
+        import grain
 
     options = grain.ReadOptions(num_threads=workers, prefetch_buffer_size=2 * workers)
     iterator = iter(

@@ -3,13 +3,13 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
+from zoo.nn._convolve import convolve
 from zoo.nn._linear import bias_split, initial, output_split
 
 
@@ -64,9 +64,7 @@ class Conv2d(eqx.Module):
                 f"but got {x.shape}. Put the channels first, and map batches with zoo.batched."
             )
         layer, split = gathered(self), split_of(self, "weight")
-        padding: Any = self.padding if isinstance(self.padding, str) else [(self.padding,) * 2] * 2
-        x = x[None].astype(layer.weight.dtype)
-        y = jax.lax.conv_general_dilated(x, layer.weight, (self.stride,) * 2, padding)[0]
+        y = convolve(x.astype(layer.weight.dtype), layer.weight, self.stride, self.padding)
         if any(split.axes):
             y = constrain(y, output_split(split, trailing=2))
         return y if layer.bias is None else y + layer.bias[:, None, None]

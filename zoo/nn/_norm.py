@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError
-from zoo._parallel.batched import BATCH_AXIS, in_batch
+from zoo._parallel.batched import BATCH_AXIS, is_mapped
 from zoo._sharding.annotations import param, statistic_field
 
 T = TypeVar("T")
@@ -92,7 +92,7 @@ class BatchNorm(eqx.Module):
         space, y = tuple(range(1, x.ndim)), _widened(x)
         mean, variance = (self.mean, self.variance) if state is None else state.get(self.index)
         if state is not None and not self.inference:
-            if not in_batch():
+            if not is_mapped():
                 raise UsageError(
                     "In training, BatchNorm needs the batch: call the model through zoo.batched, "
                     'or jax.vmap(..., axis_name="batch"). Otherwise use eqx.nn.inference_mode.'

@@ -1,0 +1,92 @@
+"""Writers of small data files, sharing no code with the readers."""
+
+import io
+import struct
+
+import google_crc32c
+import numpy as np
+from PIL import Image
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 6), np.uint8)
+PIXELS[:, 0, 0] = PIXELS[:, -1, -1] = 0
+LABELS = np.arange(12) % 3
+
+
+def idx(x):
+    return bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">u4").tobytes() + np.uint8(x).tobytes()
+
+
+def csv(delimiter=",", header=True, label_last=False):
+    rows = [["label", *(f"pixel{i}" for i in range(36))]] * header
+    rows += [[label, *image.ravel()] for label, image in zip(LABELS, PIXELS, strict=True)]
+    rows = [row[1:] + row[:1] if label_last else row for row in rows]
+    return "".join(delimiter.join(map(str, row)) + "\n" for row in rows)
+
+
+def encoded(image, kind="PNG", **options):
+    image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def _varint(n):
+    return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + _varint(n >> 7)
+
+
+def _field(number, data):
+    return bytes([number << 3 | 2]) + _varint(len(data)) + data
+
+
+def example(features):
+    def feature(x):
+        return (
+            _field(1, _field(1, x))
+            if isinstance(x, bytes)
+            else _field(3, _field(1, _varint(x % 2**64)))
+        )
+
+    entries = (
+        _field(1, _field(1, k.encode()) + _field(2, feature(x))) for k, x in features.items()
+    )
+    return _field(1, b"".join(entries))
+
+
+def framed(records):
+    def with_checksum(data):
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    return b"".join(with_checksum(struct.pack("<Q", len(r))) + with_checksum(r) for r in records)
+
+
+def tfrecords(labels=LABELS, key="class"):
+    pairs = zip(PIXELS, labels, strict=False)
+    return framed(
+        example({"image": encoded(image), key: label if key == "id" else int(label)})
+        for image, label in pairs
+    )
+
+
+def write(path, contents):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+    return path
+
+
+def coloured_photos(folder, names=("blue", "green", "red"), count=6):
+    """Each class is noise with one bright channel."""
+    random = np.random.default_rng(0)
+    for label, name in enumerate(names):
+        for i in range(count):
+            image = random.integers(0, 100, (20 + i, 24, 3), np.uint8)
+            image[..., 2 - label] += 150
+            write(folder / name / f"{i}.JPG", encoded(image, "JPEG"))
+    return folder
+
+
+def assert_clean(source, labels=LABELS):
+    assert [example["label"] for example in source] == list(labels)
+    np.testing.assert_array_equal(
+        [example["image"][..., 0] for example in source], PIXELS[: len(labels)]
+    )
+    assert source[0]["image"].dtype == np.uint8
