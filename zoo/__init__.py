@@ -4,6 +4,9 @@ A weight says how it splits; the mesh says how far.
 """
 
 from zoo import data, lora, losses, models, nn, testing
+from zoo._analysis.explain import explain
+from zoo._analysis.plan import plan
+from zoo._analysis.tpu import tpu_devices
 from zoo._checkpoint.load import load_checkpoint
 from zoo._checkpoint.save import save_checkpoint
 from zoo._errors import ShardingWarning
@@ -40,6 +43,7 @@ __all__ = [
     "batched",
     "constrain",
     "data",
+    "explain",
     "from_pretrained",
     "generate",
     "init_distributed",
@@ -51,6 +55,7 @@ __all__ = [
     "models",
     "nn",
     "param",
+    "plan",
     "save_checkpoint",
     "save_pretrained",
     "shard",
@@ -60,5 +65,6 @@ __all__ = [
     "splits_of",
     "testing",
     "to_host",
+    "tpu_devices",
     "use_cpu_devices",
 ]

@@ -11,10 +11,12 @@ from typing import Any
 import click
 import jax
 
+from zoo._cli.analysis import explain, plan
 from zoo._cli.errors import message_for
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, mesh_option, start_devices
 from zoo._runs.devices import describe_devices, versions
 from zoo._runs.predict import predict as predictions
+from zoo._runs.recipe import abstract_model
 from zoo._runs.run import run_recipe
 from zoo._runs.trained import Trained
 from zoo._sharding.mesh import mesh_from, parse_sizes
@@ -36,13 +38,15 @@ def zoo() -> None:
 )
 def train(chosen: Chosen, out: Path | None) -> None:
     """Train a recipe, on the accelerators found or else on virtual CPU devices."""
-    run_recipe(chosen.name, chosen.config, chosen.recipe, chosen.mesh, out)
+    run_recipe(chosen.name, chosen.config, *chosen.on_mesh(), out)
 
 
 @zoo.command(cls=RecipeCommand, devices=8)
 def check(chosen: Chosen) -> None:
     """Compare a recipe's training with one device's, on --mesh or on every mesh that fits."""
-    meshes = [chosen.mesh] if chosen.asked_mesh else every_mesh()
+    meshes = (
+        [chosen.on_mesh()[1]] if chosen.asked_mesh else every_mesh(abstract_model(chosen.recipe)[0])
+    )
     click.echo(f"Largest differences from one device, on {describe_devices(jax.device_count())}")
     try:
         for line in check_recipe(chosen.recipe, meshes):
@@ -110,6 +114,10 @@ def devices(cpu_devices: int | None) -> None:
         click.echo(f"{name:<9} {value}")
     for device in jax.devices():
         click.echo(f"device {device.id:<2} {device.device_kind} on host {device.process_index}")
+
+
+zoo.add_command(explain)
+zoo.add_command(plan)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

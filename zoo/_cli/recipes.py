@@ -9,6 +9,7 @@ import click
 from jax.sharding import Mesh
 
 from zoo._cli.flags import options_for
+from zoo._runs.analysis import planned
 from zoo._runs.devices import (
     DEFAULT_MESH,
     choose_mesh,
@@ -20,7 +21,9 @@ from zoo._runs.recipe import Recipe, build_recipe, load_recipe, recipe_names
 from zoo._sharding.hosts import init_distributed
 from zoo._sharding.mesh import use_cpu_devices
 
-mesh_option = click.option("--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2.")
+mesh_option = click.option(
+    "--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2; for a recipe, also auto."
+)
 cpu_option = click.option(
     "--cpu-devices",
     type=click.IntRange(min=1),
@@ -59,9 +62,12 @@ class Chosen:
     def recipe(self) -> Recipe:
         return build_recipe(self.module, self.config)
 
-    @functools.cached_property
-    def mesh(self) -> Mesh:
-        return choose_mesh(self.asked_mesh, getattr(self.module, "MESH", DEFAULT_MESH))
+    def on_mesh(self, devices: Any = None, memory_limit: int | None = None) -> tuple[Recipe, Mesh]:
+        if self.asked_mesh == "auto":
+            return planned(self.recipe, devices, memory_limit)
+        preferred = getattr(self.module, "MESH", DEFAULT_MESH)
+        mesh = choose_mesh(self.asked_mesh, preferred, devices)
+        return self.recipe, mesh
 
 
 class RecipeCommand(click.Command):
@@ -93,7 +99,9 @@ class RecipeCommand(click.Command):
             start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH), hosts)
             module = ctx.meta["module"] = load_recipe(known.args[0])
             if cpu_devices is None:
-                preferred = devices_needed(getattr(module, "MESH", DEFAULT_MESH))
+                preferred = devices_needed(
+                    DEFAULT_MESH if mesh == "auto" else getattr(module, "MESH", DEFAULT_MESH)
+                )
                 start_devices(mesh, None, self.devices or preferred, hosts)
             ctx.meta["flags"] = options_for(module.Config, {p.name or "" for p in self.params})
             self.help = f"{self.help}\n\n{module.__doc__ or ''}"

@@ -1,26 +1,16 @@
 """Attention over queries, keys and values that are already projected."""
 
-import dataclasses
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-PADDING = jnp.iinfo(jnp.int32).min  # the segment of a key that nothing may see
+from zoo._parallel.blockwise import PADDING, Pattern, Places, attend_blocks, block_size, padded
+from zoo._parallel.ring import attend_in_ring
+from zoo._sharding.mesh import ambient_sizes
 
-
-@dataclasses.dataclass(frozen=True)
-class Pattern:
-    """Which keys a query sees, by their distance."""
-
-    causal: bool
-    window: int | None
-
-    def allows(self, distance: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
-        """`distance` is the query's index minus the key's."""
-        allowed = distance >= 0 if self.causal else jnp.ones(distance.shape, bool)
-        return allowed if self.window is None else allowed & (abs(distance) < self.window)
+LONGEST_DENSE = 1024  # queries; beyond, the scores are never held whole
 
 
 def attend(
@@ -29,20 +19,32 @@ def attend(
     v: Float[Array, "keys kv_heads size"],
     pattern: Pattern,
     segments: tuple[Int[Array, " time"], Int[Array, " keys"]] | None,
-    start: Int[Array, ""] | int = 0,
+    start: Int[Array, ""] | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
 ) -> Float[Array, "time heads size"]:
     """A query sees the keys of its own segment that `pattern` allows; with none, it gives zeros.
 
-    `start` is the index of the first query among the keys.
+    With a cache, `start` is the index of the first query among the keys.
     """
+    devices = ambient_sizes().get("context", 1) if start is None else 1
+    start = jnp.int32(0) if start is None else start
+    ids = segments or (jnp.zeros(len(q), jnp.int32), jnp.zeros(len(k), jnp.int32))
+    if devices > 1:
+        return attend_in_ring(q, k, v, pattern, ids, devices)
+    if len(q) > LONGEST_DENSE and implementation is None:
+        size = block_size(len(q))
+        rows = Places(start + jnp.arange(0, len(q), size), padded(ids[0], size).reshape(-1, size))
+        columns = Places(
+            jnp.arange(0, len(k), size), padded(ids[1], size, PADDING).reshape(-1, size)
+        )
+        blocks = padded(q, size), padded(k, size), padded(v, size)
+        return attend_blocks(*blocks, pattern, rows, columns)[: len(q)]
     if segments is None and pattern.window is None and len(q) == len(k):
         # Without an explicit mask, a fused kernel can skip what a causal one hides.
         return jax.nn.dot_product_attention(
             q, k, v, is_causal=pattern.causal, implementation=implementation
         )
     seen = pattern.allows(start + jnp.arange(len(q))[:, None] - jnp.arange(len(k))[None, :])
-    if segments is not None:
-        seen &= segments[0][:, None] == segments[1][None, :]
+    seen &= ids[0][:, None] == ids[1][None, :]
     out = jax.nn.dot_product_attention(q, k, v, mask=seen[None], implementation=implementation)
     return jnp.where(seen.any(-1)[:, None, None], out, 0)

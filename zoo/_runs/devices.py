@@ -7,11 +7,13 @@ import importlib.util
 import math
 import os
 import platform
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
-from zoo._sharding.mesh import make_mesh, mesh_from, parse_sizes
+from zoo._sharding.mesh import mesh_from, parse_sizes
 
 DEFAULT_MESH = "data=4"
 _REST = 4  # virtual devices made for an axis of size -1, unless others already need as many
@@ -42,24 +44,22 @@ def devices_needed(text: str) -> int:
     return fixed * max(_REST // fixed, 2) if -1 in sizes else fixed
 
 
-def fit_mesh(preferred: str) -> Mesh:
-    """A recipe's preferred mesh, stretched or shrunk to use all the devices there are."""
-    rest, sizes = jax.device_count(), {}
-    for axis, size in reversed(parse_sizes(preferred).items()):
-        if axis != "data":
-            sizes[axis] = rest if size == -1 else math.gcd(size, rest)
-            rest //= sizes[axis]
-    return mesh_from({"data": rest, **sizes})
+def choose_mesh(asked: str | None, preferred: str, devices: Sequence[Any] | None = None) -> Mesh:
+    """The mesh asked for; else a recipe's preferred one, fitted to the number of devices.
 
-
-def choose_mesh(asked: str | None, preferred: str) -> Mesh:
+    As in `make_mesh`, `data` takes the devices that are left unless it is given.
+    """
+    rest = jax.device_count() if devices is None else len(devices)
     if asked is None:
-        return fit_mesh(preferred)
+        sizes = {}
+        for axis, size in reversed(parse_sizes(preferred).items()):
+            if axis != "data":
+                sizes[axis] = rest if size == -1 else math.gcd(size, rest)
+                rest //= sizes[axis]
+        return mesh_from({"data": rest, **sizes}, devices)
     sizes = parse_sizes(asked)
-    if "data" in sizes or -1 in sizes.values():
-        return mesh_from(sizes)
-    # As in make_mesh, data takes the devices that are left; here, as many as it can.
-    return make_mesh(data=max(jax.device_count() // math.prod(sizes.values()), 1), **sizes)  # type: ignore[arg-type]
+    left = 1 if -1 in sizes.values() else max(rest // math.prod(sizes.values()), 1)
+    return mesh_from({"data": left, **sizes}, devices)
 
 
 def describe_devices(count: int) -> str:

@@ -56,6 +56,7 @@ class Leaf:
     split: Split = REPLICATED
     layer_axes: int = 0
     stacks: int = 0  # how many of the layer axes belong to a Stack
+    uses: tuple[str, ...] = ()  # the axes that its modules work along: a class's `_mesh_axes`
     follows: str | None = None  # in optimizer state: the path of the weight it belongs to
     is_state: bool = False  # a stored statistic, or the stored value of an eqx.nn.StateIndex
 
@@ -111,7 +112,11 @@ def _join(prefix: str, name: str) -> str:
 def _walk(node: Any, at: Leaf, owner: eqx.Module | None, local: str) -> Iterator[Leaf]:
     if isinstance(node, eqx.Module):
         owner, local = node, ""
-        at = dataclasses.replace(at, is_state=at.is_state or isinstance(node, eqx.nn.StateIndex))
+        is_state = at.is_state or isinstance(node, eqx.nn.StateIndex)
+        uses = [
+            axis for axis in getattr(node, "_mesh_axes", ()) if axis != "pipeline" or not at.stacks
+        ]
+        at = dataclasses.replace(at, is_state=is_state, uses=(*at.uses, *uses))
     # optax keeps copies of the model's structure in the fields of its named tuples.
     from_optax = _is_boundary(node) and type(node).__module__.startswith("optax")
     for keys, child in _children(node, _is_boundary)[0]:

@@ -41,6 +41,16 @@ def constrain(x: Shaped[Array, "*shape"], split: Split) -> Shaped[Array, "*shape
     return constrain_to(x, resolve(split, x.shape, sizes)[0][-len(split.axes) :])
 
 
+def constrain_sequence(
+    x: Shaped[Array, "time *rest"], axes: tuple[str, ...] = ("context",)
+) -> Shaped[Array, "time *rest"]:
+    """Splits the first dimension, evenly or not, and leaves the others to the compiler."""
+    if not (present := tuple(axis for axis in axes if axis in ambient_sizes())):
+        return x
+    free: list[Any] = [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
+    return constrain_spec(x, PartitionSpec(present, *free))
+
+
 def gathered(module: T) -> T:
     """A module with its weights as they are computed with: split as annotated, whole over fsdp.
 

@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 from zoo._errors import ShardingWarning
 from zoo._sharding.annotations import Leaf, is_shaped, walk
 from zoo._sharding.mesh import describe, sizes_of
-from zoo._sharding.split import Split
+from zoo._sharding.split import AXES, Split
 
 # Below these numbers of elements, gathering a weight costs more than holding it everywhere.
 FSDP_MIN_MATRIX = 2**10
@@ -71,6 +71,11 @@ def resolve(
 def _place(leaf: Leaf, sizes: Mapping[str, int]) -> Placement:
     shape = leaf.shape
     groups, problems = resolve(leaf.split, shape, sizes)
+    if "pipeline" in sizes and "pipeline" in leaf.uses:
+        if shape[0] % sizes["pipeline"] == 0:
+            groups[0] = ("pipeline",)
+        else:
+            problems.append(f"pipeline={sizes['pipeline']} does not divide its {shape[0]} layers")
     own = shape[leaf.layer_axes :]
     least = FSDP_MIN_MATRIX if sum(size > 1 for size in own) > 1 else FSDP_MIN_VECTOR
     if "fsdp" in sizes and math.prod(own) >= least and not any("fsdp" in g for g in groups):
@@ -118,17 +123,33 @@ def warn_left_whole(placements: list[Placement], mesh: Mesh) -> None:
             )
 
 
+_IDLE = {
+    "tensor": "no weight is annotated with it, so those devices repeat each other's work",
+    "context": "it has no zoo.nn.Attention, so those devices repeat each other's work",
+    "pipeline": "it has no zoo.nn.Stack without state, so those devices repeat each other's work",
+    "expert": "it has no experts, so the axis only splits the batch",
+}
+
+
+def usable_axes(model: PyTree) -> list[str]:
+    leaves = walk(model)
+    named = {axis for leaf in leaves for group in leaf.split.groups for axis in group}
+    named |= {axis for leaf in leaves for axis in leaf.uses}
+    return [axis for axis in AXES if axis in named or axis not in _IDLE]
+
+
+def idle_axes(model: PyTree, sizes: Mapping[str, int]) -> list[str]:
+    usable = usable_axes(model)
+    return [
+        f"This model cannot use {axis}={size}: {_IDLE[axis]}. Give them to data or fsdp."
+        for axis, size in sizes.items()
+        if axis not in usable
+    ]
+
+
 def warn_idle_axes(model: PyTree, mesh: Mesh) -> None:
-    """Warns of mesh axes along which every device would do the same work."""
-    named = {axis for leaf in walk(model) for group in leaf.split.groups for axis in group}
-    for axis, size in sizes_of(mesh).items():
-        if axis in ("tensor", "context", "pipeline") and axis not in named:
-            warnings.warn(
-                f"No weight of this model splits over {axis}={size}, so those devices repeat each "
-                "other's work. Annotate its weights, or give the devices to data or fsdp.",
-                ShardingWarning,
-                stacklevel=1,
-            )
+    for message in idle_axes(model, sizes_of(mesh)):
+        warnings.warn(message, ShardingWarning, stacklevel=1)
 
 
 def _is_on(x: Any, mesh: Mesh) -> bool:

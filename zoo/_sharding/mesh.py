@@ -1,6 +1,5 @@
 """Making, adopting and recognising meshes."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from zoo._errors import UsageError, check_count
 from zoo._sharding.split import AXES
 
-WORKING_AXES = ("data", "fsdp", "tensor")
+COMMON_AXES = ("data", "fsdp", "tensor")
 
 
 def use_cpu_devices(count: int) -> None:
@@ -133,7 +132,7 @@ def adopt_mesh(mesh: Mesh, **roles: str) -> Mesh:
 
 def _adopt_call(mesh: Mesh | AbstractMesh) -> str:
     unused = [
-        a for a in dict.fromkeys(("data", "tensor", *WORKING_AXES, *AXES)) if a not in mesh.shape
+        a for a in dict.fromkeys(("data", "tensor", *COMMON_AXES, *AXES)) if a not in mesh.shape
     ]
     foreign = [name for name in mesh.axis_names if name not in AXES]
     roles = "".join(f', {role}="{name}"' for role, name in zip(unused, foreign, strict=False))
@@ -195,11 +194,13 @@ def mesh_from(sizes: Mapping[str, int], devices: Sequence[Any] | None = None) ->
     return make_mesh(**{"data": 1, **sizes}, devices=devices)
 
 
-def factorings(count: int, axes: Sequence[str] = WORKING_AXES) -> list[dict[str, int]]:
+def factorings(count: int, axes: Sequence[str]) -> list[dict[str, int]]:
     """Every way to share exactly `count` devices among `axes`."""
-    divisors = [n for n in range(count, 0, -1) if count % n == 0]
+    if not axes:
+        return [{}] if count == 1 else []
     return [
-        dict(zip(axes, sizes, strict=True))
-        for sizes in itertools.product(divisors, repeat=len(axes))
-        if math.prod(sizes) == count
+        {axes[0]: size, **rest}
+        for size in range(count, 0, -1)
+        if count % size == 0
+        for rest in factorings(count // size, axes[1:])
     ]

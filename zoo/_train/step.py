@@ -60,10 +60,13 @@ class Step:
             )
         return eqx.partition(model, jax.tree.unflatten(jax.tree.structure(model), flags))
 
-    def init_optimizer(self, model: PyTree) -> optax.OptState:
+    def optimizer_state(self, model: PyTree) -> optax.OptState:
         # Strongly typed arrays, as a step returns them; otherwise the second step compiles again.
-        opt_state = jax.tree.map(_as_array, self.optimizer.init(self.partition(model)[0]))
-        return constrain_tree({"model": model, "opt_state": opt_state}, self.mesh)["opt_state"]
+        return jax.tree.map(_as_array, self.optimizer.init(self.partition(model)[0]))
+
+    def init_optimizer(self, model: PyTree) -> optax.OptState:
+        both = {"model": model, "opt_state": self.optimizer_state(model)}
+        return constrain_tree(both, self.mesh)["opt_state"]
 
     def train(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         state = constrain_tree(state, self.mesh)

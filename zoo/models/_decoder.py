@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError
+from zoo._sharding.constraints import constrain_sequence
 from zoo.nn import Block, Embedding, OutputHead, Stack
 from zoo.nn._keys import split_key
 from zoo.nn._rotary import default_positions
@@ -67,13 +68,13 @@ class AbstractDecoder(eqx.Module):
         keys = split_key(key, 2)
         x, losses = self.blocks.scan(
             Block.with_loss,
-            self._embed(tokens, positions, keys[0]),
+            constrain_sequence(self._embed(tokens, positions, keys[0])),
             mask=mask,
             positions=positions,
             segment_ids=segment_ids,
             key=keys[1],
         )
-        return self.norm(x), losses.mean()
+        return constrain_sequence(self.norm(x)), losses.mean()
 
     def features(
         self,

@@ -21,6 +21,7 @@ class EncoderConfig:
     init_std: float = 0.02
     labels: tuple[str, ...] | None = None
     remat: bool = False
+    sequence_parallel: bool = False
 
     __post_init__ = hf.check_config
 
@@ -57,6 +58,7 @@ def blocks(c: EncoderConfig, *, post_norm: bool, qkv_bias: bool, key: PRNGKeyArr
             nn.LayerNorm(dim, c.norm_eps),
             post_norm=post_norm,
             dropout=c.dropout,
+            sequence_parallel=c.sequence_parallel,
         )
 
     return nn.Stack(block, c.num_layers, remat=c.remat, key=key)

@@ -33,6 +33,7 @@ class GPT2Config:
     bos_id: int | None = None
     eos_id: int | tuple[int, ...] | None = None
     remat: bool = False
+    sequence_parallel: bool = False
 
     __post_init__ = hf.check_config
 
@@ -55,6 +56,7 @@ class GPT2(AbstractDecoder):
                 nn.LayerNorm(dim, c.norm_eps),
                 nn.LayerNorm(dim, c.norm_eps),
                 dropout=c.dropout,
+                sequence_parallel=c.sequence_parallel,
             )
 
         self.embedding = nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0])

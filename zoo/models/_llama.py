@@ -38,6 +38,7 @@ class LlamaConfig:
     bos_id: int | None = None
     eos_id: int | tuple[int, ...] | None = None
     remat: bool = False
+    sequence_parallel: bool = False
 
     __post_init__ = hf.check_config
 
@@ -64,7 +65,7 @@ def build_parts(
             key=k1,
         )
         norms = nn.RMSNorm(dim, c.norm_eps), nn.RMSNorm(dim, c.norm_eps)
-        return nn.Block(attention, feed_forward(k2), *norms)
+        return nn.Block(attention, feed_forward(k2), *norms, sequence_parallel=c.sequence_parallel)
 
     return (
         nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0]),

@@ -19,6 +19,7 @@ class MixtralConfig(_llama.LlamaConfig):
 
     num_experts: int = 8
     top_k: int = 2
+    capacity_factor: float | None = None
     balancing_weight: float = 0.001
 
 
@@ -34,6 +35,7 @@ class Mixtral(AbstractDecoder):
                 config.num_experts,
                 config.top_k,
                 hf.ACTIVATIONS[config.activation],
+                capacity_factor=config.capacity_factor,
                 init_std=config.init_std,
                 key=key,
             )

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
-from zoo._parallel.attention import PADDING, Pattern, attend
-from zoo._sharding.constraints import constrain
+from zoo._parallel.attention import attend
+from zoo._parallel.blockwise import PADDING, Pattern
+from zoo._sharding.constraints import constrain, constrain_sequence
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import REPLICATED, Split
 from zoo.nn._linear import Linear
@@ -54,6 +55,7 @@ class Attention(eqx.Module):
     window: int | None = eqx.field(static=True)
     rotary: Rotary | None = eqx.field(static=True)
     implementation: Literal["xla", "cudnn"] | None = eqx.field(static=True)
+    _mesh_axes = ("context",)
 
     def __init__(
         self,
@@ -132,6 +134,7 @@ class Attention(eqx.Module):
         time, start = len(x), 0 if cache is None else cache.length
         total = time if cache is None else len(cache.keys)
         _check_shapes(x, total, mask, positions, segment_ids)
+        x = constrain_sequence(x) if cache is None else x
         q, k, v = (
             constrain(project(x).reshape(time, -1, self.head_size), BY_HEADS)
             for project in (self.query, self.key, self.value)
@@ -159,7 +162,15 @@ class Attention(eqx.Module):
             of_keys = ids if mask is None else jnp.where(mask, ids, PADDING)
             segments = jax.lax.dynamic_slice_in_dim(ids, start, time), of_keys
         k, v = self._spread(k), self._spread(v)
-        y = attend(q, k, v, Pattern(self.causal, self.window), segments, start, self.implementation)
+        y = attend(
+            q,
+            k,
+            v,
+            Pattern(self.causal, self.window),
+            segments,
+            None if cache is None else start,
+            self.implementation,
+        )
         y = self.output(constrain(y, BY_HEADS).reshape(time, -1))
         return y if cache is None else (y, cache)
 

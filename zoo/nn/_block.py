@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from zoo._parallel.batched import takes
+from zoo._sharding.constraints import constrain_to
+from zoo._sharding.mesh import ambient_sizes
 from zoo.nn._attention import KVCache
 from zoo.nn._keys import split_key
 
@@ -16,7 +18,8 @@ class Block(eqx.Module):
     """Attention and a feed-forward layer, each with its norm and a residual connection.
 
     The parts are any modules over `(time, dim)`; stock Equinox layers that take one vector are
-    mapped over time. Norms come before each part, or with `post_norm` after each sum.
+    mapped over time. Norms come before each part, or with `post_norm` after each sum. With
+    `sequence_parallel`, `tensor` splits the norms and residuals along the sequence.
     """
 
     attention: Any
@@ -25,6 +28,7 @@ class Block(eqx.Module):
     feed_forward_norm: Any
     dropout: eqx.nn.Dropout
     post_norm: bool = eqx.field(static=True)
+    sequence_parallel: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -35,10 +39,12 @@ class Block(eqx.Module):
         *,
         post_norm: bool = False,
         dropout: float = 0.0,
+        sequence_parallel: bool = False,
     ):
         self.attention, self.feed_forward = attention, feed_forward
         self.attention_norm, self.feed_forward_norm = attention_norm, feed_forward_norm
         self.dropout, self.post_norm = eqx.nn.Dropout(dropout), post_norm
+        self.sequence_parallel = sequence_parallel
 
     def __call__(
         self,
@@ -80,12 +86,22 @@ class Block(eqx.Module):
             y = _apply(self.feed_forward, y, keys[2])
         return self._after(self.feed_forward_norm, x, y, keys[3]), cache, loss
 
+    def _along_sequence(self, x: Array, residual: bool) -> Array:
+        """The parts work on whole sequences, but for `context`. One new token cannot be split."""
+        axes = ("context", "tensor") if self.sequence_parallel else ("context",)
+        sizes = ambient_sizes()
+        if len(x) == 1 or not any(axis in sizes for axis in axes):
+            return x
+        return constrain_to(x, [tuple(a for a in axes[: 1 + residual] if a in sizes), ()])
+
     def _before(self, norm: Any, x: Array) -> Array:
-        return x if self.post_norm else _apply(norm, x, None)
+        x = self._along_sequence(x, residual=True)
+        x = x if self.post_norm else self._along_sequence(_apply(norm, x, None), residual=True)
+        return self._along_sequence(x, residual=False)
 
     def _after(self, norm: Any, x: Array, y: Array, key: PRNGKeyArray | None) -> Array:
-        x = x + self.dropout(y, key=key).astype(x.dtype)
-        return _apply(norm, x, None) if self.post_norm else x
+        x = x + self.dropout(self._along_sequence(y, residual=True), key=key).astype(x.dtype)
+        return self._along_sequence(_apply(norm, x, None) if self.post_norm else x, residual=True)
 
 
 _TAKE_VECTORS = (eqx.nn.LayerNorm, eqx.nn.RMSNorm, eqx.nn.Linear, eqx.nn.MLP)

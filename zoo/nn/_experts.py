@@ -1,5 +1,6 @@
 """The mixture of experts."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
+from zoo._parallel.experts import at_the_experts, experts_are_split
 from zoo._sharding.annotations import param
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
@@ -16,13 +18,20 @@ from zoo.nn._linear import Linear, initial
 
 
 class MixtureOfExperts(eqx.Module):
-    """Gated feed-forward experts, of which a router picks `top_k` for each token."""
+    """Gated feed-forward experts, of which a router picks `top_k` for each token.
+
+    By default every expert has room for every token, so none is dropped and the work grows with
+    the number of experts. With a `capacity_factor`, an expert takes in training only that many
+    times its even share of each sequence, earliest tokens first, and the work grows with `top_k`.
+    """
 
     router: Linear
     gate: Float[Array, "experts hidden dim"] = param(Split("expert", "tensor", None))
     up: Float[Array, "experts hidden dim"] = param(Split("expert", "tensor", None))
     down: Float[Array, "experts dim hidden"] = param(Split("expert", None, "tensor"))
+    inference: bool
     top_k: int = eqx.field(static=True)
+    capacity_factor: float | None = eqx.field(static=True)
     activation: Callable[[Array], Array] = eqx.field(static=True)
 
     def __init__(
@@ -33,6 +42,7 @@ class MixtureOfExperts(eqx.Module):
         top_k: int = 2,
         activation: Callable[[Array], Array] = jax.nn.silu,
         *,
+        capacity_factor: float | None = None,
         init_std: float | None = None,
         dtype: Any = None,
         key: PRNGKeyArray,
@@ -40,6 +50,8 @@ class MixtureOfExperts(eqx.Module):
         check_count("top_k", top_k)
         if top_k > num_experts:
             raise UsageError(f"top_k={top_k} is more than num_experts={num_experts}.")
+        if capacity_factor is not None and not capacity_factor > 0:
+            raise UsageError(f"capacity_factor must be positive or None, but is {capacity_factor}.")
         router_key, *keys = jax.random.split(key, 4)
         self.router = Linear(dim, num_experts, False, dtype, init_std=init_std, key=router_key)
 
@@ -50,6 +62,7 @@ class MixtureOfExperts(eqx.Module):
         shapes = (hidden, dim), (hidden, dim), (dim, hidden)
         self.gate, self.up, self.down = map(experts, keys, shapes)
         self.top_k, self.activation = top_k, activation
+        self.capacity_factor, self.inference = capacity_factor, False
 
     def __call__(
         self,
@@ -75,7 +88,12 @@ class MixtureOfExperts(eqx.Module):
         chosen = _top(probabilities, self.top_k)
         shares = jnp.where(chosen, probabilities, 0)
         shares = shares / shares.sum(-1, keepdims=True)
-        y = self._mix(x.astype(self.up.dtype), shares)
+        x, shares = x.astype(self.up.dtype), shares.astype(self.up.dtype)
+        if self.capacity_factor is not None and not self.inference:
+            room = math.ceil(self.capacity_factor * len(x) * self.top_k / len(self.up))
+            y = self._mix_some(x, shares, chosen & valid[:, None], min(room, len(x)))
+        else:
+            y = self._mix(x, shares)
         count = jnp.maximum(valid.sum(), 1)
         load, mean = (
             jnp.where(valid[:, None], a, 0).sum(0) / count for a in (chosen, probabilities)
@@ -85,11 +103,34 @@ class MixtureOfExperts(eqx.Module):
     def _mix(
         self, x: Float[Array, "time dim"], shares: Float[Array, "time experts"]
     ) -> Float[Array, "time dim"]:
+        if experts_are_split(len(self.up)):
+            slots = jnp.where(shares.T[..., None] > 0, x[None], 0)
+            return (at_the_experts(self._experts, slots) * shares.T[..., None]).sum(0)
+        # With every expert at hand, mixing first leaves one sequence to all-reduce, not one each.
         layer = gathered(self)
         gate, up = (jnp.einsum("td,ehd->teh", x, weight) for weight in (layer.gate, layer.up))
-        hidden = self.activation(gate) * up * shares[..., None].astype(x.dtype)
-        hidden = constrain(hidden, Split("tensor"))
+        hidden = constrain(self.activation(gate) * up * shares[..., None], Split("tensor"))
         return constrain(jnp.einsum("teh,edh->td", hidden, layer.down), Split(None))
+
+    def _mix_some(
+        self,
+        x: Float[Array, "time dim"],
+        shares: Float[Array, "time experts"],
+        wanted: Bool[Array, "time experts"],
+        room: int,
+    ) -> Float[Array, "time dim"]:
+        # An expert's slot i holds the first token at which i + 1 have wanted it; past the end if none.
+        slots = jnp.arange(room)[None, :, None]
+        tokens = (jnp.cumsum(wanted, 0).T[:, None, :] <= slots).sum(-1)
+        results = at_the_experts(self._experts, x.at[tokens].get(mode="fill", fill_value=0))
+        shares = jnp.take_along_axis(shares.T, tokens, 1, mode="fill", fill_value=0)
+        return jnp.zeros_like(x).at[tokens].add(results * shares[..., None], mode="drop")
+
+    def _experts(self, x: Float[Array, "experts slots dim"]) -> Float[Array, "experts slots dim"]:
+        layer = gathered(self)
+        gate, up = (jnp.einsum("esd,ehd->esh", x, weight) for weight in (layer.gate, layer.up))
+        hidden = constrain(self.activation(gate) * up, Split("tensor"))
+        return constrain(jnp.einsum("esh,edh->esd", hidden, layer.down), Split(None))
 
 
 def _top(scores: Float[Array, "time experts"], count: int) -> Bool[Array, "time experts"]:

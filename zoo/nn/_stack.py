@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._errors import check_count
 from zoo._parallel.batched import takes
+from zoo._parallel.pipeline import pipelined, stage_count
 from zoo._sharding.annotations import stacked_field
 from zoo._sharding.constraints import gathered
 from zoo._sharding.mesh import ambient_sizes
@@ -19,6 +20,7 @@ class Stack(eqx.Module):
 
     `layers` is one layer whose arrays have a leading layer axis; `stack[i]` is layer `i`. With
     `remat`, the backward pass keeps only each layer's input and computes the rest again.
+    Under `zoo.batched`, the `pipeline` axis cuts the layers into stages.
     """
 
     layers: Any = stacked_field()
@@ -77,15 +79,36 @@ class Stack(eqx.Module):
         If `each` is given, such as a stack of caches, `apply` also gets its layer's slice of it.
         """
         arrays, static = eqx.partition(self.layers, eqx.is_array)
-        keys = None if key is None else jax.random.split(key, self.depth)
+        data, settings = eqx.partition(kwargs, eqx.is_array)
+        # As raw data, since the pipeline moves them with operations that keys do not support.
+        keys = None if key is None else jax.random.key_data(jax.random.split(key, self.depth))
+        kind = None if key is None else jax.random.key_impl(key)
 
-        def body(x: PyTree, sliced: PyTree) -> tuple[PyTree, PyTree]:
-            arrays, key, each = sliced
-            extra = {} if each is None else {"each": each}
-            y, out = apply(gathered(eqx.combine(arrays, static)), x, key=key, **extra, **kwargs)
-            return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x), out
+        def run(
+            x: PyTree, arrays: PyTree, per_layer: PyTree, data: PyTree
+        ) -> tuple[PyTree, PyTree]:
+            def body(x: PyTree, sliced: PyTree) -> tuple[PyTree, PyTree]:
+                arrays, (bits, each) = sliced
+                key = None if bits is None else jax.random.wrap_key_data(bits, impl=kind)
+                extra = eqx.combine(data, settings) | ({} if each is None else {"each": each})
+                y, out = apply(gathered(eqx.combine(arrays, static)), x, key=key, **extra)
+                return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x), out
 
-        return jax.lax.scan(self._saving(body), x, (arrays, keys, each), self.depth)
+            return jax.lax.scan(self._saving(body), x, (arrays, per_layer))
+
+        if self._mesh_axes and stage_count(self.depth) > 1:
+            return pipelined(run, x, arrays, (keys, each), data)
+        return run(x, arrays, (keys, each), data)
+
+    @property
+    def _mesh_axes(self) -> tuple[str, ...]:
+        """Layers with state need the whole batch at once, which a pipeline never has."""
+
+        def is_index(x: Any) -> bool:
+            return isinstance(x, eqx.nn.StateIndex)
+
+        stateful = any(map(is_index, jax.tree.leaves(self.layers, is_leaf=is_index)))
+        return () if stateful else ("pipeline",)
 
     def _saving(self, body: Callable[..., Any]) -> Callable[..., Any]:
         if self.remat:

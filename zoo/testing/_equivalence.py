@@ -16,8 +16,8 @@ from jaxtyping import PRNGKeyArray, PyTree
 from zoo._errors import ShardingWarning, UsageError, check_count
 from zoo._parallel.batched import batched
 from zoo._sharding.batch import as_arrays, place_batch
-from zoo._sharding.layout import arrays_in, warn_idle_axes
-from zoo._sharding.mesh import describe, factorings, mesh_from, sizes_of
+from zoo._sharding.layout import arrays_in, usable_axes, warn_idle_axes
+from zoo._sharding.mesh import COMMON_AXES, describe, factorings, mesh_from, sizes_of
 from zoo._sharding.placement import shard, to_host
 from zoo._train.trainer import Trainer
 from zoo.testing._compare import Comparison, Difference, check_must_split, check_shards
@@ -34,22 +34,25 @@ def _device_count() -> int:
     return jax.device_count()
 
 
-def every_mesh() -> list[Mesh]:
-    return [mesh_from(sizes) for n in range(2, _device_count() + 1) for sizes in factorings(n)]
+def every_mesh(model: PyTree) -> list[Mesh]:
+    axes = dict.fromkeys([*COMMON_AXES, *usable_axes(model)])
+    counts = range(2, _device_count() + 1)
+    return [mesh_from(sizes) for n in counts for sizes in factorings(n, list(axes))]
 
 
-def _usual_meshes() -> list[Mesh]:
-    """Each axis alone, the axes mixed, and a size that is not a power of two."""
+def _usual_meshes(model: PyTree) -> list[Mesh]:
+    """Each axis that the model can use, the common ones mixed, and a size that is odd."""
     count = min(_device_count(), 8)
     candidates = [{"data": count}, {"fsdp": min(count, 4)}, {"tensor": 2}, {"tensor": 4}]
     candidates += [{"data": 2, "tensor": 3}, {"data": 2, "fsdp": 2, "tensor": 2}]
     candidates += [{"data": 2, "tensor": 2}] * (count < 8)
+    candidates += [{axis: 2} for axis in usable_axes(model) if axis not in COMMON_AXES]
     return [mesh_from(sizes) for sizes in candidates if math.prod(sizes.values()) <= count]
 
 
-def _listed(meshes: Meshes) -> list[Mesh]:
+def _listed(meshes: Meshes, model: PyTree) -> list[Mesh]:
     if meshes is None:
-        return _usual_meshes()
+        return _usual_meshes(model)
     listed = [meshes] if isinstance(meshes, Mesh) else list(meshes)
     if not listed:
         raise UsageError(
@@ -110,7 +113,7 @@ def assert_same_outputs(
         with jax.set_mesh(mesh):
             return to_host(forward(placed, *inputs))
 
-    listed, expected = _listed(meshes), run(mesh_from({}))
+    listed, expected = _listed(meshes, model), run(mesh_from({}))
     if not arrays_in(expected):
         raise UsageError("The model returns no array, so there is nothing to compare.")
     for mesh in listed:
@@ -165,7 +168,7 @@ def assert_same_training(
         return Trainer(loss_fn, chain, mesh, donate=False, **trainer_options)
 
     reference = trainer_on(mesh_from({}), swap=True)
-    for mesh in _listed(meshes):
+    for mesh in _listed(meshes, model):
         with _on(mesh, quiet=meshes is None):
             trainer = trainer_on(mesh, swap=False)
             state = trainer.init(model, key=key, model_state=model_state)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from zoo._sharding.mesh import WORKING_AXES, factorings, mesh_from
-from zoo._sharding.split import REPLICATED, Split
+from zoo._sharding.mesh import factorings, mesh_from
+from zoo._sharding.split import AXES, REPLICATED, Split
 
 try:
     from hypothesis import strategies as st
@@ -20,13 +20,16 @@ __all__ = ["dtypes", "meshes", "optimizers", "sizes", "splits"]
 
 
 def meshes(
-    min_devices: int = 1, max_devices: int = 8, axes: Sequence[str] = WORKING_AXES
+    min_devices: int = 1, max_devices: int = 8, axes: Sequence[str] = AXES
 ) -> st.SearchStrategy[Mesh]:
     """Meshes of any number of the devices there are, shared among `axes` in any way."""
 
     def choices() -> st.SearchStrategy[Mesh]:  # deferred: listing devices starts JAX
         counts = range(min_devices, min(max_devices, jax.device_count()) + 1)
-        return st.sampled_from([s for n in counts for s in factorings(n, axes)]).map(mesh_from)
+        sizes = st.sampled_from(counts[::-1]).flatmap(
+            lambda n: st.sampled_from(factorings(n, axes))
+        )
+        return sizes.map(mesh_from)
 
     return st.deferred(choices)
 

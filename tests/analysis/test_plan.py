@@ -1,0 +1,66 @@
+import equinox as eqx
+import jax
+import optax
+import pytest
+
+import zoo
+from tests.helpers import command, examples, llama, loss_fn, mesh, mlp
+from zoo._analysis.plan import valid_meshes
+from zoo._sharding.mesh import describe
+
+TRAINER, FOUR = zoo.Trainer(loss_fn, optax.sgd(0.1), mesh()), jax.devices()[:4]
+
+
+def plan(sizes, size, **options):
+    return zoo.plan(
+        TRAINER, eqx.filter_eval_shape(mlp, sizes), examples(size, sizes[0]), FOUR, **options
+    )
+
+
+def test_wide_layers_go_to_tensor_and_large_batches_to_data():
+    reports = plan([784, 10_000, 10_000, 10], 128, top=3)
+    assert describe(reports[0].mesh) == "tensor=4"
+    assert [r.seconds for r in reports] == sorted(r.seconds for r in reports)
+    assert len(reports) == 3 and "communication" in repr(reports)
+    assert describe(plan([12, 16, 16, 4], 8192, top=2)[0].mesh) == "data=4"
+
+
+def test_accumulation_where_memory_needs_it():
+    (report,) = plan([12, 256, 4], 8192, memory_limit=2**20, top=1)
+    assert report.accumulation_steps > 1 and report.bytes_per_device <= 2**20
+
+
+def test_when_nothing_fits_it_says_what_is_too_big():
+    with pytest.raises(
+        ValueError, match=r"weights and optimizer state take 4.*\n.*at least 17 devices"
+    ):
+        plan([2048, 2048, 4], 8, memory_limit=2**20)
+    with pytest.raises(ValueError, match=r"the smallest layout tried.*\n.*(Temporaries|Weights)"):
+        plan([64, 64, 64], 4, memory_limit=9000, top=1)
+
+
+def test_only_axes_that_the_model_can_use():
+    def alone(model):
+        return {describe(sizes) for sizes in valid_meshes(model, 4) if len(sizes) == 1}
+
+    assert alone(eqx.nn.Linear(64, 64, key=jax.random.key(0))) == {"data=4", "fsdp=4"}
+    every = {f"{axis}=4" for axis in mesh().axis_names}
+    assert alone(eqx.filter_eval_shape(llama, "Mixtral", num_layers=4)) == every
+    assert alone(eqx.filter_eval_shape(llama, num_layers=3)) == every - {"expert=4", "pipeline=4"}
+
+
+@pytest.mark.once
+def test_train_with_an_automatic_mesh(tmp_path):
+    flags = [
+        "--mesh",
+        "auto",
+        "--cpu-devices",
+        2,
+        "--epochs",
+        1,
+        "--hidden",
+        64,
+        "--batch-size",
+        6000,
+    ]
+    assert "Mesh data=2 on 2" in command("train", "mnist-tp", *flags, "--out", tmp_path)

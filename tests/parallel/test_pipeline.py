@@ -1,0 +1,60 @@
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+
+import zoo
+from tests.helpers import KEY, assert_close, collectives, forward, held, mesh, mlp, start
+
+X = np.random.default_rng(0).standard_normal((16, 8), "f4")
+
+
+def stack(depth=4, dropout=0.0):
+    return zoo.nn.Stack(
+        lambda key: zoo.models.MLP([8, 16, 8], dropout=dropout, key=key), depth, key=KEY
+    )
+
+
+def loss(model, x, key):
+    return (zoo.batched(model)(x, key=key) ** 2).mean()
+
+
+@pytest.mark.parametrize("size", [16, 13])
+def test_dropout_gives_one_devices_result(size):
+    zoo.testing.assert_same_training(
+        stack(dropout=0.5), loss, X[:size], mesh(pipeline=2, data=2, tensor=2)
+    )
+
+
+def test_a_stage_holds_only_its_layers_and_their_optimizer_state():
+    _, state = start(mesh(pipeline=4), stack(), optax.adam(0.1), loss)
+    assert {held(x)[0] for x in jax.tree.leaves(eqx.filter(state, eqx.is_array)) if x.ndim} == {1}
+
+
+def test_microbatches_flow_by_permutes_and_no_weight_moves():
+    found = collectives(stack(), X, mesh(pipeline=4))
+    assert {c.kind for c in found} == {"collective-permute", "all-reduce"}
+    assert not any(c.weights for c in found)
+    (forth,) = [c for c in found if c.kind == "collective-permute" and c.phase == "forward"]
+    assert (forth.count, forth.bytes) == (16 + 3, (16 + 3) * 8 * 4)
+
+
+def test_plain_vmap_nested_stacks_and_inner_vmaps_stay_correct():
+    on, nested = mesh(pipeline=2), zoo.nn.Stack(lambda key: stack(2), 2, key=KEY)
+    model, expected = zoo.shard(nested, on), forward(nested, X)
+    assert_close(forward(model, X, on), expected)
+    assert_close(forward(eqx.filter_vmap(model), X.reshape(4, 4, 8), on).reshape(16, 8), expected)
+    with jax.set_mesh(on):
+        assert_close(eqx.filter_jit(eqx.filter_vmap(model))(X), expected)
+
+
+def test_a_depth_that_does_not_divide_warns_with_both_numbers():
+    with pytest.warns(zoo.ShardingWarning, match="pipeline=2 does not divide its 3 layers"):
+        zoo.testing.assert_same_outputs(stack(3), X, meshes=mesh(pipeline=2))
+
+
+@pytest.mark.parametrize("axis", ["context", "expert", "pipeline"])
+def test_an_axis_that_the_model_cannot_use(axis):
+    with pytest.warns(zoo.ShardingWarning, match=f"cannot use {axis}=2"):
+        start(mesh(**{axis: 2}), mlp())

@@ -1,0 +1,63 @@
+"""Where a layout wastes communication or work."""
+
+from collections.abc import Iterator
+
+from zoo._analysis.report import Report
+from zoo._sharding.mesh import sizes_of
+from zoo._sharding.show import format_bytes
+
+
+def _named(layers: list[str]) -> str:
+    layers = list(dict.fromkeys(layers))
+    return ", ".join(layers[:3]) + f" and {len(layers) - 3} more" * (len(layers) > 3)
+
+
+def memory_advice(report: Report) -> str:
+    memory = report.memory
+    if memory.temporaries > memory.weights + memory.optimizer:
+        return (
+            f"Temporaries take {format_bytes(memory.temporaries)}. Use rematerialisation, "
+            "compute_dtype=bfloat16, more accumulation_steps, or a smaller batch."
+        )
+    return (
+        f"Weights and optimizer state take {format_bytes(memory.weights + memory.optimizer)}. Use "
+        "more devices on fsdp or tensor, LoRA, or an optimizer with less state, such as Adafactor."
+    )
+
+
+def advise(report: Report) -> Iterator[str]:
+    if not report.fits:
+        yield memory_advice(report)
+    on_tensor = [c for c in report.collectives if c.axes == ("tensor",)]
+    scattering = any(c.kind == "reduce-scatter" for c in on_tensor)  # sequence parallelism
+    regrouped = [c for c in on_tensor if c.kind in ("all-gather", "all-to-all")]
+    if moved := [path for c in regrouped for path in c.weights if not path.endswith("bias")]:
+        yield f"The split of {_named(moved)} is undone in each step. Split it as its input is."
+    least = 0.05 * sum(c.bytes for c in on_tensor)
+    between = [c for c in regrouped if not c.weights and c.phase != "update" and c.bytes > least]
+    if between and not scattering:
+        yield (
+            f"Activations are regrouped over tensor at {_named([c.layer for c in between])}. "
+            "A COLUMN layer followed by a ROW layer needs only one all-reduce."
+        )
+    biases = [c.layer for c in regrouped if c.phase == "update" or c.layer.endswith("bias")]
+    if biases and any(w.path.endswith("bias") and not any(w.axes) for w in report.weights):
+        yield (
+            f"The update gathers over tensor at {_named(biases)}. If that is a replicated bias "
+            "on a COLUMN layer, split_bias=True saves it."
+        )
+    if report.flops and (repeated := report.device_flops * report.mesh.size / report.flops) > 1.5:
+        yield (
+            f"The devices do {repeated:.1f} times the model's arithmetic. Look for large weights "
+            "left whole, a batch that does not divide, or a pipeline with too few examples."
+        )
+    if report.communication_seconds > report.compute_seconds:
+        by_axis = {
+            axis: sum(c.bytes for c in report.collectives if axis in c.axes)
+            for axis in sizes_of(report.mesh)
+        }
+        worst = max(by_axis, key=by_axis.__getitem__)
+        remedy = "Give that axis fewer devices"
+        if worst in ("data", "fsdp"):
+            remedy = "That follows the weights' size: use a larger batch, or move devices to tensor"
+        yield f"Communication outlasts computing, mostly over {worst}. {remedy}; zoo.plan compares."

@@ -1,0 +1,66 @@
+"""What devices can do, and so how long work takes on them."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """Per device and second. `link` is the bytes that it can send."""
+
+    flops: float
+    bandwidth: float
+    link: float
+    latency: float = 1e-6  # seconds for each hop of a collective
+    launch: float = 1e-6  # seconds for each kernel
+    memory: int | None = None
+    scatters: bool = True  # whether its compiler has a reduce-scatter
+
+    def computing(self, flops: float, bytes: float) -> float:
+        return self.launch + max(flops / self.flops, bytes / self.bandwidth)
+
+    def communicating(self, kind: str, bytes: float, devices: int, count: float = 1) -> float:
+        """As on a ring: an all-reduce is a reduce-scatter and then an all-gather."""
+        if kind == "collective-permute":
+            return count * self.latency + bytes / self.link
+        hops = (devices - 1) * (2 if kind == "all-reduce" else 1)
+        return hops * (count * self.latency + bytes / devices / self.link)
+
+
+# Peak bfloat16 rate, memory bandwidth, and half of the bidirectional interconnect bandwidth, from
+# Google Cloud's page on each TPU and NVIDIA's data sheets. docs/planning.md lists them.
+_CHIPS = {
+    "TPU v4": Chip(275e12, 1200e9, 268e9),
+    "TPU v5 lite": Chip(197e12, 819e9, 200e9),
+    "TPU v5": Chip(459e12, 2765e9, 600e9),
+    "TPU v6 lite": Chip(918e12, 1638e9, 400e9),
+    "NVIDIA A100": Chip(312e12, 2039e9, 300e9),
+    "NVIDIA H100": Chip(989e12, 3350e9, 450e9),
+}
+# One core, fitted to `python -m benchmarks.plan`.
+_CORE = Chip(45e9, 7e9, 2.5e9, latency=10e-6, launch=1e-6)
+
+
+def chip_of(devices: Sequence[Any]) -> Chip:
+    device = devices[0]
+    if device.platform == "cpu":
+        # Virtual devices share the cores and the memory, so repeated work costs time too.
+        local = sum(other.process_index == device.process_index for other in devices)
+        share = (os.cpu_count() or 1) / local
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local
+        rates = (rate * share for rate in (_CORE.flops, _CORE.bandwidth, _CORE.link))
+        return Chip(
+            *rates, _CORE.latency / min(share, 1), _CORE.launch / min(share, 1), memory, False
+        )  # type: ignore
+    known = [kind for kind in _CHIPS if device.device_kind.startswith(kind)]
+    if not known:
+        warnings.warn(
+            f"There are no figures for {device.device_kind}; times are an A100's.", stacklevel=2
+        )
+    memory = getattr(device, "device_memory_bytes_limit", None)
+    if device.platform != "tpu":
+        memory = (device.memory_stats() or {}).get("bytes_limit")
+    return dataclasses.replace(_CHIPS[max(known, key=len, default="NVIDIA A100")], memory=memory)

@@ -1,0 +1,102 @@
+"""A rough cost for any mesh from one trace, to decide which few are worth compiling."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import equinox as eqx
+from jaxtyping import PyTree
+
+from zoo._analysis.chips import Chip
+from zoo._analysis.explain import bytes_held, trace
+from zoo._parallel.pipeline import microbatch_count
+from zoo._sharding.batch import batch_size
+from zoo._sharding.layout import Placement, count_of, layout
+from zoo._sharding.mesh import mesh_from
+from zoo._sharding.split import BATCH_AXES
+from zoo._train.flops import products
+from zoo._train.state import TrainState
+from zoo._train.step import Step
+
+Sizes = Mapping[str, int]
+
+
+def _signature(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(size for size in shape if size > 1))
+
+
+def _own(placement: Placement) -> tuple[int, ...]:
+    return _signature(placement.leaf.shape[placement.leaf.layer_axes :])
+
+
+class Estimator:
+    """Each product in the step is put down to the weights that have one of its three shapes."""
+
+    def __init__(self, step: Step, state: TrainState, batch: PyTree, chip: Chip):
+        alone = mesh_from({}, [step.mesh.devices.flat[0]])
+        traced = trace(dataclasses.replace(step, mesh=alone, accumulation_steps=1), state, batch)
+        self.state, self.chip, self.examples = state, chip, batch_size(batch)
+        self.itemsize = 4 if step.compute_dtype is None else 2
+        trained = eqx.filter_eval_shape(lambda model: step.partition(model)[0], state.model)
+        self.trained = {p.leaf.path for p in layout(trained, {})}
+        shapes = {_own(p) for p in layout(state.model, {})}
+        self.flops: dict[tuple[int, ...] | None, float] = collections.defaultdict(float)
+        self.activations: dict[tuple[int, ...] | None, float] = collections.defaultdict(float)
+        for product in products(traced.jaxpr.jaxpr):
+            weight = next(
+                (s for s in product.shapes if len(_signature(s)) > 1 and _signature(s) in shapes),
+                None,
+            )
+            key = weight and _signature(weight)
+            self.flops[key] += product.flops
+            others = [math.prod(s) for s in product.shapes if s is not weight] or [0]
+            self.activations[key] += min(others) * product.runs * self.itemsize
+
+    def state_bytes(self, sizes: Sizes) -> int:
+        placements = layout(self.state, sizes)
+        return sum(bytes_held(placements, part, sizes) for part in ("model", "opt_state"))
+
+    def seconds(self, sizes: Sizes) -> float:
+        chip, placements = self.chip, layout(self.state.model, sizes)
+        ways, stages = count_of(BATCH_AXES, sizes), sizes.get("pipeline", 1)
+        tensor, context = sizes.get("tensor", 1), sizes.get("context", 1)
+        share = math.ceil(self.examples / ways) / self.examples / context
+        parts = microbatch_count(self.examples, ways, stages)
+        ticks = parts + stages - 1
+
+        def using(axis: str, key: tuple[int, ...] | None) -> float:
+            """The part of the weights of this shape, or of all weights, that the axis splits."""
+            like = [p for p in placements if key in (None, _own(p))]
+            split = [p for p in like if any(axis in group for group in p.groups)]
+            return sum(math.prod(p.leaf.shape) for p in split) / sum(
+                math.prod(p.leaf.shape) for p in like
+            )
+
+        seconds = 3 * self.state_bytes(sizes) / chip.bandwidth
+        for key, flops in self.flops.items():
+            split, staged = using("tensor", key), using("pipeline", key)
+            mine = share * (1 - staged + staged * ticks / parts / stages)
+            moved = self.activations[key] * mine
+            seconds += (
+                flops * mine * (1 - split + split / tensor) / chip.flops + moved / chip.bandwidth
+            )
+            if key is None:  # attention: keys and values go round the ring
+                seconds += (context - 1) * moved / 3 / tensor / chip.link
+            else:  # one in a layer's three products is followed by an exchange
+                seconds += chip.communicating("all-reduce", moved / 3 * split, tensor)
+                routed = moved * using("expert", key) / 2
+                seconds += chip.communicating("all-to-all", routed, sizes.get("expert", 1))
+        for p in placements:
+            axes = [axis for group in p.groups for axis in group]
+            size = math.prod(p.shard_shape(sizes)) * self.itemsize
+            runs = ticks if "pipeline" in axes else 1
+            if "fsdp" in axes:
+                size *= sizes["fsdp"]
+                seconds += 2 * runs * chip.communicating("all-gather", size, sizes["fsdp"])
+            if p.leaf.path in self.trained:
+                replicas = context * ways // (sizes["expert"] if "expert" in axes else 1)
+                # A reduce-scatter takes half as long as an all-reduce, and a CPU has none.
+                half = "fsdp" in axes and chip.scatters
+                seconds += runs * chip.communicating("all-reduce", size / (1 + half), replicas)
+        return seconds

@@ -1,0 +1,97 @@
+"""Choosing a mesh."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtyping import PyTree
+
+from zoo._analysis.advice import memory_advice
+from zoo._analysis.chips import chip_of
+from zoo._analysis.estimate import Estimator
+from zoo._analysis.explain import abstract_state, explain_step
+from zoo._analysis.report import Plan, Report
+from zoo._errors import UsageError, check_count
+from zoo._sharding.layout import count_of, layout, usable_axes
+from zoo._sharding.mesh import describe, factorings, mesh_from
+from zoo._sharding.show import format_bytes
+from zoo._sharding.split import BATCH_AXES
+from zoo._train.feed import checked_batch
+from zoo._train.trainer import Trainer
+
+
+def valid_meshes(model: PyTree, count: int) -> list[dict[str, int]]:
+    """Of all the devices, with every axis splitting something."""
+    found = []
+    for sizes in factorings(count, usable_axes(model)):
+        sizes = {axis: size for axis, size in sizes.items() if size > 1}
+        used = {axis for p in layout(model, sizes) for group in p.groups for axis in group}
+        if sizes.keys() <= used | {"data", "context"}:
+            found.append(sizes)
+    return found
+
+
+def plan(
+    trainer: Trainer,
+    model: PyTree,
+    batch: PyTree,
+    devices: Sequence[Any] | None = None,
+    memory_limit: int | None = None,
+    *,
+    model_state: PyTree = None,
+    top: int = 4,
+) -> list[Report]:
+    """Reports on the best meshes of `devices` (by default all there are), fastest first.
+
+    Every valid mesh gets a rough estimate. The best are compiled, with more accumulation where
+    memory needs it, until `top` of them fit in `memory_limit` bytes per device. If none does, the
+    error says what is too big. The trainer's own mesh is not used.
+    """
+    check_count("top", top)
+    pool = list(mesh_from({"data": -1}, devices).devices.flat) if devices is None else list(devices)
+    step, chip, batch = trainer._step, chip_of(pool), checked_batch(batch)
+    state, limit = abstract_state(step, model, model_state), memory_limit or chip.memory or math.inf
+    estimator, meshes = Estimator(step, state, batch, chip), valid_meshes(state.model, len(pool))
+    held = {describe(sizes): estimator.state_bytes(sizes) for sizes in meshes}
+    if (least := min(held.values())) > limit:
+        raise UsageError(
+            f"Nothing fits: even on {min(held, key=held.__getitem__)}, weights and optimizer state "
+            f"take {format_bytes(least)} per device, of {format_bytes(limit)}.\nUse at least "
+            f"{math.ceil(len(pool) * least / limit)} devices, LoRA, or an optimizer with less "
+            "state, such as Adafactor."
+        )
+    queue = sorted((s for s in meshes if held[describe(s)] <= limit), key=estimator.seconds)
+    fitting: list[Report] = []
+    failed: list[Report] = []
+    while queue and len(fitting) < top and len(failed) < top + 2:
+        sizes, parts = queue.pop(0), step.accumulation_steps
+        while True:
+            candidate = dataclasses.replace(
+                step, mesh=mesh_from(sizes, pool), accumulation_steps=parts
+            )
+            report = explain_step(candidate, state, batch, trainer._donate, memory_limit)
+            rows = estimator.examples // count_of(BATCH_AXES, sizes)
+            if report.fits or (more := _more_accumulation(report, rows)) is None:
+                break
+            parts = more
+        (fitting if report.fits else failed).append(report)
+        if len(failed) == top and not fitting:  # speed has had its turn; now the lightest
+            queue.sort(key=lambda sizes: held[describe(sizes)])
+    if not fitting:
+        best = min(failed, key=lambda report: report.bytes_per_device)
+        raise UsageError(
+            f"Nothing fits: the smallest layout tried, {describe(best.mesh)} with "
+            f"{best.accumulation_steps} microbatch(es), needs {format_bytes(best.bytes_per_device)} "
+            f"per device, of {format_bytes(limit)}.\n{memory_advice(best)}"
+        )
+    return Plan(sorted(fitting, key=lambda report: report.seconds))
+
+
+def _more_accumulation(report: Report, rows: int) -> int | None:
+    """Enough to fit, if the temporaries shrank in proportion; at most one example a device."""
+    memory, now = report.memory, report.accumulation_steps
+    room = max((memory.limit or 0) - (report.bytes_per_device - memory.temporaries), 1)
+    wanted = max(now * memory.temporaries / room, 2 * now)
+    divisors = [n for n in range(now + 1, rows + 1) if rows % n == 0]
+    return next((n for n in divisors if n >= wanted), rows if divisors else None)

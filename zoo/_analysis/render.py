@@ -1,0 +1,130 @@
+"""Reports as tables."""
+
+import collections
+import io
+import shutil
+from collections.abc import Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from zoo._sharding.layout import to_spec
+from zoo._sharding.mesh import describe
+from zoo._sharding.show import format_bytes, format_shape, format_spec, mesh_picture
+
+
+def _recorded(renderable: Any, width: int) -> Console:
+    console = Console(file=io.StringIO(), record=True, width=width, force_jupyter=False)
+    console.print(renderable)
+    return console
+
+
+def as_text(renderable: Any) -> str:
+    lines = _recorded(renderable, shutil.get_terminal_size((120, 0)).columns).export_text()
+    return "\n".join(line.rstrip() for line in lines.splitlines())
+
+
+def as_html(renderable: Any) -> str:
+    layout = '<pre style="line-height:1.2;overflow-x:auto">{code}</pre>'
+    return _recorded(renderable, 120).export_html(inline_styles=True, code_format=layout)
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def _table(titles: str, rows: Sequence[Sequence[str]]) -> Table:
+    """Titles are separated by commas; one that starts with > is aligned right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for title in titles.split(","):
+        right = title.startswith(">")
+        table.add_column(
+            title.lstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=right
+        )
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table
+
+
+def _devices(report: Any) -> str:
+    kind = report.mesh.devices.flat[0].device_kind
+    return f"{report.mesh.size} x {'virtual CPU' if kind == 'cpu' else kind}, compiled and not run"
+
+
+def _communication(report: Any) -> Table | Text:
+    totals: dict[tuple[str, ...], list[int]] = collections.defaultdict(lambda: [0, 0])
+    for c in report.collectives:
+        first, *more = c.layer.split(", ")
+        layer = first + f" and {len(more)} more" * bool(more) + " (weights)" * bool(c.weights)
+        total = totals[c.kind, "+".join(c.axes), c.phase, layer]
+        total[:] = total[0] + c.count, total[1] + c.bytes
+    ranked = sorted(totals.items(), key=lambda item: -item[1][1])
+    rows = [(*key, str(count), format_bytes(size)) for key, (count, size) in ranked]
+    return (
+        _table("collective,axes,phase,layer,>runs,>per step", rows)
+        if rows
+        else Text("No collectives.\n")
+    )
+
+
+def report(report: Any) -> Group:
+    memory, parts = report.memory, f", {report.accumulation_steps} microbatches"
+    weights = [
+        (
+            w.path,
+            format_shape(w.shape),
+            format_spec(to_spec(list(w.axes))),
+            format_bytes(w.bytes_per_device),
+            w.reason or "",
+        )
+        for w in report.weights
+    ]
+    held = ", ".join(
+        f"{name} {format_bytes(n)}" for name, n in vars(memory).items() if name != "limit"
+    )
+    verdict = ""
+    if memory.limit is not None:
+        verdict = (
+            f", which {'fits' if report.fits else 'DOES NOT FIT'} in {format_bytes(memory.limit)}"
+        )
+    moved = format_bytes(sum(c.bytes for c in report.collectives))
+    return Group(
+        Text(
+            f"Mesh {describe(report.mesh)}{parts * (report.accumulation_steps > 1)}, on {_devices(report)}",
+            "bold",
+        ),
+        mesh_picture(report.mesh),
+        _table("weight,shape,split,>per device,left whole because", weights),
+        _communication(report),
+        Text(
+            f"Memory   {format_bytes(report.bytes_per_device)} per device{verdict}",
+            "" if report.fits else "red",
+        ),
+        Text(f"         {held}"),
+        Text(f"FLOPs    {report.flops:.3g} a step; {report.device_flops:.3g} on each device"),
+        Text(
+            f"Time     about {_seconds(report.seconds)}: {_seconds(report.compute_seconds)} "
+            f"computing, {_seconds(report.communication_seconds)} communicating {moved}"
+        ),
+        *(Text(f"Advice   {line}", "yellow") for line in report.advice),
+        *(Text(f"Unread   {line}", "red") for line in report.unread),
+    )
+
+
+def plan(reports: Sequence[Any]) -> Group:
+    rows = [
+        (
+            describe(r.mesh),
+            str(r.accumulation_steps),
+            *map(_seconds, (r.seconds, r.compute_seconds, r.communication_seconds)),
+            format_bytes(r.bytes_per_device),
+        )
+        for r in reports
+    ]
+    return Group(
+        Text(f"Estimated step times on {_devices(reports[0])}", "bold"),
+        _table("mesh,>accumulation,>step,>compute,>communication,>memory", rows),
+    )

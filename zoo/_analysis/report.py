@@ -1,0 +1,111 @@
+"""What `explain` finds."""
+
+import dataclasses
+from typing import Any
+
+from jax.sharding import Mesh
+
+from zoo._analysis import render
+from zoo._analysis.collectives import Collective
+from zoo._sharding.mesh import sizes_of
+from zoo._sharding.split import Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """`axes` is what really splits each dimension; `reason` says why it is not split more."""
+
+    path: str
+    shape: tuple[int, ...]
+    split: Split
+    axes: tuple[tuple[str, ...], ...]
+    shard_shape: tuple[int, ...]
+    bytes_per_device: int
+    reason: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Bytes on each device. `other` is the batch, model state, padding and undonated outputs."""
+
+    weights: int
+    optimizer: int
+    temporaries: int
+    other: int
+    limit: int | None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """A compiled training step. Print it, or leave it last in a notebook's cell.
+
+    `flops` is the model's arithmetic in a step, and `device_flops` one device's part, repeated
+    work included. The seconds are estimates. `unread` lists what in the program was not
+    understood; it is normally empty.
+    """
+
+    mesh: Mesh
+    accumulation_steps: int
+    weights: list[Weight]
+    memory: Memory
+    collectives: list[Collective]
+    flops: float
+    device_flops: float
+    compute_seconds: float
+    communication_seconds: float
+    advice: list[str]
+    unread: list[str]
+    hlo: str
+
+    @property
+    def bytes_per_device(self) -> int:
+        return (
+            self.memory.weights
+            + self.memory.optimizer
+            + self.memory.temporaries
+            + self.memory.other
+        )
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.limit is None or self.bytes_per_device <= self.memory.limit
+
+    @property
+    def seconds(self) -> float:
+        """Of a step, with no overlap of computing and communicating."""
+        return self.compute_seconds + self.communication_seconds
+
+    def to_dict(self) -> dict[str, Any]:
+        """Ready for JSON, and without the HLO."""
+        names = [field.name for field in dataclasses.fields(self) if field.name != "hlo"]
+        return {
+            name: getattr(self, name) for name in (*names, "bytes_per_device", "fits", "seconds")
+        } | {
+            "mesh": {**dict.fromkeys(["data"], 1), **sizes_of(self.mesh)},
+            "device": self.mesh.devices.flat[0].device_kind,
+            "weights": [vars(weight) | {"split": repr(weight.split)} for weight in self.weights],
+            "memory": vars(self.memory),
+            "collectives": [vars(collective) for collective in self.collectives],
+        }
+
+    def __rich__(self) -> Any:
+        return render.report(self)
+
+    def __repr__(self) -> str:
+        return render.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return render.as_html(self)
+
+
+class Plan(list[Report]):
+    """Reports, best first, that print as one table."""
+
+    def __rich__(self) -> Any:
+        return render.plan(self)
+
+    def __repr__(self) -> str:
+        return render.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return render.as_html(self)

@@ -1,0 +1,70 @@
+"""The commands `explain` and `plan`."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+
+from zoo._analysis.tpu import tpu_devices
+from zoo._cli.recipes import Chosen, RecipeCommand
+from zoo._runs.analysis import explain_recipe, plan_recipe
+
+
+def _bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT]?)(I?)B?", text.upper())):
+        raise click.BadParameter("write it as 16GiB, 500MB or a number of bytes.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
+
+
+def _options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables."),
+        click.option("--memory-limit", callback=_bytes, help="Per device, such as 16GiB."),
+        click.option("--topology", help="Compile for TPUs that are not here, such as v5e:4x4."),
+    ):
+        command = option(command)
+    return command
+
+
+def _print(result: Any, as_json: bool) -> None:
+    if as_json:
+        listed = isinstance(result, list)
+        click.echo(
+            json.dumps([r.to_dict() for r in result] if listed else result.to_dict(), indent=2)
+        )
+    else:
+        console = Console()
+        console.print(result) if console.is_terminal else click.echo(result)
+
+
+@click.command(cls=RecipeCommand)
+@_options
+@click.option("--hlo", type=click.Path(dir_okay=False, path_type=Path), help="Write the HLO here.")
+def explain(
+    chosen: Chosen, topology: str | None, memory_limit: int | None, as_json: bool, hlo: Path | None
+) -> None:
+    """Compile a recipe's step, and show what it holds, moves and computes."""
+    devices = None if topology is None else tpu_devices(topology)
+    report = explain_recipe(*chosen.on_mesh(devices, memory_limit), memory_limit)
+    if hlo is not None:
+        hlo.write_text(report.hlo)
+    _print(report, as_json)
+
+
+@click.command(cls=RecipeCommand, devices=8)
+@_options
+@click.option("--top", type=click.IntRange(min=1), default=4, help="How many meshes to compile.")
+def plan(
+    chosen: Chosen, topology: str | None, memory_limit: int | None, as_json: bool, top: int
+) -> None:
+    """Rank the meshes for a recipe by estimated step time."""
+    if chosen.asked_mesh not in (None, "auto"):
+        raise click.UsageError("plan chooses the mesh. Give --topology or --cpu-devices instead.")
+    devices = None if topology is None else tpu_devices(topology)
+    _print(plan_recipe(chosen.recipe, devices, memory_limit, top=top), as_json)

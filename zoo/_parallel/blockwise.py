@@ -1,0 +1,172 @@
+"""Exact attention a block of scores at a time, on one device or round a ring of them.
+
+The forward pass keeps a running maximum and sum for each query. The backward pass computes each
+block's scores again from those, so neither holds more than one block.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+PADDING = jnp.iinfo(jnp.int32).min  # the segment of a key that nothing may see
+_HIDDEN = -1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Which keys a query sees, by their distance."""
+
+    causal: bool
+    window: int | None
+
+    def allows(self, distance: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        """`distance` is the query's index minus the key's."""
+        allowed = distance >= 0 if self.causal else jnp.ones(distance.shape, bool)
+        return allowed if self.window is None else allowed & (abs(distance) < self.window)
+
+    def allows_any(self, distance: Int[Array, ""], size: int) -> Bool[Array, ""]:
+        """For two blocks of `size` tokens whose first ones are `distance` apart."""
+        return self.allows(jnp.clip(0, distance - size + 1, distance + size - 1))
+
+
+class Places(NamedTuple):
+    """Of each block: the index of its first token, and the segments of all."""
+
+    starts: Int[Array, " blocks"]
+    segments: Int[Array, "blocks size"]
+
+
+Queries = Float[Array, "blocks kv_heads group size dim"]
+Keys = Float[Array, "blocks kv_heads size dim"]
+
+
+def _product(spec: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(spec, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+
+
+def _scores(
+    pattern: Pattern, q: Array, k: Array, rows: Places, columns: Places
+) -> tuple[Array, Array]:
+    index = jnp.arange(k.shape[1])
+    seen = pattern.allows(rows.starts - columns.starts + index[:, None] - index[None, :])
+    seen = (seen & (rows.segments[:, None] == columns.segments[None, :]))[None, None]
+    return jnp.where(seen, _product("hgqd,hkd->hgqk", q, k) * q.shape[-1] ** -0.5, _HIDDEN), seen
+
+
+def _sweep(
+    pattern: Pattern,
+    ring: int,
+    visit: Callable[..., tuple[PyTree, PyTree]],
+    rows: tuple[Places, PyTree, PyTree],
+    columns: tuple[Places, PyTree, PyTree],
+) -> tuple[PyTree, PyTree]:
+    """Visits every pair of blocks that the pattern does not hide, and returns both sides' sums.
+
+    Each side is (places, data, sums), by block. The columns travel round the ring, sums and all.
+    """
+    size = rows[0].segments.shape[1]
+
+    def pair(row: Any, column: Any) -> tuple[Any, PyTree]:
+        needed = pattern.allows_any(row[0].starts - column[0].starts, size)
+        sums = jax.lax.cond(needed, visit, lambda r, c: (r[2], c[2]), row, column)
+        return (*row[:2], sums[0]), sums[1]
+
+    def one_row(columns: Any, row: Any) -> tuple[Any, PyTree]:
+        row, sums = jax.lax.scan(pair, row, columns)
+        return (*columns[:2], sums), row[2]
+
+    def turn(both: Any, _: None) -> tuple[Any, None]:
+        columns, sums = jax.lax.scan(one_row, both[1], both[0])
+        if ring > 1:
+            columns = jax.lax.ppermute(
+                columns, "context", [(i, (i + 1) % ring) for i in range(ring)]
+            )
+        return ((*both[0][:2], sums), columns), None
+
+    rows, columns = jax.lax.scan(turn, (rows, columns), length=ring)[0]
+    return rows[2], columns[2]
+
+
+def _forward(
+    pattern: Pattern, ring: int, q: Queries, k: Keys, v: Keys, rows: Places, columns: Places
+) -> Any:
+    def visit(row: Any, column: Any) -> tuple[PyTree, None]:
+        (at, q, (most, total, out)), (other, (k, v), _) = row, column
+        scores, seen = _scores(pattern, q, k, at, other)
+        new = jnp.maximum(most, scores.max(-1, keepdims=True))
+        weights, fading = jnp.where(seen, jnp.exp(scores - new), 0), jnp.exp(most - new)
+        out = fading * out + _product("hgqk,hkd->hgqd", weights, v)
+        return (new, fading * total + weights.sum(-1, keepdims=True), out), None
+
+    zeros = jnp.zeros(q.shape, jnp.float32)
+    sums = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
+    (most, total, out), _ = _sweep(pattern, ring, visit, (rows, q, sums), (columns, (k, v), None))
+    total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
+    out = (out / total).astype(q.dtype)
+    return out, (q, k, v, rows, columns, out, most + jnp.log(total))
+
+
+def _backward(pattern: Pattern, ring: int, saved: Any, d_out: Queries) -> Any:
+    q, k, v, rows, columns, out, log_total = saved
+
+    def visit(row: Any, column: Any) -> tuple[PyTree, PyTree]:
+        (at, (q, d_out, log_total, mean), d_q), (other, (k, v), (d_k, d_v)) = row, column
+        scores, seen = _scores(pattern, q, k, at, other)
+        weights = jnp.where(seen, jnp.exp(scores - log_total), 0)
+        d_scores = weights * (_product("hgqd,hkd->hgqk", d_out, v) - mean) * q.shape[-1] ** -0.5
+        d_k += _product("hgqk,hgqd->hkd", d_scores, q)
+        d_v += _product("hgqk,hgqd->hkd", weights, d_out)
+        return d_q + _product("hgqk,hkd->hgqd", d_scores, k), (d_k, d_v)
+
+    mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
+    d_q, d_k, d_v = (jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))
+    d_q, (d_k, d_v) = _sweep(
+        pattern,
+        ring,
+        visit,
+        (rows, (q, d_out, log_total, mean), d_q),
+        (columns, (k, v), (d_k, d_v)),
+    )
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(
+    pattern: Pattern, ring: int, q: Queries, k: Keys, v: Keys, rows: Places, columns: Places
+) -> Queries:
+    return _forward(pattern, ring, q, k, v, rows, columns)[0]
+
+
+_attend.defvjp(_forward, _backward)
+
+
+def block_size(length: int) -> int:
+    return min(max(length // 8, 128), 512, length)
+
+
+def attend_blocks(
+    q: Float[Array, "time heads dim"],
+    k: Float[Array, "keys kv_heads dim"],
+    v: Float[Array, "keys kv_heads dim"],
+    pattern: Pattern,
+    rows: Places,
+    columns: Places,
+    ring: int = 1,
+) -> Float[Array, "time heads dim"]:
+    size, kv_heads, dim = rows.segments.shape[1], *k.shape[1:]
+    blocks = q.reshape(-1, size, kv_heads, q.shape[1] // kv_heads, dim).transpose(0, 2, 3, 1, 4)
+    k, v = (x.reshape(-1, size, kv_heads, dim).swapaxes(1, 2) for x in (k, v))
+    return (
+        _attend(pattern, ring, blocks, k, v, rows, columns)
+        .transpose(0, 3, 1, 2, 4)
+        .reshape(q.shape)
+    )
+
+
+def padded(x: Array, multiple: int, value: Any = 0) -> Array:
+    return jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
