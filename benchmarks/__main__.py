@@ -14,14 +14,16 @@ from typing import Any
 from benchmarks.workloads import WORKLOADS, Workload
 
 
-def measure(workload: Workload, peers: str, rounds: int) -> dict[str, list[dict[str, Any]]]:
+def measure(
+    workload: Workload, pythons: dict[str, str], rounds: int
+) -> dict[str, list[dict[str, Any]]]:
     """Each contender's rounds. The first includes compilation."""
     # The workers share the accelerator, so none may claim all of its memory.
     environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
     with contextlib.ExitStack() as stack:
         workers: dict[str, Any] = {}
         for name in workload.contenders:
-            python = sys.executable if name.startswith("zoo") else peers
+            python = pythons.get(name.split("_")[0], pythons["peers"])
             command = [python, "-m", "benchmarks.worker", f"benchmarks.{workload.module}", name]
             worker: Any = subprocess.Popen(
                 [*command, json.dumps(workload.arguments)],
@@ -48,7 +50,7 @@ def measure(workload: Workload, peers: str, rounds: int) -> dict[str, list[dict[
 
 def report(title: str, workload: Workload, results: dict[str, list[dict[str, Any]]]) -> bool:
     """Prints a table. False if a contender computed something else than the first."""
-    print(f"\n{title}\n\n| | median s | range | ratio | first round s | peak MiB | check |")
+    print(f"\n{title}\n\n| | median s | range | ratio | compile s | peak MiB | check |")
     print("|---|---|---|---|---|---|---|")
     agree, first = True, next(iter(results.values()))
     for name, rounds in results.items():
@@ -61,7 +63,8 @@ def report(title: str, workload: Workload, results: dict[str, list[dict[str, Any
         agree &= same
         print(
             f"| {name} | {statistics.median(times):.3g} | {min(times):.3g} to {max(times):.3g} "
-            f"| {statistics.median(ratios):.2f} | {rounds[0]['seconds']:.3g} "
+            f"| {statistics.median(ratios):.2f} "
+            f"| {rounds[0]['seconds'] - statistics.median(times):.1f} "
             f"| {rounds[-1]['peak'] / 2**20:.0f} | {rounds[-1]['check']:.6g}"
             f"{'' if same else ' DIFFERS'} {rounds[-1].get('note', '')}|",
             flush=True,
@@ -73,13 +76,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; default all")
     parser.add_argument("--peers", default=sys.executable, help="the Python that has the peers")
+    parser.add_argument("--torch", help="the Python that has PyTorch, if that is another")
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
+    pythons = {"zoo": sys.executable, "peers": os.path.abspath(arguments.peers)}
+    pythons["torch"] = os.path.abspath(arguments.torch or arguments.peers)
     agree = True
     for name in arguments.workloads or WORKLOADS:
-        if results := measure(WORKLOADS[name], os.path.abspath(arguments.peers), arguments.rounds):
+        if results := measure(WORKLOADS[name], pythons, arguments.rounds):
             agree &= report(name, WORKLOADS[name], results)
     sys.exit(0 if agree else "Some contenders computed different results.")
 

@@ -5,6 +5,7 @@ for it, and yields `{"check": ...}`: a loss or other number on which all contend
 """
 
 import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -30,3 +31,59 @@ def peer_mesh(**sizes: int) -> tuple[Any, Any]:
     kinds = (AxisType.Auto,) * len(sizes)
     mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), axis_types=kinds, devices=devices)
     return mesh, lambda *parts: NamedSharding(mesh, PartitionSpec(*parts))
+
+
+def rounds(
+    step: Callable[..., Any], state: Any, batch: Any, steps: int = 1, note: str = ""
+) -> Iterator[Any]:
+    """Of `state, loss = step(state, batch)`."""
+    import jax
+
+    yield
+    while True:
+        for _ in range(steps):
+            state, loss = step(state, batch)
+        jax.block_until_ready(state)
+        yield {"check": float(loss["loss"] if isinstance(loss, dict) else loss), "note": note}
+
+
+def equinox_rounds(
+    loss: Callable[..., Any], model: Any, optimizer: Any, batch: Any, steps: int = 1
+) -> Iterator[Any]:
+    """The step of Equinox's own examples, with donation."""
+    import equinox as eqx
+    import jax
+
+    @eqx.filter_jit(donate="all-except-first")
+    def step(batch: Any, model: Any, opt_state: Any) -> Any:
+        value, grads = eqx.filter_value_and_grad(loss)(model, batch)
+        updates, opt_state = optimizer.update(grads, opt_state, eqx.filter(model, eqx.is_array))
+        return (eqx.apply_updates(model, updates), opt_state), value
+
+    state = model, optimizer.init(eqx.filter(model, eqx.is_array))
+    return rounds(lambda state, batch: step(batch, *state), state, jax.device_put(batch), steps)
+
+
+def torch_device() -> str:
+    import torch
+
+    torch.set_num_threads(os.cpu_count())  # by default it leaves hyperthreads idle
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def torch_rounds(loss: Callable[[], Any], optimizer: Any) -> Iterator[Any]:
+    yield
+    while True:
+        optimizer.zero_grad()
+        (value := loss()).backward()
+        optimizer.step()
+        yield {"check": value.item()}
+
+
+def moved(hlo: str, mesh: Any) -> str:
+    """The bytes in a program's collectives, by zoo's reader, for zoo and its peers alike."""
+    from zoo._analysis.collectives import collectives_in
+    from zoo._analysis.hlo import Module
+
+    found = collectives_in(Module(hlo), mesh.shape, [""] * 10_000)
+    return f"({sum(c.bytes for c in found) / 2**20:.1f} MiB moved) " if found else ""

@@ -37,13 +37,13 @@ def weights() -> list[np.ndarray]:
     return [0.03 * random.standard_normal(shape, np.float32) for shape in shapes]
 
 
-def with_weights(model: Any) -> Any:
+def with_weights(model: Any, arrays: list[np.ndarray]) -> Any:
     import equinox as eqx
 
     def where(model: Any) -> list[Any]:
         return [x for layer in model.layers for x in (layer.weight, layer.bias)]
 
-    return eqx.tree_at(where, model, [jnp.array(x.T) for x in weights()])
+    return eqx.tree_at(where, model, [jnp.array(x.T) for x in arrays])
 
 
 def loss_of(forward: Callable[[Any], Any], batch: dict[str, Any]) -> Any:
@@ -76,7 +76,7 @@ def zoo_fit(devices: int) -> Iterator[Any]:
     import zoo
 
     mesh = zoo.make_mesh(devices=use_devices(devices))
-    model = with_weights(zoo.models.MLP([784, 512, 10], key=jax.random.key(0)))
+    model = with_weights(zoo.models.MLP([784, 512, 10], key=jax.random.key(0)), weights())
     trainer = zoo.Trainer(lambda m, b, key: loss_of(zoo.batched(m), b), optax.sgd(RATE), mesh)
     state, data, reports = trainer.init(model, key=jax.random.key(0)), batches(), []
     yield
@@ -104,7 +104,9 @@ def equinox_loop(devices: int) -> Iterator[Any]:
     import equinox as eqx
 
     _, on = peer_mesh(data=devices)
-    model = with_weights(eqx.nn.MLP(784, 10, 512, 1, jax.nn.swish, key=jax.random.key(0)))
+    model = with_weights(
+        eqx.nn.MLP(784, 10, 512, 1, jax.nn.swish, key=jax.random.key(0)), weights()
+    )
     sgd = optax.sgd(RATE)
 
     @eqx.filter_jit(donate="all")

@@ -2,6 +2,7 @@ import os
 
 # Nothing may look for a cloud: not libtpu, TensorFlow or TFDS, here or in a child process.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # the command would write to the home folder
 # The tests' programs are tiny, so their time goes into optimising machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 

@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -83,12 +82,17 @@ def start(on, model=None, optimizer=None, loss=loss_fn, model_state=None, **opti
     return trainer, trainer.init(model or mlp(), key=KEY, model_state=model_state)
 
 
+def collectives(model, batch, on, loss=None, phase=None, **options):
+    """Of a training step with SGD. The default loss sums the outputs, so it adds one scalar."""
+    loss = loss or (lambda model, x, key: (zoo.batched(model)(x) ** 2).sum())
+    report = zoo.explain(zoo.Trainer(loss, optax.sgd(0.1), on, **options), model, batch)
+    assert not report.unread
+    return [c for c in report.collectives if phase in (None, c.phase)]
+
+
 def forward_collectives(model, inputs, on):
-    model, inputs = zoo.shard(model, on), zoo.shard_batch(inputs, on)
-    with jax.set_mesh(on):
-        lowered = eqx.filter_jit(lambda m, x: zoo.batched(m)(x)).lower(model, inputs)
-    kinds = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    return re.findall(rf" ({kinds})(?:-start)?\(", lowered.compile().compiled.as_text())
+    found = collectives(model, inputs, on, phase="forward")
+    return [c.kind for c in found if c.bytes > 4 for _ in range(c.count)]
 
 
 def python(*arguments, cwd=None, timeout=400, **environment):

@@ -74,3 +74,10 @@ def test_mistakes():
         zoo.lora.apply(zoo.lora.apply(mlp(), "**", key=KEY), "**", key=KEY)
     with pytest.raises(ValueError, match="no adapter"):
         zoo.lora.trainable(mlp())
+
+
+def test_our_mlp_and_a_head_that_comes_too_late():
+    x = examples()["x"]
+    assert_close(forward(zoo.lora.apply(mlp(), "**", key=KEY), x), forward(mlp(), x))
+    with pytest.raises(ValueError, match="new head before any adapters"):
+        zoo.models.with_classes(zoo.lora.apply(llama("BERT"), "**.query", key=KEY), "ab", key=KEY)

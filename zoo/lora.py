@@ -34,9 +34,17 @@ class Adapted(eqx.Module):
     b: Float[Array, "out rank"] = param(lambda self: _inherited(self.base, 0))
     scale: float = eqx.field(static=True)
 
+    @property
+    def in_features(self) -> Any:
+        return self.base.in_features
+
+    @property
+    def out_features(self) -> Any:
+        return self.base.out_features
+
     def __call__(self, x: Array, *, key: PRNGKeyArray | None = None) -> Array:
         layer, y = gathered(self), self.base(x)
-        if getattr(self.base, "in_features", None) == "scalar":
+        if self.in_features == "scalar":
             x = x[..., None]
         low = constrain(jnp.einsum("...i,ri->...r", x.astype(layer.a.dtype), layer.a), Split(None))
         return y + self.scale * jnp.einsum("...r,or->...o", low, layer.b).reshape(y.shape)

@@ -85,7 +85,7 @@ def test_a_loop_of_unknown_length_is_reported():
         settled = jax.lax.while_loop(lambda x: x.sum() > 1, lambda x: x / 2, x)
         return zoo.batched(model)(settled).sum()
 
-    assert "counted once" in str(explain(mlp(SIZES), X, mesh(data=2), loss))
+    assert "counted once" in explain(mlp(SIZES), X, mesh(data=2), loss).unread[0]
 
 
 def test_a_loss_that_needs_the_exact_structure():

@@ -4,6 +4,7 @@ import optax
 import pytest
 
 import zoo
+from tests import files
 from tests.helpers import command, examples, llama, loss_fn, mesh, mlp
 from zoo._analysis.plan import valid_meshes
 from zoo._sharding.mesh import describe
@@ -51,6 +52,7 @@ def test_only_axes_that_the_model_can_use():
 
 @pytest.mark.once
 def test_train_with_an_automatic_mesh(tmp_path):
+    data = files.write(tmp_path / "a.csv", files.csv())
     flags = [
         "--mesh",
         "auto",
@@ -59,8 +61,8 @@ def test_train_with_an_automatic_mesh(tmp_path):
         "--epochs",
         1,
         "--hidden",
-        64,
-        "--batch-size",
-        6000,
+        "2048,2048",
+        "--data",
+        data,
     ]
-    assert "Mesh data=2 on 2" in command("train", "mnist-tp", *flags, "--out", tmp_path)
+    assert "Mesh tensor=2 on 2" in command("train", "mnist-tp", *flags, "--out", tmp_path / "run")

@@ -154,6 +154,8 @@ def test_a_loaded_state_goes_on_where_it_stopped(tmp_path, whole):
     state = trainer.fit(state, BATCHES, checkpoint_dir=tmp_path)
     assert_equal(state, whole[0])
     assert trainer.fit(state, BATCHES, checkpoint_dir=tmp_path).step == 48  # a second pass
+    with pytest.raises(ValueError, match="from a later call of fit"):
+        fit(tmp_path)
 
 
 def test_ctrl_c_saves_and_the_reports_go_on_unchanged(tmp_path, whole):
@@ -205,3 +207,11 @@ def test_format_1_still_opens():
     state = zoo.load_checkpoint(run, like, mesh(tensor=2))
     assert_equal(state, list(np.load(run.with_suffix(".npz")).values()))
     assert state.step == json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])["step"]
+
+
+def test_other_folders_and_urls_are_refused(tmp_path):
+    (tmp_path / "1/notes").mkdir(parents=True)
+    with pytest.raises(ValueError, match="1 is not a checkpoint"):
+        zoo.save_checkpoint(tmp_path, mlp())
+    with pytest.raises(ValueError, match="is a URL"):
+        zoo.save_checkpoint("file://" + str(tmp_path), mlp())

@@ -177,3 +177,8 @@ def test_a_damaged_example_inside_a_valid_record(tmp_path, edits):
     record = edited(tfrecords([1])[12:-4], edits)
     with contextlib.suppress(UsageError):
         assert zoo.data.load(write(tmp_path / "a.tfrec", framed([record])))[0]["image"].ndim == 3
+
+
+def test_a_headerless_csv_sorted_by_class_on_white(tmp_path):
+    path = write(tmp_path / "a.csv", "0,255,9,9,255\n" * 1500 + "1,255,9,9,255\n" * 1500)
+    assert zoo.data.load(path).classes == ("0", "1")

@@ -114,3 +114,27 @@ def test_tfrecords_as_kaggle_ships_them(tmp_path):
 def test_bad_tfrecords(tmp_path, contents, message):
     with pytest.raises(ValueError, match=f"a.tfrec.* {message}"):
         list(zoo.data.load(write(tmp_path / "a.tfrec", contents), num_classes=3))
+
+
+@pytest.mark.parametrize(
+    ("folders", "classes"),
+    [
+        (["train/a", "eval/a"], ("a",)),
+        (["seg_train/a", "seg_test/a", "seg_pred"], ("a",)),
+        (["train/a", "models"], ("a",)),
+        (["train", "bus"], ("bus", "train")),
+    ],
+)
+def test_splits_are_told_from_classes(tmp_path, folders, classes):
+    for folder in folders:
+        write(tmp_path / folder / "a.png", encoded(GREY))
+    assert zoo.data.load(tmp_path).classes == classes
+
+
+def test_no_file_is_dropped_or_merged_silently(tmp_path):
+    write(tmp_path / "dev/train00-12.tfrec", tfrecords())
+    write(tmp_path / "dev/val00-1.tfrec", tfrecords([1]))
+    assert list(map(len, zoo.data.load_splits(tmp_path / "dev"))) == [12, 1]
+    write(tmp_path / "dev/extra.tfrec", tfrecords())
+    with pytest.raises(ValueError, match=r"extra\.tfrec names no split"):
+        zoo.data.load(tmp_path / "dev")

@@ -10,7 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from tests.helpers import KEY, assert_close, forward, forward_collectives, held, mesh, tokens
+from tests.helpers import (
+    KEY,
+    assert_close,
+    collectives,
+    forward,
+    forward_collectives,
+    held,
+    mesh,
+    tokens,
+)
 from zoo import nn
 from zoo.testing import strategies as zs
 
@@ -146,7 +155,10 @@ def test_fsdp_gathers_one_layer_at_a_time(remat):
         compiled = (
             jax.jit(lambda *a: zoo.shard(gradient(*a), on)).lower(stack, normal(8, 64)).compile()
         )
-    assert "f32[256,64]" in compiled.as_text() and "f32[16,256,64]" not in compiled.as_text()
+    gathers = [
+        c for c in collectives(stack, normal(8, 64), on) if c.kind == "all-gather" and c.weights
+    ]
+    assert {(c.count, c.bytes // c.count) for c in gathers} == {(16, 256 * 64 * 4)}
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * 2 * 64 * 256 * 4 / 2
 
 
@@ -165,3 +177,12 @@ def test_a_convolutions_gradients_equal_those_that_jax_derives(kernel, stride, p
         for f in (lambda layer, x: zoo.batched(layer)(x), plain)
     )
     assert_close(found, expected)
+
+
+def test_batch_norm_in_a_stock_sequential():
+    model = eqx.nn.Sequential([nn.Stack(lambda key: nn.BatchNorm(4), 2, key=KEY), nn.BatchNorm(4)])
+    x = 5 + normal(8, 4)
+    y, state = forward(model, x, state=eqx.nn.State(model))
+    assert_close(y.mean(0), np.zeros(4), atol=1e-5)
+    assert_close(state.get(model[0].layers.index)[0][0], 0.1 * x.mean(0))
+    assert_close(forward(model, x), x, rtol=1e-4)

@@ -49,7 +49,7 @@ def test_training_equals_plain_equinox(on, layers, size):
     )
 
 
-@given(zs.meshes(), zs.sizes(96), zs.sizes(96), zs.splits())
+@given(zs.meshes(axes=["data", "fsdp", "tensor"]), zs.sizes(96), zs.sizes(96), zs.splits())
 @settings(max_examples=40)
 def test_shard_shapes_follow_the_documented_rule(on, rows, columns, split):
     expected, free = [rows, columns], [0, 1]

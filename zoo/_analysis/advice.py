@@ -25,17 +25,16 @@ def memory_advice(report: Report) -> str:
     )
 
 
-def advise(report: Report) -> Iterator[str]:
+def advise(report: Report, sequence_parallel: bool) -> Iterator[str]:
     if not report.fits:
         yield memory_advice(report)
     on_tensor = [c for c in report.collectives if c.axes == ("tensor",)]
-    scattering = any(c.kind == "reduce-scatter" for c in on_tensor)  # sequence parallelism
     regrouped = [c for c in on_tensor if c.kind in ("all-gather", "all-to-all")]
     if moved := [path for c in regrouped for path in c.weights if not path.endswith("bias")]:
         yield f"The split of {_named(moved)} is undone in each step. Split it as its input is."
     least = 0.05 * sum(c.bytes for c in on_tensor)
     between = [c for c in regrouped if not c.weights and c.phase != "update" and c.bytes > least]
-    if between and not scattering:
+    if between and not sequence_parallel:
         yield (
             f"Activations are regrouped over tensor at {_named([c.layer for c in between])}. "
             "A COLUMN layer followed by a ROW layer needs only one all-reduce."

@@ -31,15 +31,14 @@ class Chip:
 
 
 # Peak bfloat16 rate, memory bandwidth, and half of the bidirectional interconnect bandwidth, from
-# Google Cloud's page on each TPU and NVIDIA's data sheets. docs/planning.md lists them.
+# Google Cloud's page on each TPU. docs/planning.md gives the sources.
 _CHIPS = {
     "TPU v4": Chip(275e12, 1200e9, 268e9),
     "TPU v5 lite": Chip(197e12, 819e9, 200e9),
     "TPU v5": Chip(459e12, 2765e9, 600e9),
     "TPU v6 lite": Chip(918e12, 1638e9, 400e9),
-    "NVIDIA A100": Chip(312e12, 2039e9, 300e9),
-    "NVIDIA H100": Chip(989e12, 3350e9, 450e9),
 }
+_OTHER = Chip(312e12, 2039e9, 300e9)  # an A100 SXM
 # One core, fitted to `python -m benchmarks.plan`.
 _CORE = Chip(45e9, 7e9, 2.5e9, latency=10e-6, launch=1e-6)
 
@@ -55,12 +54,11 @@ def chip_of(devices: Sequence[Any]) -> Chip:
         return Chip(
             *rates, _CORE.latency / min(share, 1), _CORE.launch / min(share, 1), memory, False
         )  # type: ignore
-    known = [kind for kind in _CHIPS if device.device_kind.startswith(kind)]
-    if not known:
+    if device.device_kind not in _CHIPS and "A100" not in device.device_kind:
         warnings.warn(
             f"There are no figures for {device.device_kind}; times are an A100's.", stacklevel=2
         )
     memory = getattr(device, "device_memory_bytes_limit", None)
     if device.platform != "tpu":
         memory = (device.memory_stats() or {}).get("bytes_limit")
-    return dataclasses.replace(_CHIPS[max(known, key=len, default="NVIDIA A100")], memory=memory)
+    return dataclasses.replace(_CHIPS.get(device.device_kind, _OTHER), memory=memory)

@@ -1,6 +1,7 @@
 """The collectives of a compiled program."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping, Sequence
 
@@ -8,8 +9,8 @@ from zoo._analysis.groups import axes_of, device_groups
 from zoo._analysis.hlo import Instruction, Module
 from zoo._analysis.scopes import scopes_in
 
-_KINDS = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
-_KINDS += ("collective-broadcast", "ragged-all-to-all")  # type: ignore[assignment]
+_KINDS = {"all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute"}
+_KINDS |= {"collective-broadcast", "ragged-all-to-all"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +41,7 @@ def collectives_in(
     module: Module, shape: Mapping[str, int], paths: Sequence[str]
 ) -> list[Collective]:
     """`paths` names the program's state arrays. What cannot be read goes to `module.unread`."""
-    found, total = [], 1
-    for size in shape.values():
-        total *= size
+    found, total = [], math.prod(shape.values())
     for instruction, runs in module.executed:
         kind, attributes = instruction.opcode.removesuffix("-start"), instruction.attributes
         talks = re.search(r"\b(replica_groups|source_target_pairs|channel_id)=", attributes)
@@ -94,18 +93,13 @@ def _cause(
     sources, outer = [instruction.source, *(x.source for x in origins)], instruction
     while not any(sources) and outer.computation.caller is not None:
         sources = [(outer := outer.computation.caller).source]
-    layers = [path.rpartition(".")[0] or path for path in weights]
-    layers = layers or scopes_in(" ".join(sources)) or _nearest_scopes(origins)
     source = sources[0] or " ".join(sources)
     phase = (
-        "backward"
-        if "transpose(" in source
-        else "forward"
-        if "jvp(" in source or weights
-        else "update"
+        "backward" if "transpose(" in source else "update" if "zoo_update" in source else "forward"
     )
-    if phase != "update" and not weights and not scopes_in(" ".join(sources)):
-        layers = layers if phase == "backward" else []
+    layers = [path.rpartition(".")[0] or path for path in weights] or scopes_in(" ".join(sources))
+    if not layers and phase != "forward":  # a gradient, named after what computed it
+        layers = _nearest_scopes(origins)
     listed = ", ".join(dict.fromkeys(layers)) or ("optimizer" if phase == "update" else "loss")
     return listed, phase, weights
 

@@ -29,6 +29,7 @@ from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Step
 from zoo._train.trainer import Trainer
+from zoo.nn import Block
 
 
 def abstract_state(step: Step, model: PyTree, model_state: PyTree) -> TrainState:
@@ -108,7 +109,9 @@ def explain_step(
         unread,
         hlo,
     )
-    return dataclasses.replace(report, advice=report.advice + list(advise(report)))
+    blocks = jax.tree.leaves(state.model, is_leaf=lambda x: isinstance(x, Block))
+    advice = advise(report, any(isinstance(x, Block) and x.sequence_parallel for x in blocks))
+    return dataclasses.replace(report, advice=[*report.advice, *advice])
 
 
 def _bytes(placement: Placement, sizes: Mapping[str, int]) -> int:

@@ -17,6 +17,9 @@ _PASSING = {"copy", "bitcast", "convert", "reshape", "transpose", "slice", "dyna
 _PASSING |= {"all-gather", "opt-barrier", "collective-permute", "all-to-all", "reduce-precision"}
 
 
+_MOVING = re.compile(r'^[\w\-]+-(start|done)\b|target="ConcatBitcast"')
+
+
 @dataclasses.dataclass(eq=False)
 class Instruction:
     name: str
@@ -141,10 +144,8 @@ class Module:
             elif opcode in ("fusion", "call") and instruction.called[0] in self.computations:
                 inner = self.computations[instruction.called[0]]
                 inner.caller, following = instruction, inner.root or instruction
-            elif (
-                opcode.endswith(("-start", "-done"))
-                or "ConcatBitcast" in instruction.attributes
-                or (opcode in _PASSING and operands)
+            elif operands and (
+                opcode in _PASSING or _MOVING.search(opcode + instruction.attributes)
             ):
                 following = operands[0]
             else:

@@ -82,8 +82,9 @@ def plan(
         best = min(failed, key=lambda report: report.bytes_per_device)
         raise UsageError(
             f"Nothing fits: the smallest layout tried, {describe(best.mesh)} with "
-            f"{best.accumulation_steps} microbatch(es), needs {format_bytes(best.bytes_per_device)} "
-            f"per device, of {format_bytes(limit)}.\n{memory_advice(best)}"
+            f"{best.accumulation_steps} microbatch(es), needs "
+            f"{format_bytes(best.bytes_per_device)} per device, of {format_bytes(limit)}.\n"
+            + memory_advice(best)
         )
     return Plan(sorted(fitting, key=lambda report: report.seconds))
 

@@ -23,7 +23,7 @@ def _recorded(renderable: Any, width: int) -> Console:
 
 
 def as_text(renderable: Any) -> str:
-    lines = _recorded(renderable, shutil.get_terminal_size((120, 0)).columns).export_text()
+    lines = _recorded(renderable, max(shutil.get_terminal_size().columns, 120)).export_text()
     return "\n".join(line.rstrip() for line in lines.splitlines())
 
 
@@ -71,7 +71,10 @@ def _communication(report: Any) -> Table | Text:
 
 
 def report(report: Any) -> Group:
-    memory, parts = report.memory, f", {report.accumulation_steps} microbatches"
+    memory, parts = (
+        report.memory,
+        f", {report.accumulation_steps} microbatches" * (report.accumulation_steps > 1),
+    )
     weights = [
         (
             w.path,
@@ -92,10 +95,7 @@ def report(report: Any) -> Group:
         )
     moved = format_bytes(sum(c.bytes for c in report.collectives))
     return Group(
-        Text(
-            f"Mesh {describe(report.mesh)}{parts * (report.accumulation_steps > 1)}, on {_devices(report)}",
-            "bold",
-        ),
+        Text(f"Mesh {describe(report.mesh)}{parts}, on {_devices(report)}", "bold"),
         mesh_picture(report.mesh),
         _table("weight,shape,split,>per device,left whole because", weights),
         _communication(report),

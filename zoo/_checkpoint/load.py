@@ -1,6 +1,7 @@
 """Reading checkpoints."""
 
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any, TypeVar
@@ -25,6 +26,12 @@ def steps_in(directory: Path) -> list[int]:
     return sorted(int(path.name) for path in found if path.name.isdecimal() and path.is_dir())
 
 
+def local_path(directory: str | os.PathLike[str]) -> Path:
+    if re.match(r"[a-z][a-z0-9]+:/", os.fspath(directory)):
+        raise UsageError(f"{directory} is a URL. Mount the bucket, and give the path to it.")
+    return Path(directory).expanduser().resolve()
+
+
 def load_checkpoint(
     directory: str | os.PathLike[str], like: T, mesh: Mesh | None = None, *, step: int | None = None
 ) -> T:
@@ -33,7 +40,7 @@ def load_checkpoint(
     `like` is a `TrainState`, or a model to load alone; real, or from `eqx.filter_eval_shape`. It
     gives the structure and annotations. Arrays go onto `mesh`, or else where `like`'s are.
     """
-    directory = Path(directory).expanduser().resolve()
+    directory = local_path(directory)
     if (directory / "manifest").is_dir():
         return _restore(directory, like, mesh)[0]
     if (directory / "run.json").is_file():

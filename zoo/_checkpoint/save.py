@@ -13,7 +13,7 @@ from jaxtyping import PyTree
 
 from zoo._checkpoint.backend import ignore_abandoned_tasks, orbax
 from zoo._checkpoint.checksum import checksum
-from zoo._checkpoint.load import steps_in
+from zoo._checkpoint.load import local_path, steps_in
 from zoo._checkpoint.manifest import Manifest, is_train_state, named_arrays, raw
 from zoo._errors import UsageError, check_count
 from zoo._sharding.hosts import on_first_host
@@ -109,7 +109,17 @@ class Writer:
 @contextlib.contextmanager
 def writing(directory: str | os.PathLike[str], keep: int | None = KEEP) -> Iterator[Writer]:
     check_count("The number of checkpoints to keep", 1 if keep is None else keep)
-    directory = Path(directory).expanduser().resolve()
+    directory = local_path(directory)
+    for folder in (directory / str(step) for step in steps_in(directory)):
+        # Orbax would delete it as an old checkpoint. One that it was deleting may be empty.
+        names = set(os.listdir(folder)) if folder.is_dir() else {folder.name}
+        if names and not names & {
+            "arrays",
+            "manifest",
+            "_CHECKPOINT_METADATA",
+            "commit_success.txt",
+        }:
+            raise UsageError(f"{folder} is not a checkpoint. Save to a directory of their own.")
     with locked(directory), orbax() as ocp:
         ignore_abandoned_tasks()  # now: they print before the failure reaches this thread
         options = ocp.CheckpointManagerOptions(

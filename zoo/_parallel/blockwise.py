@@ -103,6 +103,8 @@ def _forward(
         out = fading * out + _product("hgqk,hkd->hgqd", weights, v)
         return (new, fading * total + weights.sum(-1, keepdims=True), out), None
 
+    # Tied to q, or a scan over layers would hoist the masks, which they share, and store them all.
+    q, rows, columns = jax.lax.optimization_barrier((q, rows, columns))
     zeros = jnp.zeros(q.shape, jnp.float32)
     sums = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
     (most, total, out), _ = _sweep(pattern, ring, visit, (rows, q, sums), (columns, (k, v), None))
@@ -123,6 +125,7 @@ def _backward(pattern: Pattern, ring: int, saved: Any, d_out: Queries) -> Any:
         d_v += _product("hgqk,hgqd->hkd", weights, d_out)
         return d_q + _product("hgqk,hkd->hgqd", d_scores, k), (d_k, d_v)
 
+    d_out, rows, columns = jax.lax.optimization_barrier((d_out, rows, columns))
     mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
     d_q, d_k, d_v = (jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))
     d_q, (d_k, d_v) = _sweep(

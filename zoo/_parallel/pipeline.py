@@ -59,7 +59,7 @@ def _schedule(run: Run, layers: PyTree, x: PyTree, each: PyTree, shared: PyTree)
     stage_ids, rows_axis = jnp.arange(stages), rows or None
 
     def cut(a: Array) -> Array:
-        # Every count-th example, so that each microbatch is spread over the devices as the batch is.
+        # Every count-th example, so that a microbatch is spread over the devices as the batch is.
         return a.reshape(size // count, count, *a.shape[1:]).swapaxes(0, 1)
 
     def join(a: Array) -> Array:

@@ -27,7 +27,7 @@ def attend_in_ring(
 ) -> Float[Array, "time heads dim"]:
     chunk = -(-len(q) // (2 * devices))
     size = -(-chunk // -(-chunk // min(block_size(2 * chunk), chunk)))  # wastes the least padding
-    # A device starts with chunks 2i and 2i + 1. The even ones go to distinct devices, as do the odd.
+    # A device starts with chunks 2i and 2i + 1. No two even ones have one holder, nor two odd.
     moves = [list(enumerate(holders(devices, pattern.causal)[half::2])) for half in range(2)]
 
     def moved(x: Array, back: bool = False) -> Array:

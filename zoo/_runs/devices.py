@@ -8,6 +8,7 @@ import math
 import os
 import platform
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -23,6 +24,16 @@ def offer_cpu_devices(count: int) -> None:
     """Asks for virtual devices in case there is no accelerator. Too late if JAX has started."""
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count)
+
+
+def keep_compiled_programs() -> None:
+    """For the command only: the library changes no global setting."""
+    if not jax.config.jax_compilation_cache_dir:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shardzoo"
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", 2**30)
 
 
 def in_cluster() -> bool:

@@ -26,6 +26,10 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
+def _stem(recipe: str) -> str:
+    return Path(recipe).stem.replace("_", "-")
+
+
 @dataclasses.dataclass(frozen=True)
 class RunDirectory:
     path: Path
@@ -59,8 +63,8 @@ class RunDirectory:
         record, new = self.record(), as_json(dataclasses.asdict(config))
         # A flag that an older run did not have is as good as unchanged while it has its default.
         defaults = as_json({field.name: field.default for field in dataclasses.fields(config)})
-        old = {**defaults, **record["config"], "recipe": Path(record["recipe"]).stem}
-        new["recipe"] = Path(recipe).stem
+        old = {**defaults, **record["config"], "recipe": _stem(record["recipe"])}
+        new["recipe"] = _stem(recipe)
         if changed := [name for name in reversed(new) if new[name] != old[name]]:
             listed = "; ".join(
                 f"{name} was {old[name]!r} and is {new[name]!r}" for name in changed[:3]
@@ -76,6 +80,8 @@ class RunDirectory:
             write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
         elif self.record()["classes"] != record["classes"]:
             raise UsageError(f"The data's classes have changed since {self.path} was started.")
+        if record["recipe"].endswith(".py") and not (self.path / "recipe.py").exists():
+            write_whole(self.path / "recipe.py", Path(record["recipe"]).read_text("utf-8"))
         if tokenizer is not None and not (self.path / "tokenizer.json").exists():
             write_whole(self.path / "tokenizer.json", tokenizer)
 

@@ -1,6 +1,7 @@
 """Running a recipe into a run directory."""
 
 import dataclasses
+import os
 import time
 import warnings
 from pathlib import Path
@@ -12,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from rich.console import Console
 
-from zoo._checkpoint.load import steps_in
+from zoo._checkpoint.load import local_path, steps_in
 from zoo._checkpoint.save import locked
 from zoo._runs.description import describe_model
 from zoo._runs.devices import describe_devices
@@ -33,6 +34,7 @@ def _new_directory(name: str) -> Path:
 
 def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | None) -> None:
     """Trains, or goes on training. Only the first host prints and writes logs."""
+    local_path(out or ".")
     run, started = RunDirectory(out or _new_directory(name)), time.monotonic()
     console = Console(highlight=False, markup=False, quiet=jax.process_index() != 0)
     on_first_host(lambda: run.check_usable(name, config))  # before anything is written there
@@ -44,10 +46,12 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
         state = trainer.init(model, key=keys_for(recipe)[1], model_state=model_state)
         del model
         console.print(weights_table(state.model))
+        model_description = describe_model(state.model)
         record = {
             "recipe": str(Path(name).resolve()) if name.endswith(".py") else name.replace("_", "-"),
+            "working_directory": None if model_description else os.getcwd(),
             "config": dataclasses.asdict(config),
-            "model": describe_model(state.model),
+            "model": model_description,
             "classes": recipe.classes,
             "images": recipe.images and dataclasses.asdict(recipe.images),
         }

@@ -1,8 +1,11 @@
 """Using a trained model: a run directory's, or a Hugging Face checkpoint."""
 
+import contextlib
 import dataclasses
 import functools
 import json
+import sys
+import typing
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,37 @@ from zoo._runs.directory import RunDirectory
 from zoo._runs.recipe import abstract_model, build_recipe, load_recipe
 from zoo._train.step import cast_weights
 from zoo.data import ImageFormat, Tokenizer
+from zoo.models import ViT
+from zoo.models._vit import at_size
+from zoo.nn import BatchNorm
+
+
+def _own_model(run: RunDirectory) -> Any:
+    """The shapes of a model of the user's own, which only its recipe can build."""
+    record = run.record()
+    folder = Path(record.get("working_directory") or ".")
+    sys.path.append(str(Path(record["recipe"]).parent))  # for the modules beside it
+    with contextlib.chdir(folder if folder.is_dir() else "."):
+        module = load_recipe(str(run.path / "recipe.py"))
+        hints, settings = typing.get_type_hints(module.Config), dict(record["config"])
+        for name, value in settings.items():
+            kinds = {
+                typing.get_origin(h) or h for h in (hints[name], *typing.get_args(hints[name]))
+            }
+            if value is not None and (
+                restored := next((k for k in (tuple, Path) if k in kinds), None)
+            ):
+                settings[name] = restored(value)
+        model, model_state = abstract_model(build_recipe(module, module.Config(**settings)))
+    stateful = jax.tree.leaves(
+        model, is_leaf=lambda x: isinstance(x, BatchNorm | eqx.nn.StateIndex)
+    )
+    if model_state is not None and any(isinstance(x, eqx.nn.StateIndex) for x in stateful):
+        raise UsageError(
+            f"The model of {run.path} needs its eqx.nn.State. Load that with "
+            "zoo.load_checkpoint, and call the model from Python."
+        )
+    return model
 
 
 @dataclasses.dataclass
@@ -42,19 +76,7 @@ class Trained:
         if self.run is None:
             return from_pretrained(self.source, self.mesh, self.dtype)
         record = self.run.record()
-        if record["model"] is not None:
-            like = model_from(record["model"])
-        else:  # a model of the user's own, which only its recipe can build
-            module = load_recipe(record["recipe"])
-            settings = {
-                k: tuple(v) if isinstance(v, list) else v for k, v in record["config"].items()
-            }
-            like, model_state = abstract_model(build_recipe(module, module.Config(**settings)))
-            if model_state is not None:
-                raise UsageError(
-                    f"The model of {self.source} needs its eqx.nn.State. Load that with "
-                    "zoo.load_checkpoint, and call the model from Python."
-                )
+        like = model_from(record["model"]) if record["model"] else _own_model(self.run)
         model = lora.merge(eqx.nn.inference_mode(load_checkpoint(self.source, like, self.mesh)))
         return model if self.dtype is None else cast_weights(model, self.dtype)
 
@@ -94,7 +116,8 @@ class Trained:
             raise UsageError(f"{self.source} is not a run directory: it has no run.json.")
         if directory.exists() and any(directory.iterdir()):
             raise UsageError(f"{directory} is not empty, and nothing is overwritten.")
-        save_pretrained(self.model, directory)
+        sized = isinstance(self.model, ViT) and self.run.record()["images"] is not None
+        save_pretrained(at_size(self.model, self.images.height) if sized else self.model, directory)
         if (self.run.path / "tokenizer.json").exists():
             (directory / "tokenizer.json").write_text(self.tokenizer.definition, "utf-8")
             settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}

@@ -42,7 +42,7 @@ class Fit:
     progress: Callable[[int, float], None] | None
 
     def __post_init__(self) -> None:
-        self.first = self.step = self.reported = int(self.state.step)
+        self.origin = self.first = self.step = self.reported = int(self.state.step)
         self.position = 0  # batches taken
         self.sums: dict[str, float] = {}
         self.pending: collections.deque[tuple[int, int, Metrics, Any]] = collections.deque()
@@ -68,6 +68,7 @@ class Fit:
                     saved["sums"],
                     saved["reported"],
                 )
+                self.origin = saved.get("first", self.first)
             return
         state, manifest = newest_intact(writer.directory, steps, self.state, self.program.mesh)
         saved = manifest.progress
@@ -75,6 +76,12 @@ class Fit:
             raise UsageError(
                 f"{writer.directory} was trained on batches with {saved['order']}, but these have "
                 f"{order}. Use the same ones, or load_checkpoint and fit into a new directory."
+            )
+        if saved.get("first", self.first) > self.first:
+            raise UsageError(
+                f"The newest checkpoint in {writer.directory} is from a later call of fit, which "
+                f"began at step {saved['first']}; this one begins at {self.first}. Give each call "
+                "its own checkpoint_dir, or make one call with zoo.data.batches(..., epochs=n)."
             )
         writer.set_aside_after(manifest.step)
         if self.program.donate:
@@ -164,6 +171,10 @@ class Fit:
             return
         self._collect(keep=0)  # so that no state after a non-finite loss is saved
         exhausted |= self.position == getattr(self.batches, "steps", None)
-        progress = {"position": self.position, "order": getattr(self.batches, "order", None)}
+        progress = {
+            "first": self.origin,
+            "position": self.position,
+            "order": getattr(self.batches, "order", None),
+        }
         progress |= {"exhausted": exhausted, "sums": dict(self.sums), "reported": self.reported}
         self.writer.save(self.state, progress)

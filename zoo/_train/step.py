@@ -87,21 +87,22 @@ class Step:
             return self._accumulate(measure, params, batch, key, state.model_state)
 
         (_, metrics, grads), model_state = over_batch(params)
-        updates, opt_state = self.optimizer.update(
-            grads,
-            state.opt_state,
-            params,
-            # For the optimizers that ask: reduce_on_plateau, Polyak steps, line searches.
-            value=metrics["loss"],
-            grad=grads,
-            value_fn=lambda params: over_batch(params)[0].metrics["loss"],
-        )
-        model = eqx.combine(optax.apply_updates(params, updates), frozen)
-        if isinstance(model_state, eqx.nn.State):
-            model = store_statistics(model, model_state)
-        opt_state = jax.tree.map(_like, opt_state, state.opt_state)
-        new = TrainState(model, opt_state, state.step + 1, state.key, model_state)
-        return constrain_tree(new, self.mesh), metrics
+        with jax.named_scope("zoo_update"):  # explain tells the phases apart by this
+            updates, opt_state = self.optimizer.update(
+                grads,
+                state.opt_state,
+                params,
+                # For the optimizers that ask: reduce_on_plateau, Polyak steps, line searches.
+                value=metrics["loss"],
+                grad=grads,
+                value_fn=lambda params: over_batch(params)[0].metrics["loss"],
+            )
+            model = eqx.combine(optax.apply_updates(params, updates), frozen)
+            if isinstance(model_state, eqx.nn.State):
+                model = store_statistics(model, model_state)
+            opt_state = jax.tree.map(_like, opt_state, state.opt_state)
+            new = TrainState(model, opt_state, state.step + 1, state.key, model_state)
+            return constrain_tree(new, self.mesh), metrics
 
     def evaluate(self, state: TrainState, batch: PyTree) -> tuple[Array, Metrics]:
         def measure(

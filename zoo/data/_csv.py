@@ -18,7 +18,6 @@ from zoo.data._rows import collect
 _LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0"}
 _PREAMBLE = 20  # lines of titles and notes that may come before the table
-_SAMPLE = 1000  # rows that decide which column is the label
 
 Row = tuple[int, list[str]]
 
@@ -78,21 +77,27 @@ def _values(path: Path, rows: list[Row], width: int, columns: list[int]) -> np.n
         return np.array([[_number(cell) for cell in cells] for cells in table])
 
 
-def _label_column(path: Path, sample: list[Row], width: int) -> int:
+def _label_column(path: Path, start: int, width: int) -> int:
     """Without a header: the end whose values are not those of a corner pixel."""
-    ends = _values(path, sample, width, [0, width - 1]).T
+    ends = np.zeros((2, 257), int)  # how often each takes each value, over the whole file
+    for line, cells in _rows(path):
+        if line >= start and len(cells) == width:
+            ends[
+                [0, 1],
+                np.nan_to_num([_number(cells[0]), _number(cells[-1])]).clip(0, 256).astype(int),
+            ] += 1
 
     def is_pixel(this: np.ndarray, other: np.ndarray) -> bool:
-        same = np.unique(this, return_counts=True)[1].max() >= 0.9 * len(this)
-        return same or (this.max() >= 128 and other.max() < 32)
+        constant = max(this[0], this[255]) >= 0.9 * this.sum()
+        return constant or (this[128:256].any() and not other[32:].any())
 
     first, last = is_pixel(*ends), is_pixel(*ends[::-1])
-    if first == last and (ends[0].any() == ends[1].any() or not (ends == ends[:, :1]).all()):
+    if first == last:
         raise UsageError(
             f"{path} has no header, and its label could be the first column or the last. "
             'Add a header row that names that column "label".'
         )
-    return width - 1 if (first if first != last else ends[1].any()) else 0
+    return width - 1 if first else 0
 
 
 def _columns(
@@ -108,7 +113,7 @@ def _columns(
         )
     id_column = next((i for i, name in enumerate(names) if name in _ID_NAMES), None)
     if not labels and id_column is None and not image_shape((width,)) and image_shape((width - 1,)):
-        labels = [_label_column(path, sample, width)]
+        labels = [_label_column(path, sample[0][0], width)]
     return width, labels[0] if labels else None, id_column
 
 
@@ -121,8 +126,8 @@ def read_csv(path: Path) -> ArrayRecords:
 
 
 def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
-    head = list(itertools.islice(rows, _SAMPLE))
-    widest = max((len(cells) for _, cells in head[: _PREAMBLE + 1]), default=0)
+    head = list(itertools.islice(rows, _PREAMBLE + 1))
+    widest = max((len(cells) for _, cells in head), default=0)
     header = None
     while head and head[0][0] <= _PREAMBLE and _is_header(cells := head[0][1]):
         header = cells if 2 * len(cells) > widest else header  # a title is short

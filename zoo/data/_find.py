@@ -15,7 +15,7 @@ from zoo.data._text import TextSource, read_text
 
 Reader = Callable[[], Records | TextSource]
 _SPLITS = dict.fromkeys(("train", "training"), "train")
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
 _SPLITS |= dict.fromkeys(("test", "testing", "t10k"), "test")
 
 
@@ -24,7 +24,9 @@ def split_name(name: str) -> str:
 
 
 def _split_in(name: str) -> str | None:
-    return next((_SPLITS[w] for w in re.split(r"[^a-z0-9]+", name.lower()) if w in _SPLITS), None)
+    return next(
+        (_SPLITS[w] for w in re.findall(r"t10k|[a-z]+", name.lower()) if w in _SPLITS), None
+    )
 
 
 def _kind(file: str) -> str | None:
@@ -70,9 +72,13 @@ def _in_folder(folder: Path) -> dict[str, Reader]:
                 raise UsageError(f"Name one of {', '.join(sorted(str(p.parent) for p in found))}.")
             return _in_tfds(found[0].parent)
     inside = [path for path in _folders.children(folder) if path.is_dir()]
-    splits = {_SPLITS[path.name.lower()]: path for path in inside if path.name.lower() in _SPLITS}
-    # One such name among others is a class, like "train" beside "bus".
-    if len(splits) > 1 or (splits and len(inside) == 1):
+    named = [(split, path) for path in inside if (split := _split_in(path.name))]
+    splits = dict(sorted(named, key=lambda pair: pair[1].name.lower() in _SPLITS))
+    # "train" full of photographs beside "bus" is a class; one that holds class folders is not.
+    nested = any(all(map(Path.is_dir, _folders.children(path))) for path in splits.values())
+    if nested or len(splits) > 1 or (splits and len(inside) == 1):
+        for other in (path for _, path in named if path not in splits.values()):
+            raise UsageError(f"{other} and a folder beside it name the same split. Merge them.")
         train = splits.get("train")
         return {
             split: functools.partial(_read_split, path, train) for split, path in splits.items()
@@ -110,12 +116,20 @@ def _in_files(
         read = functools.partial(functools.partial, _arrays.read_npz, path)
         return {split_name(split): read(split) for split in _arrays.npz_splits(path)}
     groups: dict[str | None, list[str]] = {}
+    apart = len({Path(file).parent for file in files}) > 1
     for file in files:
-        by_folder = _SPLITS.get(Path(file).parent.name.lower())
+        by_folder = _SPLITS.get(Path(file).parent.name.lower()) if apart else None
         groups.setdefault(by_folder or _split_in(Path(file).name), []).append(file)
     named = {split: group for split, group in groups.items() if split is not None}
-    if kind == "photo" or len(named) < 2:
+    if kind == "photo" or len(groups) == 1:
         named = {"train": files}
+    elif None in groups and "train" not in groups:
+        named["train"] = groups[None]
+    elif None in groups and kind in ("text", "tfrecord"):  # beside a CSV, there are often others
+        raise UsageError(
+            f"{groups[None][0]} names no split, but {named['train'][0]} does. Put the files into "
+            "folders train and val, or name only some of them with a glob."
+        )
     return {split: functools.partial(_read, kind, group) for split, group in named.items()}
 
 
@@ -130,7 +144,7 @@ def _read(kind: str, files: Sequence[str]) -> Records | TextSource:
     copies = {re.sub(r"[-.]|gz$", "", Path(file).name) for file in files}
     if len(files) > 1 and (kind != "idx" or len(copies) > 1):
         raise UsageError(f"There are several {kind} files: {', '.join(files[:4])}. Name one.")
-    path = Path(files[0])
+    path = min(map(Path, files), key=lambda path: len(path.parts))
     if kind == "npz":
         return _arrays.read_npz(path, _arrays.npz_splits(path)[0])
     return read_csv(path) if kind == "csv" else _arrays.read_idx(path)

@@ -26,8 +26,10 @@ def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any
     def missing(key: PRNGKeyArray) -> dict[str, Any]:  # compiled, so the rest is never computed
         return {leaf.path: leaf.value for leaf in weights_in(make(key)) if leaf.path not in old}
 
+    shapes = eqx.filter_eval_shape(make, key)
+    for path in old.keys() - {leaf.path for leaf in weights_in(shapes)}:
+        raise UsageError(f"{path} would be lost. Give the model its new head before any adapters.")
     dtype = next(iter(old.values())).dtype
     for path, x in eqx.filter_jit(missing)(key).items():
         old[path] = (jnp.zeros_like(x) if path.startswith("head.") else x).astype(dtype)
-    shapes = eqx.filter_eval_shape(make, key)
     return with_arrays(shapes, [old[leaf.path] for leaf in weights_in(shapes)])

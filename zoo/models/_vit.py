@@ -40,8 +40,8 @@ class ViT(eqx.Module):
 
     def __init__(self, config: ViTConfig, *, key: PRNGKeyArray):
         c, dim, std, keys = config, config.hidden_size, config.init_std, jax.random.split(key, 5)
-        if c.image_size % c.patch_size:
-            raise UsageError(f"patch_size={c.patch_size} must divide image_size={c.image_size}.")
+        if c.image_size < c.patch_size:
+            raise UsageError(f"patch_size={c.patch_size} is more than image_size={c.image_size}.")
         size, tokens = c.patch_size, (c.image_size // c.patch_size) ** 2 + 1
         self.patches = nn.Conv2d(c.in_channels, dim, size, size, init_std=std, key=keys[0])
         self.class_token = scaled_normal(keys[1], (dim,), std)
@@ -76,6 +76,17 @@ class ViT(eqx.Module):
     ) -> Float[Array, " classes"]:
         x = self.features(image, key=key)
         return x if self.head is None else self.head(x)
+
+
+def at_size(model: ViT, image_size: int) -> ViT:
+    """The same model with its positions interpolated for good: transformers takes one size."""
+    side = image_size // model.config.patch_size
+    resized = eqx.tree_at(lambda m: m.position_embedding, model, model._positions(side, side))
+    config = dataclasses.replace(model.config, image_size=image_size)
+    object.__setattr__(
+        resized, "config", config
+    )  # tree_at has made a copy, and skips static fields
+    return resized
 
 
 _KEYS = {

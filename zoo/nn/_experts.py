@@ -119,9 +119,10 @@ class MixtureOfExperts(eqx.Module):
         wanted: Bool[Array, "time experts"],
         room: int,
     ) -> Float[Array, "time dim"]:
-        # An expert's slot i holds the first token at which i + 1 have wanted it; past the end if none.
-        slots = jnp.arange(room)[None, :, None]
-        tokens = (jnp.cumsum(wanted, 0).T[:, None, :] <= slots).sum(-1)
+        # Each expert's slots hold the indices of its tokens; an empty one points past the end.
+        slots = jnp.where(wanted, jnp.cumsum(wanted, 0) - 1, room)
+        token, expert = jnp.indices(wanted.shape)
+        tokens = jnp.full((len(self.up), room), len(x)).at[expert, slots].set(token, mode="drop")
         results = at_the_experts(self._experts, x.at[tokens].get(mode="fill", fill_value=0))
         shares = jnp.take_along_axis(shares.T, tokens, 1, mode="fill", fill_value=0)
         return jnp.zeros_like(x).at[tokens].add(results * shares[..., None], mode="drop")

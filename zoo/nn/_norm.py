@@ -59,7 +59,7 @@ class RMSNorm(eqx.Module):
         return (y * jnp.broadcast_to(self.weight, y.shape)).astype(x.dtype)
 
 
-class BatchNorm(eqx.Module):
+class BatchNorm(eqx.nn.StatefulLayer):
     """Normalises each channel of `(channels, ...)` over the global batch, on any mesh.
 
     Without a state it uses the stored `mean` and `variance`, and returns the output. With one,
@@ -89,9 +89,12 @@ class BatchNorm(eqx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Any:
+        # Without a state, eqx.nn.Sequential passes a placeholder and expects it back.
         space, y = tuple(range(1, x.ndim)), _widened(x)
-        mean, variance = (self.mean, self.variance) if state is None else state.get(self.index)
-        if state is not None and not self.inference:
+        mean, variance = (
+            state.get(self.index) if isinstance(state, eqx.nn.State) else (self.mean, self.variance)
+        )
+        if isinstance(state, eqx.nn.State) and not self.inference:
             if not is_mapped():
                 raise UsageError(
                     "In training, BatchNorm needs the batch: call the model through zoo.batched, "

@@ -15,7 +15,7 @@ from zoo._sharding.constraints import gathered
 from zoo._sharding.mesh import ambient_sizes
 
 
-class Stack(eqx.Module):
+class Stack(eqx.nn.StatefulLayer):
     """`depth` layers from `make_layer(key)`, applied in turn by a scan.
 
     `layers` is one layer whose arrays have a leading layer axis; `stack[i]` is layer `i`. With
@@ -61,9 +61,11 @@ class Stack(eqx.Module):
                 kwargs["key"] = key
             return (layer(x, **kwargs), None) if each is None else layer(x, state=each, **kwargs)
 
-        each = None if state is None else state.substate(self.layers)
-        x, each = self.scan(apply, x, each=each, key=key, **kwargs)
-        return x if state is None else (x, state.update(each))
+        if not isinstance(state, eqx.nn.State):  # None, or eqx.nn.Sequential's placeholder
+            x = self.scan(apply, x, key=key, **kwargs)[0]
+            return x if state is None else (x, state)
+        x, each = self.scan(apply, x, each=state.substate(self.layers), key=key, **kwargs)
+        return x, state.update(each)
 
     def scan(
         self,
@@ -100,15 +102,16 @@ class Stack(eqx.Module):
             return pipelined(run, x, arrays, (keys, each), data)
         return run(x, arrays, (keys, each), data)
 
-    @property
-    def _mesh_axes(self) -> tuple[str, ...]:
-        """Layers with state need the whole batch at once, which a pipeline never has."""
-
+    def is_stateful(self) -> bool:
         def is_index(x: Any) -> bool:
             return isinstance(x, eqx.nn.StateIndex)
 
-        stateful = any(map(is_index, jax.tree.leaves(self.layers, is_leaf=is_index)))
-        return () if stateful else ("pipeline",)
+        return any(map(is_index, jax.tree.leaves(self.layers, is_leaf=is_index)))
+
+    @property
+    def _mesh_axes(self) -> tuple[str, ...]:
+        """Layers with state need the whole batch at once, which a pipeline never has."""
+        return () if self.is_stateful() else ("pipeline",)
 
     def _saving(self, body: Callable[..., Any]) -> Callable[..., Any]:
         if self.remat:

@@ -1,0 +1,96 @@
+"""A step of a six-layer Llama of width 384 with AdamW, on 8 sequences of 256 tokens."""
+
+import json
+import math
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import common
+
+DIM, HIDDEN, LAYERS, HEADS, KV_HEADS, VOCAB = 384, 1024, 6, 6, 2, 8192
+SIZE, RATE, DECAY = DIM // HEADS, 1e-3, 0.01
+TOKENS = np.random.default_rng(0).integers(0, VOCAB, (8, 256), np.int32)
+SHAPES = {"self_attn.q": (DIM, DIM), "self_attn.o": (DIM, DIM), "mlp.down": (DIM, HIDDEN)}
+SHAPES |= dict.fromkeys(["self_attn.k", "self_attn.v"], (KV_HEADS * SIZE, DIM))
+SHAPES |= dict.fromkeys(["mlp.gate", "mlp.up"], (HIDDEN, DIM))
+
+
+def tensors() -> dict[str, np.ndarray]:
+    random, shapes = np.random.default_rng(0), {"embed_tokens": (VOCAB, DIM), "norm": (DIM,)}
+    for i in range(LAYERS):
+        shapes |= {f"layers.{i}.{name}_proj": shape for name, shape in SHAPES.items()}
+        shapes |= {f"layers.{i}.{name}_layernorm": (DIM,) for name in ("input", "post_attention")}
+    return {
+        f"model.{name}.weight": 0.02 * random.standard_normal(shape, "f4") + (len(shape) == 1)
+        for name, shape in shapes.items()
+    }
+
+
+def loaded(load: Callable[[str], Any]) -> Any:
+    """Every contender starts from this checkpoint."""
+    from safetensors.numpy import save_file
+
+    config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": VOCAB}
+    config |= {"hidden_size": DIM, "intermediate_size": HIDDEN, "num_hidden_layers": LAYERS}
+    config |= {"num_attention_heads": HEADS, "num_key_value_heads": KV_HEADS, "rope_theta": 1e4}
+    config |= {"tie_word_embeddings": True, "rms_norm_eps": 1e-6, "max_position_embeddings": 256}
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(config))
+        save_file(tensors(), Path(folder) / "model.safetensors", {"format": "pt"})
+        return load(folder)
+
+
+def adamw() -> Any:
+    import optax
+
+    return optax.adamw(RATE, weight_decay=DECAY)
+
+
+def next_token_loss(logits: Any, tokens: Any) -> Any:
+    import optax
+
+    return optax.softmax_cross_entropy_with_integer_labels(logits[:, :-1], tokens[:, 1:]).mean()
+
+
+def zoo_step(**sizes: int) -> Iterator[Any]:
+    import jax
+
+    import zoo
+
+    mesh = zoo.make_mesh(**sizes, devices=common.use_devices(math.prod(sizes.values())))
+    model, batch = loaded(zoo.from_pretrained), {"tokens": TOKENS}
+    trainer = zoo.Trainer(zoo.losses.language_modeling, adamw(), mesh)
+    note = common.moved(zoo.explain(trainer, model, batch).hlo, mesh) if sizes else ""
+    return common.rounds(trainer.step, trainer.init(model, key=jax.random.key(0)), batch, note=note)
+
+
+def eqx_zoo() -> Iterator[Any]:
+    import jax
+    from eqx_zoo import CausalLM
+
+    def loss(model: Any, tokens: Any) -> Any:
+        return next_token_loss(jax.vmap(lambda row: model(row)[0])(tokens), tokens)
+
+    return common.equinox_rounds(loss, loaded(CausalLM.from_pretrained), adamw(), TOKENS)
+
+
+def torch_transformers() -> Iterator[Any]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = loaded(AutoModelForCausalLM.from_pretrained).to(common.torch_device()).train()
+    tokens = torch.tensor(TOKENS, dtype=torch.long, device=model.device)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=DECAY, fused=True)
+    return common.torch_rounds(
+        lambda: model(tokens, labels=tokens, use_cache=False).loss, optimizer
+    )
+
+
+def flax_nnx(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Iterator[Any]:
+    from benchmarks.llama_nnx import hand_sharded
+
+    return hand_sharded(data=data, fsdp=fsdp, tensor=tensor)
