@@ -11,12 +11,17 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
 from zoo._parallel.batched import batched
+from zoo._parallel.cpu import on_cpu
 from zoo._sharding.constraints import constrain
+from zoo._sharding.layout import arrays_in, with_arrays
+from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.placement import mesh_of, shard, to_host
 from zoo._sharding.split import REPLICATED
 from zoo.models._decoder import AbstractDecoder
-from zoo.nn import KVCache
+from zoo.nn import KVCache, Stack
 from zoo.nn._rotary import default_positions
+
+_MOST_UNSTACKED = 2**32  # bytes
 
 
 class Sampling(NamedTuple):
@@ -104,6 +109,15 @@ def _choose(logits: Float[Array, "batch vocab"], how: Sampling, key: PRNGKeyArra
     return jax.random.categorical(key, logits)
 
 
+def _unstacked(stack: Stack, count: int) -> list[Any] | None:
+    """On a CPU, a scan copies each layer for each token. Copying them once halves a long run."""
+    size = sum(x.nbytes for x in arrays_in(stack))
+    if not on_cpu() or count < 16 or size > _MOST_UNSTACKED or "pipeline" in ambient_sizes():
+        return None
+    layers = [stack[i] for i in range(len(stack))]
+    return with_arrays(layers, jax.lax.optimization_barrier(arrays_in(layers)))
+
+
 @eqx.filter_jit
 def _generate(
     model: AbstractDecoder,
@@ -116,6 +130,7 @@ def _generate(
 ) -> Int[Array, "batch count"]:
     size, time = prompts.shape
     mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=True)
+    layers = _unstacked(model.blocks, count)
 
     def advance(tokens: Array, mask: Array, buffers: Any, start: Array) -> tuple[Array, Any]:
         """One row's logits after `tokens`. `start` is shared, so updates need no scatter."""
@@ -127,7 +142,13 @@ def _generate(
             x, cache = block(x, cache=cache, mask=mask, positions=positions)
             return x, (cache.keys, cache.values)
 
-        x, buffers = model.blocks.scan(apply, model._embed(tokens, positions, None), each=buffers)
+        x = model._embed(tokens, positions, None)
+        if buffers is None or layers is None:
+            x, buffers = model.blocks.scan(apply, x, each=buffers)
+        else:
+            buffers = list(buffers)
+            for i, block in enumerate(layers):
+                x, buffers[i] = apply(block, x, None, buffers[i])
         return model._vocabulary.logits(model.norm(x[-1])), buffers
 
     def step(carry: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
@@ -142,6 +163,8 @@ def _generate(
         return (carry[0] < count) & ~jnp.isin(carry[1][:, -1], stops).all()
 
     logits, buffers = batched(advance)(prompts, mask, None, jnp.int32(0))
+    if layers is not None:
+        buffers = [tuple(buffer[:, i] for buffer in buffers) for i in range(len(layers))]
     first = _choose(logits, sampling, jax.random.fold_in(key, 0))
     out = _fill(jnp.zeros((size, count), jnp.int32), jnp.int32(0), first)
     return constrain(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from zoo._parallel.blockwise import PADDING, Pattern, Places, attend_blocks, block_size, padded
+from zoo._parallel.cpu import attend_in_bands, on_cpu
 from zoo._parallel.ring import attend_in_ring
 from zoo._sharding.mesh import ambient_sizes
 
@@ -39,12 +40,17 @@ def attend(
         )
         blocks = padded(q, size), padded(k, size), padded(v, size)
         return attend_blocks(*blocks, pattern, rows, columns)[: len(q)]
-    if segments is None and pattern.window is None and len(q) == len(k):
+    banded, square = implementation is None and on_cpu(), len(q) == len(k)
+    if not banded and square and segments is None and pattern.window is None:
         # Without an explicit mask, a fused kernel can skip what a causal one hides.
         return jax.nn.dot_product_attention(
             q, k, v, is_causal=pattern.causal, implementation=implementation
         )
     seen = pattern.allows(start + jnp.arange(len(q))[:, None] - jnp.arange(len(k))[None, :])
-    seen &= ids[0][:, None] == ids[1][None, :]
-    out = jax.nn.dot_product_attention(q, k, v, mask=seen[None], implementation=implementation)
-    return jnp.where(seen.any(-1)[:, None, None], out, 0)
+    if segments is not None:
+        seen &= ids[0][:, None] == ids[1][None, :]
+    if banded:
+        out = attend_in_bands(q, k, v, seen, triangular=pattern.causal and square)
+    else:
+        out = jax.nn.dot_product_attention(q, k, v, mask=seen[None], implementation=implementation)
+    return out if segments is None else jnp.where(seen.any(-1)[:, None, None], out, 0)

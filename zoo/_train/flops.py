@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core
 
 
@@ -33,7 +34,12 @@ def products(jaxpr: core.Jaxpr, runs: int = 1) -> Iterator[Product]:
         if name == "shard_map":
             manual = params.get("newly_manual_axes") or params.get("manual_axes", ())
             times = math.prod(params["mesh"].shape[axis] for axis in manual)
-        for inner in core.jaxprs_in_params(params):
+        inside = list(core.jaxprs_in_params(params))
+        if name == "zoo_leading":
+            avals: list[Any] = [variable.aval for variable in equation.invars]
+            shaped = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+            inside = [jax.make_jaxpr(params["function"])(*shaped).jaxpr]
+        for inner in inside:
             yield from products(inner, runs * times)
 
 

@@ -22,6 +22,7 @@ from zoo._sharding.mesh import sizes_of
 from zoo._sharding.placement import shard
 from zoo._train.feed import batches_from, check_iterable, checked_batch
 from zoo._train.fit import Callback, Fit
+from zoo._train.memory import keep_memory_while
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
@@ -184,6 +185,8 @@ class Trainer:
         arrays, signature = flatten(state)
         if (program := self._programs.get(signature)) is None:
             program = self._programs[signature] = Program(self._step, state, self._donate)
+            if self.mesh.devices.flat[0].platform == "cpu":
+                keep_memory_while(self)
         return program, arrays
 
     def _prepare(self, state: TrainState) -> tuple[Program, list[Array]]:

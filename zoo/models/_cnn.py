@@ -51,13 +51,12 @@ class CNN(eqx.Module):
     ) -> Float[Array, " hidden"]:
         if image.shape != (shape := (self.config.in_channels, *[self.config.image_size] * 2)):
             raise UsageError(f"This CNN takes one image of shape {shape}, but got {image.shape}.")
-        x = image
+        x = image.transpose(1, 2, 0)  # as the convolutions compute, which saves two copies a layer
         for convolution in self.convolutions:
-            x = jax.nn.relu(convolution(x))
-            # eqx.nn.AvgPool2d gives the same, but its gradient is several times slower on a CPU.
-            half = x.shape[1] // 2
-            x = x[:, : 2 * half, : 2 * half].reshape(len(x), half, 2, half, 2).mean((2, 4))
-        return jax.nn.relu(self.hidden(x.reshape(-1)))
+            x = jax.nn.relu(convolution._channels_last(x))
+            half = len(x) // 2
+            x = x[: 2 * half, : 2 * half].reshape(half, 2, half, 2, -1).mean((1, 3))
+        return jax.nn.relu(self.hidden(x.transpose(2, 0, 1).reshape(-1)))
 
     def __call__(
         self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None

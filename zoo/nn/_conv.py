@@ -63,8 +63,11 @@ class Conv2d(eqx.Module):
                 f"This Conv2d takes one image of shape ({self.weight.shape[1]}, height, width), "
                 f"but got {x.shape}. Put the channels first, and map batches with zoo.batched."
             )
+        return self._channels_last(x.transpose(1, 2, 0)).transpose(2, 0, 1)
+
+    def _channels_last(self, x: Float[Array, "height width in"]) -> Float[Array, "h w out"]:
         layer, split = gathered(self), split_of(self, "weight")
-        y = convolve(x.astype(layer.weight.dtype), layer.weight, self.stride, self.padding)
+        y = convolve(x, layer.weight, self.stride, self.padding)
         if any(split.axes):
-            y = constrain(y, output_split(split, trailing=2))
-        return y if layer.bias is None else y + layer.bias[:, None, None]
+            y = constrain(y, output_split(split))
+        return y if layer.bias is None else y + layer.bias[None, None]

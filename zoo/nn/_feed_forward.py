@@ -1,5 +1,6 @@
 """Feed-forward layers: column then row, with one all-reduce."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -45,6 +46,9 @@ class FeedForward(eqx.Module):
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+        # An activation's intermediate values are cheaper to compute again than to store.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def hidden(up: Array, gate: Array | None) -> Array:
+            return self.activation(up) if gate is None else self.activation(gate) * up
+
+        return self.down(hidden(self.up(x), None if self.gate is None else self.gate(x)))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
+from zoo._parallel.cpu import project
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
@@ -34,10 +35,10 @@ def scaled_normal(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Floa
     return std * jnp.clip(jax.random.normal(key, shape), -100, 100)
 
 
-def output_split(split: Split, trailing: int = 0) -> Split:
+def output_split(split: Split) -> Split:
     """The split of a layer's output features, given its weight's. fsdp splits only storage."""
     axes = tuple(axis for group in split.groups[:1] for axis in group if axis == "tensor")
-    return Split(axes[0] if axes else None, *[None] * trailing, unit=split.unit if axes else 1)
+    return Split(axes[0] if axes else None, unit=split.unit if axes else 1)
 
 
 def bias_split(layer: Any) -> Split:
@@ -92,7 +93,7 @@ class Linear(eqx.Module):
                 f"{x.shape}. The features must be the last dimension."
             )
         layer, split = gathered(self), split_of(self, "weight")
-        y = jnp.einsum("...i,oi->...o", x.astype(layer.weight.dtype), layer.weight)
+        y = project(x, layer.weight)
         if any(split.axes):
             y = constrain(y, output_split(split))
         return y if layer.bias is None else y + jnp.broadcast_to(layer.bias, y.shape)

@@ -1,5 +1,6 @@
 """Normalisation. Statistics are computed in float32, whatever the input's precision."""
 
+import functools
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -18,6 +19,15 @@ def _widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
+# The intermediate values are cheaper to compute again than to store.
+@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=(3, 4))
+def _normalised(x: Array, weight: Array, bias: Array | None, eps: float, centred: bool) -> Array:
+    y = _widened(x)
+    y = y - y.mean(-1, keepdims=True) if centred else y
+    y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * jnp.broadcast_to(weight, y.shape)
+    return (y if bias is None else y + jnp.broadcast_to(bias, y.shape)).astype(x.dtype)
+
+
 class LayerNorm(eqx.Module):
     """Normalises the last dimension."""
 
@@ -33,13 +43,7 @@ class LayerNorm(eqx.Module):
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        y = _widened(x)
-        y = y - y.mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.eps)
-        y = y * jnp.broadcast_to(self.weight, y.shape)
-        return (y if self.bias is None else y + jnp.broadcast_to(self.bias, y.shape)).astype(
-            x.dtype
-        )
+        return _normalised(x, self.weight, self.bias, self.eps, True)
 
 
 class RMSNorm(eqx.Module):
@@ -54,9 +58,7 @@ class RMSNorm(eqx.Module):
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        y = _widened(x)
-        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + self.eps)
-        return (y * jnp.broadcast_to(self.weight, y.shape)).astype(x.dtype)
+        return _normalised(x, self.weight, None, self.eps, False)
 
 
 class BatchNorm(eqx.nn.StatefulLayer):

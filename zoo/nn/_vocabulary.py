@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
+from zoo._parallel.cpu import project
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, constrain_to, gathered
 from zoo._sharding.mesh import ambient_sizes
@@ -26,9 +27,7 @@ class AbstractVocabulary(eqx.Module):
 
     def padded_logits(self, x: Float[Array, "*any dim"]) -> Float[Array, "*any padded"]:
         weight = gathered(self).weight
-        wide = jnp.promote_types(weight.dtype, jnp.float32)
-        y = jnp.einsum("...d,vd->...v", x.astype(weight.dtype), weight, preferred_element_type=wide)
-        return self._split_last(y)
+        return self._split_last(project(x, weight, jnp.promote_types(weight.dtype, jnp.float32)))
 
     def logits(self, x: Float[Array, "*any dim"]) -> Float[Array, "*any vocab_size"]:
         """The product of `x` with every token's row, in float32, split by vocabulary."""
