@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
+EXTRA ?= dev
 
 # Many tests start a new interpreter, which takes seconds longer without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -12,7 +13,7 @@ run: $(VENV)/.installed
 	$(BIN)/zoo train mnist-tp
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -34,7 +35,7 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile -e ".[dev]"
+	$(BIN)/python -m pip install -q --no-compile -e ".[$(EXTRA)]"
 	touch $@ $(VENV)/.installed
 
 .venv-peers/.installed-peers: benchmarks/requirements.txt

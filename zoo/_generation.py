@@ -34,7 +34,7 @@ class Sampling(NamedTuple):
 
 def generate(
     model: AbstractDecoder,
-    tokens: Int[ArrayLike, "batch time"],
+    tokens: Int[ArrayLike, "batch time"] | Sequence[Sequence[int]],
     max_new_tokens: int = 32,
     mask: Bool[ArrayLike, "batch time"] | None = None,
     temperature: float = 0.0,
@@ -64,12 +64,13 @@ def generate(
         sampling = Sampling(np.float32(temperature), top_k, top_p and np.float32(top_p))
     if not max_new_tokens:
         return jnp.zeros((len(tokens), 0), jnp.int32)
-    stops = np.array([] if eos_id is None else eos_id, np.int32).reshape(-1)
+    stops: Any = np.array([] if eos_id is None else eos_id, np.int32).reshape(-1)
     model, mesh = eqx.nn.inference_mode(model), mesh_of(model)
     key = shard(jax.random.key(0) if key is None else key, mesh)
     tokens = np.where(mask, tokens, 0).astype(np.int32)
+    prompts: tuple[Any, Any] = tokens, mask
     with jax.set_mesh(mesh):
-        return _generate(model, tokens, mask, max_new_tokens, sampling, stops, key)
+        return _generate(model, *prompts, max_new_tokens, sampling, stops, key)
 
 
 def _check_prompts(model: Any, tokens: np.ndarray, mask: np.ndarray, new: int) -> None:
@@ -138,7 +139,11 @@ def _generate(
         positions = jax.lax.dynamic_slice_in_dim(positions, start, len(tokens))
 
         def apply(block: Any, x: Array, key: None, each: Any = None) -> tuple[Array, Any]:
-            cache = block.attention.init_cache(len(mask)) if each is None else KVCache(*each, start)
+            cache = (
+                block.attention.init_cache(len(mask))
+                if each is None
+                else KVCache(each[0], each[1], start)
+            )
             x, cache = block(x, cache=cache, mask=mask, positions=positions)
             return x, (cache.keys, cache.values)
 

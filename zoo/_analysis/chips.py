@@ -49,11 +49,16 @@ def chip_of(devices: Sequence[Any]) -> Chip:
         # Virtual devices share the cores and the memory, so repeated work costs time too.
         local = sum(other.process_index == device.process_index for other in devices)
         share = (os.cpu_count() or 1) / local
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local
-        rates = (rate * share for rate in (_CORE.flops, _CORE.bandwidth, _CORE.link))
+        waiting = max(1 / share, 1)
         return Chip(
-            *rates, _CORE.latency / min(share, 1), _CORE.launch / min(share, 1), memory, False
-        )  # type: ignore
+            _CORE.flops * share,
+            _CORE.bandwidth * share,
+            _CORE.link * share,
+            _CORE.latency * waiting,
+            _CORE.launch * waiting,
+            memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // local,
+            scatters=False,
+        )
     if device.device_kind not in _CHIPS and "A100" not in device.device_kind:
         warnings.warn(
             f"There are no figures for {device.device_kind}; times are an A100's.", stacklevel=2

@@ -91,8 +91,8 @@ def _cause(
     moved = [paths[int(match[1])] for match in arguments if match]
     weights = tuple(path.removeprefix("model.") for path in moved if path.startswith("model."))
     sources, outer = [instruction.source, *(x.source for x in origins)], instruction
-    while not any(sources) and outer.computation.caller is not None:
-        sources = [(outer := outer.computation.caller).source]
+    while not any(sources) and (caller := outer.computation.caller) is not None:
+        sources, outer = [caller.source], caller
     source = sources[0] or " ".join(sources)
     phase = (
         "backward" if "transpose(" in source else "update" if "zoo_update" in source else "forward"

@@ -31,7 +31,8 @@ def _along_named_axes(mesh: str, ids: str | None, along: str) -> np.ndarray:
         (name, int(before or 1), int(size or sizes[name]))
         for name, before, size in re.findall(r"'?(\w+)'?(?::\((\d+)\)(\d+))?", along)
     ]
-    shape, dims = [], {}
+    shape: list[int] = []
+    dims = {}
     for name, whole in sizes.items():
         cuts = {1, whole, *(n for axis, a, b in chosen if axis == name for n in (a, a * b))}
         edges = sorted(cuts)

@@ -34,11 +34,14 @@ def with_scopes(node: Any, path: str = "") -> Any:
     children, structure = jax.tree.flatten_with_path(
         node, is_leaf=lambda x: x is not node and isinstance(x, eqx.Module)
     )
-    node = structure.unflatten(
-        with_scopes(child, f"{path}.{path_name(keys)}".lstrip("."))
-        if isinstance(child, eqx.Module)
-        else child
-        for keys, child in children
+    node = jax.tree.unflatten(
+        structure,
+        [
+            with_scopes(child, f"{path}.{path_name(keys)}".lstrip("."))
+            if isinstance(child, eqx.Module)
+            else child
+            for keys, child in children
+        ],
     )
     weighted = isinstance(node, eqx.Module) and any(map(eqx.is_array, jax.tree.leaves(node)))
     if not path or not weighted or isinstance(node, eqx.nn.StateIndex):

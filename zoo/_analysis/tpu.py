@@ -45,8 +45,7 @@ def tpu_devices(topology: str) -> list[Any]:
     # Unless told before it loads, libtpu asks a cloud metadata server which host this is. It also
     # takes a lock that is meant for real chips, which would keep a second process from compiling.
     settings = {"TPU_SKIP_MDS_QUERY": "1", "ALLOW_MULTIPLE_LIBTPU_LOAD": "1"}
-    added = {name: value for name, value in settings.items() if name not in os.environ}
-    os.environ.update(added)
+    os.environ.update(settings | dict(os.environ))
     # A v4's two cores act as one device in the cloud, but as two by default here.
     options = {"chip_config_name": "megacore"} if match[1] == "v4" else {}
     try:

@@ -56,7 +56,8 @@ class Writer:
         self.wait()
         named = named_arrays(tree)
         check_alive(list(named.values()))
-        arrays, entries = {}, {}
+        arrays: dict[str, jax.Array] = {}
+        entries: dict[str, dict[str, Any]] = {}
         for number, (path, given) in enumerate(named.items()):
             x, name = jnp.asarray(raw(given)), f"{number}"
             entries[path] = {"name": name, "shape": list(x.shape), "dtype": x.dtype.name}

@@ -14,7 +14,7 @@ import jax
 from zoo._cli.analysis import explain, plan
 from zoo._cli.errors import message_for
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, mesh_option, start_devices
-from zoo._runs.devices import describe_devices, keep_compiled_programs, versions
+from zoo._runs.devices import describe_devices, keep_compiled_programs, skip_absent_tpu, versions
 from zoo._runs.predict import predict as predictions
 from zoo._runs.recipe import abstract_model
 from zoo._runs.run import run_recipe
@@ -126,6 +126,7 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 def main() -> None:
     warnings.showwarning = _show_warning
+    skip_absent_tpu()
     keep_compiled_programs()
     try:
         sys.exit(zoo(prog_name="zoo", standalone_mode=False))

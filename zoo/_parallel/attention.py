@@ -20,7 +20,7 @@ def attend(
     v: Float[Array, "keys kv_heads size"],
     pattern: Pattern,
     segments: tuple[Int[Array, " time"], Int[Array, " keys"]] | None,
-    start: Int[Array, ""] | None = None,
+    start: Int[Array, ""] | int | None = None,
     implementation: Literal["xla", "cudnn"] | None = None,
 ) -> Float[Array, "time heads size"]:
     """A query sees the keys of its own segment that `pattern` allows; with none, it gives zeros.

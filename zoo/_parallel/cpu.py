@@ -28,12 +28,13 @@ def _einsum(x: Array, weight: Array, dtype: Any) -> Array:
 def _as_rows(dtype: Any, ways: int) -> Any:
     def product(x: Array, weight: Array) -> Array:
         rows = math.prod(x.shape[:-1])
-        if rows > 1 and len(x) % ways:  # merged, an uneven batch would not stay split
-            return _einsum(x, weight, dtype)
-        flat = x.reshape(
-            *[rows] * (rows != 1), x.shape[-1]
-        )  # one row is four times faster as a vector
-        return _einsum(flat, weight, dtype).reshape(*x.shape[:-1], len(weight))
+        if rows == 1:  # four times faster than as a matrix of one row
+            y = jnp.dot(weight, x.ravel(), preferred_element_type=dtype)
+        elif len(x) % ways:  # merged, an uneven batch would not stay split
+            y = _einsum(x, weight, dtype)
+        else:
+            y = _einsum(x.reshape(rows, x.shape[-1]), weight, dtype)
+        return y.reshape(*x.shape[:-1], len(weight))
 
     return product
 

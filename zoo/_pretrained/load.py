@@ -132,7 +132,7 @@ def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 def _load(entry: Entry, tensors: Tensors, prefix: str, sharding: Sharding | None) -> Array:
     shape, stacked = entry.leaf.shape, entry.stacked
 
-    def read(index: tuple[slice, ...]) -> np.ndarray:
+    def read(index: Any) -> np.ndarray:
         spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
         shard = _aligned_zeros(tuple(map(len, spans)), entry.leaf.value.dtype)
         inner = tuple(

@@ -114,7 +114,7 @@ def _write(groups: Iterator[dict[str, np.ndarray]], folder: Path) -> None:
     if (count := len(contents)) == 1:
         (folder / "0").rename(folder / WEIGHTS)
         return
-    files = {}
+    files: dict[str, str] = {}
     for i, names in enumerate(contents):
         file = f"model-{i + 1:05}-of-{count:05}.safetensors"
         (folder / str(i)).rename(folder / file)

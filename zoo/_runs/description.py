@@ -45,9 +45,8 @@ def model_from(description: dict[str, Any]) -> Any:
     def make(key: Any) -> Any:
         family, settings = description["family"], dict(description["config"])
         if family == "MLP":
-            model = models.MLP(
-                **settings | {"activation": ACTIVATIONS[settings["activation"]]}, key=key
-            )
+            settings["activation"] = ACTIVATIONS[settings["activation"]]
+            model = models.MLP(**settings, key=key)
         else:
             if "rotary" in settings:
                 settings["rotary"] = nn.Rotary(**settings["rotary"])

@@ -36,6 +36,16 @@ def keep_compiled_programs() -> None:
             jax.config.update("jax_compilation_cache_max_size", 2**30)
 
 
+def _has_tpu() -> bool:
+    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
+
+
+def skip_absent_tpu() -> None:
+    """Installed for compiling only, libtpu would ask a cloud metadata server for its chips."""
+    if not _has_tpu():
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+
+
 def in_cluster() -> bool:
     """Whether this process is one of several that JAX can detect. It asks no server."""
     counts = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
@@ -45,8 +55,7 @@ def in_cluster() -> bool:
         return False
     if (workers := os.environ.get("TPU_WORKER_HOSTNAMES")) is not None:
         return "," in workers
-    chips = glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")
-    return bool(chips) and importlib.util.find_spec("libtpu") is not None
+    return _has_tpu() and importlib.util.find_spec("libtpu") is not None
 
 
 def devices_needed(text: str) -> int:

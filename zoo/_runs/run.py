@@ -55,7 +55,7 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
             "classes": recipe.classes,
             "images": recipe.images and dataclasses.asdict(recipe.images),
         }
-        on_first_host(lambda: run.start(record, recipe.tokenizer and recipe.tokenizer.definition))
+        on_first_host(lambda: run.start(record, getattr(recipe.tokenizer, "definition", None)))
         display = ProgressDisplay(console, recipe.steps or _length(recipe.batches))
         if steps := steps_in(run.checkpoints):
             display.say(

@@ -47,7 +47,10 @@ class StopRequest:
         """
         if jax.process_count() == 1:
             return lambda: self.signal
-        spread, mine = NamedSharding(mesh, PartitionSpec(mesh.axis_names)), np.int32([self.signal])
+        spread, mine = (
+            NamedSharding(mesh, PartitionSpec(mesh.axis_names)),
+            np.array([self.signal], "i4"),
+        )
         with jax.set_mesh(mesh):
             return _any(jax.make_array_from_callback((mesh.size,), spread, lambda _: mine)).item
 

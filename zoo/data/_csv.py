@@ -88,8 +88,8 @@ def _label_column(path: Path, start: int, width: int) -> int:
             ] += 1
 
     def is_pixel(this: np.ndarray, other: np.ndarray) -> bool:
-        constant = max(this[0], this[255]) >= 0.9 * this.sum()
-        return constant or (this[128:256].any() and not other[32:].any())
+        constant = bool(max(this[0], this[255]) >= 0.9 * this.sum())
+        return constant or bool(this[128:256].any() and not other[32:].any())
 
     first, last = is_pixel(*ends), is_pixel(*ends[::-1])
     if first == last:
@@ -141,7 +141,8 @@ def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
             f"{path}, line {head[0][0]}, has {len(pixels)} pixel columns, which make no square "
             'image. Keep only the pixels, a column "label" and perhaps a column "id".'
         )
-    labels, lines, ids = array.array("q"), array.array("q"), []
+    labels, lines = array.array("q"), array.array("q")
+    ids: list[str] = []
     columns = pixels if label is None else [*pixels, label]
     most = np.array([255] * len(pixels) + [2**31 - 1])[None, : len(columns)]
 

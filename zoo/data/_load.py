@@ -70,7 +70,8 @@ def load_splits(
     if isinstance(train, ImageSource):
         if not train.labelled:
             raise UsageError(f"{name} has no labels. Photographs need a subfolder for each class.")
-        size, channels = (train.shape[:2], train.shape[2]) if train.shape else (None, channels)
+        if shape := train.shape:
+            size, channels = (shape[0], shape[1]), shape[2]
         num_classes = len(train.classes)
     for split in filter(splits.__contains__, ("val", "test")):
         other = open_source(splits[split], f"{name} ({split})", size, channels, num_classes)

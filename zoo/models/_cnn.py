@@ -22,7 +22,8 @@ class CNNConfig:
     channels: tuple[int, ...] = (32, 64)
     hidden_size: int = 256
 
-    __post_init__ = check_config
+    def __post_init__(self) -> None:
+        check_config(self)
 
 
 class CNN(eqx.Module):

@@ -23,7 +23,8 @@ class EncoderConfig:
     remat: bool = False
     sequence_parallel: bool = False
 
-    __post_init__ = hf.check_config
+    def __post_init__(self) -> None:
+        hf.check_config(self)
 
 
 KEYS = {

@@ -35,7 +35,8 @@ class GPT2Config:
     remat: bool = False
     sequence_parallel: bool = False
 
-    __post_init__ = hf.check_config
+    def __post_init__(self) -> None:
+        hf.check_config(self)
 
 
 class GPT2(AbstractDecoder):

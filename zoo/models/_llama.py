@@ -40,7 +40,8 @@ class LlamaConfig:
     remat: bool = False
     sequence_parallel: bool = False
 
-    __post_init__ = hf.check_config
+    def __post_init__(self) -> None:
+        hf.check_config(self)
 
 
 def build_parts(

@@ -8,11 +8,13 @@ import jax
 from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._errors import check_count
-from zoo._parallel.batched import takes
+from zoo._parallel.batched import BATCH_AXIS, is_mapped, takes
 from zoo._parallel.pipeline import pipelined, stage_count
 from zoo._sharding.annotations import stacked_field
 from zoo._sharding.constraints import gathered
+from zoo._sharding.layout import arrays_in, count_of
 from zoo._sharding.mesh import ambient_sizes
+from zoo._sharding.split import BATCH_AXES
 
 
 class Stack(eqx.nn.StatefulLayer):
@@ -96,7 +98,7 @@ class Stack(eqx.nn.StatefulLayer):
                 y, out = apply(gathered(eqx.combine(arrays, static)), x, key=key, **extra)
                 return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x), out
 
-            return jax.lax.scan(self._saving(body), x, (arrays, per_layer))
+            return jax.lax.scan(self._saving(body, x), x, (arrays, per_layer))
 
         if self._mesh_axes and stage_count(self.depth) > 1:
             return pipelined(run, x, arrays, (keys, each), data)
@@ -113,13 +115,19 @@ class Stack(eqx.nn.StatefulLayer):
         """Layers with state need the whole batch at once, which a pipeline never has."""
         return () if self.is_stateful() else ("pipeline",)
 
-    def _saving(self, body: Callable[..., Any]) -> Callable[..., Any]:
+    def _saving(self, body: Callable[..., Any], x: PyTree) -> Callable[..., Any]:
         if self.remat:
             return jax.checkpoint(body, prevent_cse=False)
-        if "fsdp" in ambient_sizes():
-            # Saved for the backward pass, gathered weights would add up to the whole model.
-            return jax.checkpoint(body, prevent_cse=False, policy=_all_but_constraints)
-        return body
+        if "fsdp" not in (sizes := ambient_sizes()):
+            return body
+        # Saved for the backward pass, gathered weights add up to the whole model. That is worth
+        # a second gather, unless a layer saves more in activations anyway: about 12 of its inputs.
+        examples = jax.lax.axis_size(BATCH_AXIS) if is_mapped() else 1
+        inputs = examples * sum(a.size for a in jax.tree.leaves(x))
+        weights = sum(a.size for a in arrays_in(self.layers)) / self.depth
+        if 12 * inputs / count_of((*BATCH_AXES, "context"), sizes) >= weights:
+            return body
+        return jax.checkpoint(body, prevent_cse=False, policy=_all_but_constraints)
 
 
 def _all_but_constraints(primitive: Any, *_: Any, **__: Any) -> bool:
