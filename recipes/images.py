@@ -34,6 +34,8 @@ class Config:
     learning_rate: float | None = None
     """[default: 0.001; from a checkpoint 0.0001, or 0.01 if frozen]"""
     accumulation_steps: int = 1
+    remat: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
@@ -43,14 +45,14 @@ class Config:
             raise ValueError("--freeze keeps pretrained weights, so it needs --pretrained.")
 
 
-def from_scratch(name: str, size: int, classes: tuple[str, ...], key: PRNGKeyArray) -> Any:
+def from_scratch(config: Config, size: int, classes: tuple[str, ...], key: PRNGKeyArray) -> Any:
     count = len(classes)
-    if name == "cnn":
+    if config.model == "cnn":
         return models.CNN(
             models.CNNConfig(num_classes=count, image_size=size, in_channels=3), key=key
         )
-    head: dict[str, Any] = {"num_classes": count, "labels": classes}
-    if name == "resnet":
+    head: dict[str, Any] = {"num_classes": count, "labels": classes, "remat": config.remat}
+    if config.model == "resnet":
         stages: dict[str, Any] = {"hidden_sizes": (64, 128, 256, 512), "depths": (2, 2, 2, 2)}
         return models.ResNet(models.ResNetConfig(**head, **stages, block="basic"), key=key)
     patch = next(n for n in range(max(size // 8, 1), 0, -1) if size % n == 0)
@@ -78,7 +80,7 @@ def build(config: Config) -> zoo.Recipe:
 
     def make_model(key: PRNGKeyArray, pretrained: Any = None) -> Any:
         if pretrained is None:
-            model = from_scratch(config.model, size, train.classes, key)
+            model = from_scratch(config, size, train.classes, key)
         else:
             model = models.with_classes(pretrained, train.classes, key=key)
         if isinstance(model, models.ResNet) and not config.freeze:
@@ -107,6 +109,7 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=head_only if config.freeze else None,
         pretrained=config.pretrained,
+        pretrained_options={"remat": config.remat},
         images=images,
         classes=train.classes,
     )

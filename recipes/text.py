@@ -32,6 +32,8 @@ class Config:
     learning_rate: float | None = None
     """[default: 0.003; from a checkpoint 0.00005, or 0.001 with LoRA]"""
     accumulation_steps: int = 1
+    remat: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
@@ -61,6 +63,7 @@ def build(config: Config) -> zoo.Recipe:
                 num_heads=config.heads,
                 max_length=config.context,
                 dropout=config.dropout,
+                remat=config.remat,
             )
             return zoo.models.GPT2(sizes, key=key)
         model = eqx.nn.inference_mode(pretrained, False)
@@ -96,5 +99,6 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
+        pretrained_options={"remat": config.remat},
         tokenizer=tokenizer,
     )

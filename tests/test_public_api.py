@@ -4,7 +4,10 @@ import dataclasses
 import importlib
 import inspect
 import os
+import re
 from pathlib import Path
+
+import zoo
 
 MODULES = [
     "zoo",
@@ -39,6 +42,35 @@ def describe(name, thing):
         for attribute, method in inspect.getmembers(thing, inspect.isfunction):
             if attribute == "__call__" or not attribute.startswith("_"):
                 yield f"{name}.{attribute}{signature(method)}"
+
+
+def reference():
+    """Each name's signature and docstring, as a page of the manual."""
+    yield "# API reference\n\nThis page is written from the docstrings by `UPDATE_API=1 make test`."
+    for module in map(importlib.import_module, MODULES):
+        yield f"## `{module.__name__}`"
+        for name in sorted(module.__all__, key=str.lower):
+            if not callable(thing := getattr(module, name)):
+                continue
+            members = inspect.getmembers(thing, callable) if inspect.isclass(thing) else []
+            own = [
+                (f"{name}.{attribute}", method)
+                for attribute, method in members
+                if (attribute == "__call__" or attribute[0] != "_")
+                and getattr(method, "__module__", "").startswith("zoo")
+                and method.__doc__
+            ]
+            for title, item in [(name, thing), *own]:
+                call = "" if item is zoo.ShardingWarning else signature(item)
+                text = re.sub(r"^    (?=\w.*?: )", "- ", inspect.getdoc(item), flags=re.M)
+                yield f"**`{title}`**`{call}`".replace("**``", "**") + f"\n\n{text}"
+
+
+def test_the_reference_is_current():
+    page, text = SNAPSHOT.parents[1] / "docs/api.md", "\n\n".join(reference()) + "\n"
+    if os.environ.get("UPDATE_API"):
+        page.write_text(text)
+    assert page.read_text() == text
 
 
 def test_public_api():

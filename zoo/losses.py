@@ -94,7 +94,7 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
         targets, counted = batch["targets"], batch["targets"] >= 0
         counted &= True if options["mask"] is None else options["mask"].astype(bool)
     table = model._vocabulary
-    loss = _mean(_cross_entropy(table.padded_logits(hidden), targets, table.vocab_size), counted)
+    loss = _mean(_cross_entropy(table._padded_logits(hidden), targets, table.vocab_size), counted)
     if not hasattr(model.config, "balancing_weight"):
         return Loss(loss, counted.sum())
     balance = _mean(jnp.broadcast_to(balance[:, None], counted.shape), counted)

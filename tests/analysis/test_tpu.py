@@ -97,19 +97,8 @@ def test_a_step_that_does_not_fit_is_reported():
 @pytest.mark.once
 def test_the_command_needs_only_a_config_and_prints_no_host_warnings(tmp_path):
     (tmp_path / "config.json").write_bytes((TINY / "qwen2/config.json").read_bytes())
-    (tmp_path / "tokenizer.json").write_text(zoo.data.Tokenizer.of_characters("abc").definition)
-    (tmp_path / "a.txt").write_text("abc" * 99)
-    flags = [
-        "--data",
-        tmp_path / "a.txt",
-        "--pretrained",
-        tmp_path,
-        "--context",
-        8,
-        "--lora-rank",
-        2,
-    ]
-    printed = command("plan", "text", *flags, "--topology", "v5e:2x2", "--top", 1, "--json")
+    flags = ["--lora-rank", 2, "--remat", "--topology", "v5e:2x2", "--top", 1, "--json"]
+    printed = command("plan", tmp_path, *flags)
     assert json.JSONDecoder().raw_decode(printed)[0][0]["device"] == "TPU v5 lite"
     assert "WARNING" not in printed
 

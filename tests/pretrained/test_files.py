@@ -144,3 +144,10 @@ def test_what_transformers_could_not_load_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="no such combination"):
         zoo.save_pretrained(llama(qk_norm=True, feed_forward_bias=True), tmp_path)
     assert not any(tmp_path.iterdir())
+
+
+def test_options_replace_fields_of_the_config():
+    model = zoo.from_pretrained(TINY / "bert", remat=True, sequence_parallel=True)
+    assert model.blocks.remat and model.blocks.layers.sequence_parallel
+    with pytest.raises(ValueError, match="BERTConfig has no rematt"):
+        zoo.from_pretrained(TINY / "bert", rematt=True)

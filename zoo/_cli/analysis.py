@@ -49,7 +49,10 @@ def _print(result: Any, as_json: bool) -> None:
 def explain(
     chosen: Chosen, topology: str | None, memory_limit: int | None, as_json: bool, hlo: Path | None
 ) -> None:
-    """Compile a recipe's step, and show what it holds, moves and computes."""
+    """Compile a recipe's step, and show what it holds, moves and computes.
+
+    A Hugging Face model, by name or folder, can stand in for the recipe.
+    """
     devices = None if topology is None else tpu_devices(topology)
     report = explain_recipe(*chosen.on_mesh(devices, memory_limit), memory_limit)
     if hlo is not None:
@@ -63,7 +66,10 @@ def explain(
 def plan(
     chosen: Chosen, topology: str | None, memory_limit: int | None, as_json: bool, top: int
 ) -> None:
-    """Rank the meshes for a recipe by estimated step time."""
+    """Rank the meshes for a recipe by estimated step time.
+
+    A Hugging Face model, by name or folder, can stand in for the recipe.
+    """
     if chosen.asked_mesh not in (None, "auto"):
         raise click.UsageError("plan chooses the mesh. Give --topology or --cpu-devices instead.")
     devices = None if topology is None else tpu_devices(topology)

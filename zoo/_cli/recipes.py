@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 from jax.sharding import Mesh
 
 from zoo._cli.flags import options_for
+from zoo._runs import hub_recipe
 from zoo._runs.analysis import planned
 from zoo._runs.devices import (
     DEFAULT_MESH,
@@ -60,6 +62,8 @@ class Chosen:
 
     @functools.cached_property
     def recipe(self) -> Recipe:
+        if self.module is hub_recipe:
+            return hub_recipe.build_for(self.name, self.config)
         return build_recipe(self.module, self.config)
 
     def on_mesh(self, devices: Any = None, memory_limit: int | None = None) -> tuple[Recipe, Mesh]:
@@ -92,12 +96,15 @@ class RecipeCommand(click.Command):
         known = early.make_context(None, list(args), **lenient)  # type: ignore[arg-type]
         if known.args and not known.args[0].startswith("-"):
             mesh, cpu_devices = known.params["mesh"], known.params["cpu_devices"]
-            joining = {name: known.params.get(name) for name in _HOST_FLAGS}
+            joining = {flag: known.params.get(flag) for flag in _HOST_FLAGS}
             if "coordinator" in known.params and (in_cluster() or set(joining.values()) != {None}):
                 init_distributed(**joining)
             hosts = joining["num_processes"] or 1
             start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH), hosts)
-            module = ctx.meta["module"] = load_recipe(known.args[0])
+            name = known.args[0]
+            is_model = "topology" in known.params and not name.endswith(".py")
+            is_model &= "/" in name or (Path(name) / "config.json").is_file()
+            module = ctx.meta["module"] = hub_recipe if is_model else load_recipe(name)
             if cpu_devices is None:
                 preferred = devices_needed(
                     DEFAULT_MESH if mesh == "auto" else getattr(module, "MESH", DEFAULT_MESH)

@@ -1,5 +1,6 @@
 """Importing checkpoints."""
 
+import dataclasses
 import math
 import os
 import re
@@ -51,18 +52,29 @@ def from_pretrained(
     mesh: Mesh | None = None,
     dtype: Any = None,
     revision: str | None = None,
+    **options: Any,
 ) -> Any:
     """A Hugging Face checkpoint, by hub name or folder, in inference mode and by default float32.
 
     Each device reads only its own slices. Under `eqx.filter_eval_shape`, only the config is read.
+    `options` replace fields of the model's config, such as `remat` or `sequence_parallel`.
     """
     repository = Repository(name_or_dir, revision)
     family = family_for(stored := repository.json("config.json"))
-    model = skeleton(family, family.read_config(stored, None), dtype)
+
+    def read_config(tensors: set[str] | None) -> Any:
+        config = family.read_config(stored, tensors)
+        for name in options.keys() - vars(config).keys():
+            raise UsageError(
+                f"{type(config).__name__} has no {name}, only {', '.join(vars(config))}."
+            )
+        return dataclasses.replace(config, **options)
+
+    model = skeleton(family, read_config(None), dtype)
     if is_tracing(None):
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
     tensors = Tensors(weight_files(repository), family.prefix)
-    if (config := family.read_config(stored, set(tensors.shapes))) != model.config:
+    if (config := read_config(set(tensors.shapes))) != model.config:
         model = skeleton(family, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}
     _check(list(table.values()), tensors, family, repository.name)

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,6 +31,7 @@ class Recipe:
     Attributes:
         make_model: from a key to a model, or to a model and its `eqx.nn.State`.
         pretrained: a checkpoint, which `make_model` then gets as its second argument.
+        pretrained_options: for `from_pretrained`.
         trainable: from the model to the `Trainer`'s filter.
         images, classes, tokenizer: kept with the run, for `zoo predict` and `zoo generate`.
 
@@ -51,6 +52,7 @@ class Recipe:
     compute_dtype: Any = None
     trainable: Callable[[Any], PyTree] | None = None
     pretrained: str | None = None
+    pretrained_options: Mapping[str, Any] | None = None
     images: ImageFormat | None = None
     classes: Sequence[str] | None = None
     tokenizer: Tokenizer | None = None
@@ -81,7 +83,9 @@ def with_state(made: Any) -> tuple[PyTree, PyTree]:
 
 def model_for(recipe: Recipe, mesh: Mesh) -> tuple[PyTree, PyTree]:
     """The initial model and its state, born sharded."""
-    given = [] if recipe.pretrained is None else [from_pretrained(recipe.pretrained, mesh)]
+    given = []
+    if recipe.pretrained is not None:
+        given = [from_pretrained(recipe.pretrained, mesh, **recipe.pretrained_options or {})]
     return with_state(init_from(recipe.make_model, mesh, keys_for(recipe)[0], *given))
 
 

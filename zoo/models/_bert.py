@@ -30,6 +30,8 @@ class BERTConfig(_encoder.EncoderConfig):
 
 
 class BERT(eqx.Module):
+    """A bidirectional text encoder, or a classifier of sequences."""
+
     embedding: nn.Embedding
     position_embedding: Float[Array, "max_length dim"]
     type_embedding: Float[Array, "types dim"]

@@ -27,6 +27,8 @@ class CNNConfig:
 
 
 class CNN(eqx.Module):
+    """Convolutions with pooling, a hidden layer and a head."""
+
     convolutions: tuple[nn.Conv2d, ...]
     hidden: nn.Linear
     head: nn.Linear

@@ -40,6 +40,8 @@ class GPT2Config:
 
 
 class GPT2(AbstractDecoder):
+    """A causal language model with learned positions and LayerNorm."""
+
     position_embedding: Float[Array, "max_length dim"]
     dropout: eqx.nn.Dropout
 

@@ -77,6 +77,8 @@ def build_parts(
 
 
 class Llama(AbstractDecoder):
+    """A causal language model with rotary positions, RMSNorm and gated feed-forward layers."""
+
     def __init__(self, config: LlamaConfig, *, key: PRNGKeyArray):
         def feed_forward(key: PRNGKeyArray) -> nn.FeedForward:
             return nn.FeedForward(

@@ -24,6 +24,8 @@ class MixtralConfig(_llama.LlamaConfig):
 
 
 class Mixtral(AbstractDecoder):
+    """Llama with a mixture of experts in each block."""
+
     def __init__(self, config: MixtralConfig, *, key: PRNGKeyArray):
         if config.feed_forward_bias:
             raise UsageError("Experts have no biases. Leave feed_forward_bias False.")

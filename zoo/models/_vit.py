@@ -29,6 +29,8 @@ class ViTConfig(_encoder.EncoderConfig):
 
 
 class ViT(eqx.Module):
+    """A transformer over the patches of an image."""
+
     patches: nn.Conv2d
     class_token: Float[Array, " dim"]
     position_embedding: Float[Array, "tokens dim"]

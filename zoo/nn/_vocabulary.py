@@ -25,13 +25,13 @@ class AbstractVocabulary(eqx.Module):
     vocab_size: int = eqx.field(static=True)
     split: Split = eqx.field(static=True)
 
-    def padded_logits(self, x: Float[Array, "*any dim"]) -> Float[Array, "*any padded"]:
+    def _padded_logits(self, x: Float[Array, "*any dim"]) -> Float[Array, "*any padded"]:
         weight = gathered(self).weight
         return self._split_last(project(x, weight, jnp.promote_types(weight.dtype, jnp.float32)))
 
     def logits(self, x: Float[Array, "*any dim"]) -> Float[Array, "*any vocab_size"]:
         """The product of `x` with every token's row, in float32, split by vocabulary."""
-        return self._split_last(self.padded_logits(x)[..., : self.vocab_size])
+        return self._split_last(self._padded_logits(x)[..., : self.vocab_size])
 
     def _split_last(self, y: Array) -> Array:
         # Unevenly if need be: zoo.constrain would gather 50,257 logits whole.

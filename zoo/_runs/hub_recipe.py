@@ -1,0 +1,67 @@
+"""A Hugging Face model with AdamW and a batch of blanks: only its config.json is read."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+import optax
+
+from zoo import lora, losses
+from zoo._errors import check_count
+from zoo._parallel.batched import batched
+from zoo._pretrained.load import from_pretrained
+from zoo._runs.recipe import Recipe
+
+MESH = "fsdp=-1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    batch_size: int = 8
+    length: int | None = None
+    """Tokens in a sequence, or the side of an image. [default: the model's, up to 2048]"""
+    lora_rank: int = 0
+    """If not 0, train only adapters of this rank on the attention."""
+    remat: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+    accumulation_steps: int = 1
+    bf16: bool = False
+    """Compute in bfloat16, over float32 weights."""
+
+
+def _classify(model: Any, batch: Any, key: Any, state: Any = None) -> Any:
+    extra = {} if state is None else {"state": state}
+    out = batched(model)(batch["inputs"], key=key, **extra)
+    logits, state = (out, None) if state is None else out
+    return losses.classification(logits, np.zeros(logits.shape[:-1], np.int32), state=state)
+
+
+def build_for(name: str, config: Config) -> Recipe:
+    check_count("--batch-size", config.batch_size)
+    shapes = eqx.filter_eval_shape(from_pretrained, name)
+    if hasattr(shapes.config, "vocab_size"):
+        blank = np.zeros(config.length or min(shapes.config.max_length, 2048), np.int32)
+    else:
+        side = config.length or getattr(shapes.config, "image_size", 224)
+        blank = np.zeros((shapes.config.in_channels, side, side), np.float32)
+    causal = hasattr(shapes, "features_and_loss")
+    batch = np.broadcast_to(blank, (config.batch_size, *blank.shape))
+
+    def make_model(key: Any, model: Any) -> Any:
+        model = eqx.nn.inference_mode(model, False)
+        if config.lora_rank:
+            model = lora.apply(model, "**.attention.*", config.lora_rank, key=key)
+        return (model, eqx.nn.State(model)) if hasattr(model, "stem") else model
+
+    return Recipe(
+        make_model,
+        losses.language_modeling if causal else _classify,
+        optax.adamw(1e-4),
+        [{"tokens" if causal else "inputs": batch}],
+        accumulation_steps=config.accumulation_steps,
+        compute_dtype="bfloat16" if config.bf16 else None,
+        trainable=lora.trainable if config.lora_rank else None,
+        pretrained=name,
+        pretrained_options={"remat": config.remat},
+    )
