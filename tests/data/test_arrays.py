@@ -53,6 +53,7 @@ CSVS = {
     "no header": csv(header=False),
     "label last": csv(label_last=True),
     "no header, label last": csv(header=False, label_last=True),
+    "columns reversed": "\n".join(",".join(row.split(",")[::-1]) for row in csv().split()),
     "semicolons": csv(";"),
     "tabs in UTF-16": csv("\t").encode("utf-16"),
     "BOM, CRLF, no header": "\ufeff" + csv(header=False).replace("\n", "\r\n"),
@@ -116,7 +117,7 @@ BAD = [
     ("a.npz", npz(x=np.array([{}]), y=LABELS), "Pickles"),
     ("a.csv", csv()[:-20], "line 13, has 3. values"),
     ("a.csv", csv().replace("\n2,0,", "\n2,x,", 1), "line 4, has the pixel 'x'"),
-    ("a.csv", csv().replace("\n1,0,", "\n999999,0,", 1), "line 3, has the label 999999"),
+    ("a.csv", csv().replace("\n1,0,", "\n999999,0,", 1), "line 3, has the label '999999'"),
     ("a.csv", "1,9,9,9,2\n2,9,9,9,0\n0,9,9,9,1\n", "first column or the last"),
     ("a.csv", csv().splitlines()[0], "no examples"),
 ]

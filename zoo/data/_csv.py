@@ -5,6 +5,7 @@ import codecs
 import csv
 import io
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 
 from zoo._errors import UsageError
 from zoo.data._arrays import image_shape, open_bytes, readable
-from zoo.data._images import ArrayRecords
+from zoo.data._images import MAX_CLASSES, ArrayRecords
 from zoo.data._rows import collect
 
 _LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
@@ -136,6 +137,9 @@ def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
         raise UsageError(f"{path} holds no examples.")
     width, label, id_column = _columns(path, header, head)
     pixels = [column for column in range(width) if column not in (label, id_column)]
+    if header and len({re.sub(r"\d+", "0", header[column].strip()) for column in pixels}) == 1:
+        # Numbered alike, as pixel7 or 1x8, their names say where they belong.
+        pixels.sort(key=lambda column: [int(n) for n in re.findall(r"\d{1,9}", header[column])])
     if (shape := image_shape((len(pixels),))) is None:
         raise UsageError(
             f"{path}, line {head[0][0]}, has {len(pixels)} pixel columns, which make no square "
@@ -144,7 +148,7 @@ def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
     labels, lines = array.array("q"), array.array("q")
     ids: list[str] = []
     columns = pixels if label is None else [*pixels, label]
-    most = np.array([255] * len(pixels) + [2**31 - 1])[None, : len(columns)]
+    most = np.array([255] * len(pixels) + [MAX_CLASSES - 1])[None, : len(columns)]
 
     def blocks() -> Iterator[np.ndarray]:
         every = (row for row in itertools.chain(head, rows) if row[1] != header)
