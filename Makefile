@@ -21,8 +21,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-wheel-check: $(VENV)/.installed-dev
-	bash .ci/wheel-check $(BIN)/python
+wheel-check:
+	bash .ci/wheel-check $(PYTHON)
 
 benchmark: $(VENV)/.installed .venv-peers/.installed-peers
 	$(BIN)/python -m benchmarks --peers .venv-peers/bin/python $(ARGS)

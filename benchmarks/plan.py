@@ -33,7 +33,7 @@ def _classifier(make: Any, *shape: int) -> tuple[Any, Any, Any]:
 
 def _llama(width: int, *shape: int) -> tuple[Any, Any, Any]:
     config = zoo.models.LlamaConfig(
-        vocab_size=1024, hidden_size=width, num_layers=2, num_heads=8, intermediate_size=3 * width
+        vocab_size=1024, hidden_size=width, num_layers=3, num_heads=8, intermediate_size=3 * width
     )
     batch = {"tokens": _RANDOM.integers(0, 1024, shape)}
     return lambda key: zoo.models.Llama(config, key=key), zoo.losses.language_modeling, batch
@@ -46,8 +46,8 @@ WORKLOADS = {
     ),
     "wide-mlp": _classifier(lambda key: zoo.models.MLP([784, 4096, 4096, 10], key=key), 128, 784),
     "cnn": _classifier(lambda key: zoo.models.CNN(zoo.models.CNNConfig(), key=key), 128, 1, 28, 28),
-    "small-batch-llama": _llama(512, 2, 32),
-    "large-batch-llama": _llama(64, 64, 64),
+    "small-batch-llama": _llama(384, 2, 32),
+    "large-batch-llama": _llama(64, 64, 32),
 }
 
 

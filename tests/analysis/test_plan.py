@@ -26,11 +26,13 @@ def test_wide_layers_go_to_tensor_and_large_batches_to_data():
     assert describe(plan([12, 16, 16, 4], 8192, top=2)[0].mesh) == "data=4"
 
 
+@pytest.mark.once
 def test_accumulation_where_memory_needs_it():
     (report,) = plan([12, 256, 4], 8192, memory_limit=2**20, top=1)
     assert report.accumulation_steps > 1 and report.bytes_per_device <= 2**20
 
 
+@pytest.mark.once
 def test_when_nothing_fits_it_says_what_is_too_big():
     with pytest.raises(
         ValueError, match=r"weights and optimizer state take 4.*\n.*at least 17 devices"

@@ -70,6 +70,7 @@ def test_a_users_file_on_a_terminal(folder):
     assert json.loads((folder / "run/run.json").read_text())["config"]["widths"] == [6, 4]
 
 
+@pytest.mark.once
 def test_check(folder):
     printed = command("check", "mine.py", "--cpu-devices", "2", cwd=folder)
     assert all(word in printed for word in ("data=2", "fsdp=2", "tensor=2", "Passed on 3 meshes"))
@@ -77,6 +78,7 @@ def test_check(folder):
     assert "FAILED: On the mesh data=2 at step 1, the loss differs" in printed
 
 
+@pytest.mark.once
 def test_devices_and_help(folder):
     assert "device 2" in command("devices", "--cpu-devices", "3")
     assert "How wide it is." in command("train", "mine.py", "--help", cwd=folder)

@@ -78,17 +78,16 @@ def test_every_family_has_a_case():
     assert {family.model.__name__ for family in FAMILIES} <= set(CASES)
 
 
-@pytest.mark.parametrize("name", CASES)
+EACH = [{"data": 3}, {"fsdp": 4}, {"data": 2, "fsdp": 2, "tensor": 2}, {"tensor": 2}]
+
+
 @pytest.mark.parametrize(
-    "meshes",
-    [
-        pytest.param([{"data": 2, "fsdp": 2, "tensor": 2}], id="mixed"),
-        pytest.param([{"data": 3}, {"fsdp": 4}, {"tensor": 2}], id="each", marks=pytest.mark.once),
-    ],
+    "name",
+    [name if name == "Llama" else pytest.param(name, marks=pytest.mark.once) for name in CASES],
 )
-def test_same_training(name, meshes):
+def test_same_training(name):
     model, loss, batch, model_state = case(name)
-    meshes = [mesh(**sizes) for sizes in meshes]
+    meshes = [mesh(**sizes) for sizes in EACH]
     found = zoo.testing.assert_same_training(model, loss, batch, meshes, model_state=model_state)
     assert {d.kind for d in found} >= {"loss", "gradient of"}
     split = [x for x in jax.tree.leaves(zoo.shard(model, meshes[-1])) if eqx.is_array(x)]
@@ -121,6 +120,7 @@ def test_the_program_does_not_grow_with_depth(name):
     assert lines(3) == lines(9)
 
 
+@pytest.mark.once
 def test_the_same_key_gives_the_same_transformer_anywhere():
     model = llama("GPT2")
     assert_equal(models.GPT2(model.config, key=KEY), model)
@@ -142,6 +142,7 @@ def test_cnn_against_stock_equinox():
     assert_close(model(IMAGES["x"][0]), model.head.weight @ hidden + model.head.bias)
 
 
+@pytest.mark.once
 def test_training_keeps_a_resnets_stored_statistics_current():
     model = resnet()
     model, model_state = eqx.nn.make_with_state(lambda: model)()

@@ -41,6 +41,7 @@ def test_training(on, layers, size, dtype, optimizer, parts):
 
 
 @given(zs.meshes(min_devices=2), LAYERS, zs.sizes())
+@pytest.mark.once
 def test_training_equals_plain_equinox(on, layers, size):
     batches = [examples(size, 24, layers[-1][0], seed) for seed in range(3)]
     trainer, state = start(on, build(layers))

@@ -1,0 +1,149 @@
+"""The recipes images and text, and what is done with their runs. In this process, for speed."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import zoo
+from tests import files
+from tests.helpers import TINY, assert_equal
+from zoo._cli.main import zoo as cli
+from zoo._runs.predict import as_text
+
+
+def run(*arguments):
+    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def train(recipe, out, *flags):
+    run("train", recipe, "--out", out, "--mesh", "data=1", *flags)
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def predicted(*arguments):
+    header, *rows = csv.reader(run("predict", *arguments).splitlines())
+    assert header == ["id", "label", "probability"]
+    return rows
+
+
+@pytest.mark.once
+def test_images_then_predict_without_the_data(tmp_path):
+    data = files.coloured_photos(tmp_path / "data", ["007", "=green", "red"], 10)
+    flags = ["--data", data, "--image-size", 8, "--epochs", 4, "--batch-size", 9]
+    assert train("images", tmp_path / "run", *flags)[-1]["eval_accuracy"] == 1
+    moved = data.rename(tmp_path / "moved")
+    records = files.framed(
+        [files.example({"image": (moved / "red/0.JPG").read_bytes(), "id": b"12e4"})]
+    )
+    inputs = moved / "007/1.JPG", moved / "=green", files.write(tmp_path / "a.tfrec", records)
+    rows = predicted(tmp_path / "run", *inputs, "--mesh", "data=2,tensor=2")
+    assert [row[1] for row in rows] == ["'007", *["'=green"] * 10, "red"]
+    assert (rows[0][0], rows[-1][0]) == (str(inputs[0]), "'12e4")
+    assert all(1 / 3 < float(row[2]) <= 1 for row in rows)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["=1+1", "+1", "-a", "@b", " =1", "007", "1e5", "3-4", "Mar 1", "TRUE", "1.50", "9" * 16],
+)
+def test_cells_that_a_spreadsheet_would_alter(cell):
+    assert as_text(cell) == f"'{cell}"
+
+
+def test_cells_that_it_would_not():
+    cells = ["7", "daisy", "252d840db", "0012.jpg", "may"]
+    assert list(map(as_text, cells)) == cells
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(("family", "freeze"), [("resnet", True), ("resnet", False), ("vit", True)])
+def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
+    base = shutil.copytree(TINY / family, tmp_path / "base")
+    (base / "preprocessor_config.json").write_text('{"size": {"height": 32, "width": 32}}')
+    flags = [
+        "--data",
+        files.coloured_photos(tmp_path / "data"),
+        "--pretrained",
+        base,
+        "--image-size",
+        16,
+    ]
+    reports = train("images", tmp_path / "run", *flags, *["--freeze"] * freeze)
+    assert reports[-1]["train_loss"] < reports[0]["train_loss"]
+    run("export", tmp_path / "run", tmp_path / "out")
+    old, new = zoo.from_pretrained(base), zoo.from_pretrained(tmp_path / "out")
+    assert new.config.labels == ("blue", "green", "red")
+    assert getattr(new.config, "image_size", 16) == 16
+    before, after = (m.stem.norm.mean if family == "resnet" else m.class_token for m in (old, new))
+    assert np.array_equal(before, after) == freeze
+    assert predicted(tmp_path / "out", tmp_path / "data") == predicted(
+        tmp_path / "run", tmp_path / "data"
+    )
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("model", ["cnn", "resnet", "vit"])
+def test_192_pixels_and_104_classes(tmp_path, model):
+    data = files.write(tmp_path / "a.tfrec", files.tfrecords([103, 0]))
+    flags = ["--data", data, "--model", model, "--image-size", 192, "--epochs", 1]
+    assert 2 < train("images", tmp_path / "run", *flags)[0]["train_loss"] < 8
+    assert len(json.loads((tmp_path / "run/run.json").read_text())["classes"]) == 104
+
+
+@pytest.mark.once
+def test_text_from_scratch_then_lora_on_its_export(tmp_path):
+    sizes = ["--layers", 1, "--width", 32, "--context", 16, "--steps", 150, "--learning-rate", 0.01]
+    data = files.write(tmp_path / "a.txt", "abcdefg " * 200)
+    assert train("text", tmp_path / "run", "--data", data, *sizes)[-1]["eval_loss"] < 0.05
+    assert run("generate", tmp_path / "run", "cde", "--max-new-tokens", 6) == "cdefg abc\n"
+    run("export", tmp_path / "run", base := tmp_path / "base")
+    data = files.write(tmp_path / "b.txt", "gfedcba " * 200)
+    train(
+        "text", tmp_path / "tuned", "--data", data, "--pretrained", base, "--lora-rank", 8, *sizes
+    )
+    run("export", tmp_path / "tuned", out := tmp_path / "out")
+    for source in (tmp_path / "tuned", out):
+        assert run("generate", source, "edc", "--max-new-tokens", 6) == "edcba gfe\n"
+    assert_equal(zoo.from_pretrained(out).embedding, zoo.from_pretrained(base).embedding)
+
+
+def test_a_run_of_format_1_predicts_and_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old = shutil.copytree(TINY.parent / "run-format-1", tmp_path / "run")
+    files.write(tmp_path / "digits.csv", files.csv())
+    assert len(predicted(old, "digits.csv")) == 12
+    before = (old / "metrics.jsonl").read_text()
+    train("mnist-dp", old, "--data", "digits.csv", "--hidden", 8, "--epochs", 1, "--batch-size", 4)
+    assert (old / "metrics.jsonl").read_text() == before
+
+
+OWN = """
+import dataclasses, pathlib, equinox as eqx, jax.numpy as jnp, optax, zoo
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    folder: pathlib.Path
+
+def build(config):
+    images, source = zoo.data.ImageFormat(6, 6, 1), zoo.data.load(config.folder / "a.csv")
+    return zoo.Recipe(
+        lambda key: eqx.nn.Sequential([eqx.nn.Lambda(jnp.ravel), eqx.nn.Linear(36, 3, key=key)]),
+        lambda m, b, key: zoo.losses.classification(zoo.batched(m)(images(b["image"])), b["label"]),
+        optax.adam(0.1), zoo.data.batches(source, 12, epochs=60), eval_every=60, images=images,
+    )
+"""
+
+
+@pytest.mark.once
+def test_predict_with_a_model_of_ones_own_from_elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(files.write(tmp_path / "data/a.csv", files.csv()).parents[1])
+    train(recipe := files.write(tmp_path / "own.py", OWN), tmp_path / "run", "--folder", "data")
+    recipe.unlink()
+    monkeypatch.chdir("data")
+    assert [int(row[1]) for row in predicted("../run", "a.csv")] == files.LABELS.tolist()
