@@ -114,7 +114,7 @@ CASES = {
     "depth": ["2", "20"],
     "length": ["1280", "12800"],
     "devices": ["1", "2", "4", "8"],
-    "chips": ["8B@v6e:2x4", "8B@v5e:8x8", "8B@v5e:16x16", "70B@v6e:16x16"],
+    "chips": ["8B@v6e:2x4", "8B@v5e:8x8", "70B@v6e:16x16"],
     "sequence-parallel": ["off", "on"],
 }
 
