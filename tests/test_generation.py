@@ -14,6 +14,7 @@ def model():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
+@pytest.mark.once
 def test_each_left_padded_row_equals_its_prompt_alone(name):
     model, mask = zoo.from_pretrained(TINY / name), np.arange(12) >= np.array([[0], [7], [7]])
     placed = zoo.shard(model, mesh(data=2, tensor=2))

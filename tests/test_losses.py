@@ -38,6 +38,7 @@ def from_logits(model, batch, key):
     return next_token(zoo.batched(model)(batch["tokens"]), batch["tokens"])
 
 
+@pytest.mark.once
 def test_vocabulary_50257_on_four_devices(tmp_path):
     model, on = llama("GPT2", vocab_size=50257, num_layers=1), mesh(tensor=4)
     batch, placed = {"tokens": tokens(2, 6, vocab=50257)}, zoo.shard(model, on)

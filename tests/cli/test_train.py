@@ -58,6 +58,7 @@ def test_mnist_reaches_98_percent(recipe, mesh, tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.once
 def test_a_users_file_on_a_terminal(folder):
     reader, writer = pty.openpty()
     line = [sys.executable, "-m", "zoo", "train", "mine.py", "--widths", "6,4", "--out", "run"]

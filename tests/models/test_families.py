@@ -109,6 +109,7 @@ def test_learns_from_scratch_in_bf16(name):
 
 
 @pytest.mark.parametrize("name", ["Llama", "ResNet"])
+@pytest.mark.once
 def test_the_program_does_not_grow_with_depth(name):
     def lines(depth):
         make = resnet if name == "ResNet" else lambda depth: llama(num_layers=depth)
@@ -156,6 +157,7 @@ def test_training_keeps_a_resnets_stored_statistics_current():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
+@pytest.mark.once
 def test_padding_and_packing_equal_sequences_alone(name):
     model, row = zoo.from_pretrained(TINY / name), tokens(1, 12)
     first, second = forward(model, row.reshape(2, 6))

@@ -93,6 +93,7 @@ def test_a_block_has_two_all_reduces_and_no_gather():
     ("heads", "kv_heads", "devices", "query_heads", "key_heads"),
     [(9, 3, 2, 9, 3), (9, 3, 3, 3, 1), (8, 2, 4, 2, 2), (8, 1, 2, 4, 1), (12, 4, 6, 2, 4)],
 )
+@pytest.mark.once
 def test_no_head_is_cut_in_two(heads, kv_heads, devices, query_heads, key_heads):
     layer, on = nn.Attention(48, heads, kv_heads, 4, key=KEY), mesh(tensor=devices)
     placed, x = zoo.shard(layer, on), normal(2, *SEQUENCE)

@@ -25,6 +25,7 @@ def test_meshes_of_every_size_are_drawn(count):
 
 
 @given(zs.meshes(), LAYERS, zs.sizes(), zs.dtypes(), st.booleans())
+@pytest.mark.once
 def test_outputs(on, layers, size, dtype, split_bias):
     model = build(layers, dtype=dtype, split_bias=split_bias, dropout=0.1)
     zoo.testing.assert_same_outputs(model, examples(size, 24)["x"], meshes=on)

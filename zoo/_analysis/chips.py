@@ -39,7 +39,7 @@ _CHIPS = {
     "TPU v6 lite": Chip(918e12, 1638e9, 400e9),
 }
 _OTHER = Chip(312e12, 2039e9, 300e9)  # an A100 SXM
-# One core, fitted to `python -m benchmarks.plan`.
+# One core, roughly. `python -m benchmarks.plan` checks the choices that follow from it.
 _CORE = Chip(45e9, 7e9, 2.5e9, latency=10e-6, launch=1e-6)
 
 
