@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -34,7 +35,7 @@ def _classify(model: Any, batch: Any, key: Any, state: Any = None) -> Any:
     extra = {} if state is None else {"state": state}
     out = batched(model)(batch["inputs"], key=key, **extra)
     logits, state = (out, None) if state is None else out
-    return losses.classification(logits, np.zeros(logits.shape[:-1], np.int32), state=state)
+    return losses.classification(logits, jnp.zeros(logits.shape[:-1], "i4"), state=state)
 
 
 def build_for(name: str, config: Config) -> Recipe:
