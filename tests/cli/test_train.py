@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -62,9 +63,15 @@ def test_mnist_reaches_98_percent(recipe, mesh, tmp_path):
 def test_a_users_file_on_a_terminal(folder):
     reader, writer = pty.openpty()
     line = [sys.executable, "-m", "zoo", "train", "mine.py", "--widths", "6,4", "--out", "run"]
-    subprocess.run(line, cwd=folder, stdout=writer, check=True, env={**os.environ, "TERM": "xterm"})
-    shown = os.read(reader, 2**16).decode()
-    os.close(reader), os.close(writer)
+    environment, written = {**os.environ, "TERM": "xterm"}, b""
+    with subprocess.Popen(line, cwd=folder, stdout=writer, env=environment) as process:
+        os.close(writer)
+        with contextlib.suppress(OSError):  # how Linux says that a terminal was closed
+            while piece := os.read(reader, 2**16):
+                written += piece
+    os.close(reader)
+    assert process.returncode == 0
+    shown = written.decode()
     assert "Mesh data=3" in shown and "4x6" in shown and "━" in shown
     first, _, last = metrics(folder / "run")
     assert last["eval_loss"] < first["eval_loss"]
