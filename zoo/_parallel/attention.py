@@ -1,5 +1,6 @@
 """Attention over queries, keys and values that are already projected."""
 
+import functools
 from typing import Literal
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from zoo._parallel.blockwise import PADDING, Pattern, Places, attend_blocks, block_size, padded
 from zoo._parallel.cpu import attend_in_bands, on_cpu
 from zoo._parallel.ring import attend_in_ring
+from zoo._parallel.saving import saving_only_inputs
 from zoo._sharding.mesh import ambient_sizes
 
 LONGEST_DENSE = 1024  # queries; beyond, the scores are never held whole
@@ -50,7 +52,8 @@ def attend(
     if segments is not None:
         seen &= ids[0][:, None] == ids[1][None, :]
     if banded:
-        out = attend_in_bands(q, k, v, seen, triangular=pattern.causal and square)
+        bands = functools.partial(attend_in_bands, triangular=pattern.causal and square)
+        out = saving_only_inputs(bands)(q, k, v, seen)
     else:
         out = jax.nn.dot_product_attention(q, k, v, mask=seen[None], implementation=implementation)
     return out if segments is None else jnp.where(seen.any(-1)[:, None, None], out, 0)

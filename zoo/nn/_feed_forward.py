@@ -1,6 +1,5 @@
 """Feed-forward layers: column then row, with one all-reduce."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from zoo._parallel.saving import saving_only_inputs
 from zoo._sharding.split import COLUMN, ROW
 from zoo.nn._linear import Linear
 
@@ -46,9 +46,12 @@ class FeedForward(eqx.Module):
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        # An activation's intermediate values are cheaper to compute again than to store.
-        @functools.partial(jax.checkpoint, prevent_cse=False)
-        def hidden(up: Array, gate: Array | None) -> Array:
-            return self.activation(up) if gate is None else self.activation(gate) * up
+        @saving_only_inputs
+        def widen(x: Array) -> tuple[Array, Array | None]:
+            return self.up(x), None if self.gate is None else self.gate(x)
 
-        return self.down(hidden(self.up(x), None if self.gate is None else self.gate(x)))
+        @saving_only_inputs
+        def narrow(up: Array, gate: Array | None) -> Array:
+            return self.down(self.activation(up) if gate is None else self.activation(gate) * up)
+
+        return narrow(*widen(x))

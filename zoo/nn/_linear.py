@@ -35,6 +35,15 @@ def scaled_normal(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Floa
     return std * jnp.clip(jax.random.normal(key, shape), -100, 100)
 
 
+def along_last(vector: Float[Array, " dim"], x: Float[Array, "*any dim"]) -> Array:
+    """`vector` at the rank of `x`.
+
+    Broadcast to its shape, the gradient would be reduced over devices before the other
+    dimensions were summed, which moves as many times more bytes.
+    """
+    return jnp.expand_dims(vector, range(x.ndim - 1))
+
+
 def output_split(split: Split) -> Split:
     """The split of a layer's output features, given its weight's. fsdp splits only storage."""
     axes = tuple(axis for group in split.groups[:1] for axis in group if axis == "tensor")
@@ -96,4 +105,4 @@ class Linear(eqx.Module):
         y = project(x, layer.weight)
         if any(split.axes):
             y = constrain(y, output_split(split))
-        return y if layer.bias is None else y + jnp.broadcast_to(layer.bias, y.shape)
+        return y if layer.bias is None else y + along_last(layer.bias, y)

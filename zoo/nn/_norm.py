@@ -10,7 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError
 from zoo._parallel.batched import BATCH_AXIS, is_mapped
+from zoo._parallel.saving import saving_only_inputs
 from zoo._sharding.annotations import param, statistic_field
+from zoo.nn._linear import along_last
 
 T = TypeVar("T")
 
@@ -19,13 +21,12 @@ def _widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-# The intermediate values are cheaper to compute again than to store.
-@functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=(3, 4))
+@functools.partial(saving_only_inputs, static_argnums=(3, 4))
 def _normalised(x: Array, weight: Array, bias: Array | None, eps: float, centred: bool) -> Array:
     y = _widened(x)
     y = y - y.mean(-1, keepdims=True) if centred else y
-    y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * jnp.broadcast_to(weight, y.shape)
-    return (y if bias is None else y + jnp.broadcast_to(bias, y.shape)).astype(x.dtype)
+    y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * along_last(weight, y)
+    return (y if bias is None else y + along_last(bias, y)).astype(x.dtype)
 
 
 class LayerNorm(eqx.Module):
