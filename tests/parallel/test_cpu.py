@@ -27,8 +27,11 @@ ORDERS = {
 }
 
 
+@pytest.mark.parametrize("few", [0, 64])
 @pytest.mark.parametrize("name", ORDERS)
-def test_a_product_under_any_order_of_transformations(name):
+def test_a_product_under_any_order_of_transformations(name, few, monkeypatch):
+    monkeypatch.setattr("zoo._parallel.cpu._FEW_ROWS", few)
+    jax.clear_caches()
     found, expected = (
         jax.jit(ORDERS[name], static_argnums=0)(f) for f in (project, lambda x, w: x @ w.T)
     )

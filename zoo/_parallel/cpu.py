@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float
 
 from zoo._parallel.leading import with_leading
 from zoo._sharding.layout import count_of
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
+
+_FEW_ROWS = 64  # on a device
 
 
 def on_cpu() -> bool:
@@ -24,6 +27,26 @@ def _einsum(x: Array, weight: Array, dtype: Any) -> Array:
     return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=dtype)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _weight_first(x: Array, weight: Array, dtype: Any) -> Array:
+    """The right operand gets repacked, which costs more than the product of a few rows does.
+
+    Without the barriers, the compiler would swap the operands back.
+    """
+    keep = jax.lax.optimization_barrier
+    return keep(jnp.dot(weight, keep(x.T), preferred_element_type=dtype)).T
+
+
+def _plain_derivative(dtype: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Going backward, the weight would have to be transposed to come first."""
+    pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
+    terms = [_einsum(*pair, dtype) for pair in pairs if SymbolicZero not in map(type, pair)]
+    return _weight_first(*primals, dtype), sum(terms[1:], terms[0])
+
+
+_weight_first.defjvp(_plain_derivative, symbolic_zeros=True)
+
+
 @functools.cache
 def _as_rows(dtype: Any, ways: int) -> Any:
     def product(x: Array, weight: Array) -> Array:
@@ -32,6 +55,11 @@ def _as_rows(dtype: Any, ways: int) -> Any:
             y = jnp.dot(weight, x.ravel(), preferred_element_type=dtype)
         elif len(x) % ways:  # merged, an uneven batch would not stay split
             y = _einsum(x, weight, dtype)
+        elif rows <= _FEW_ROWS * ways:
+            # Without the jit, JAX 0.12 fails on a NumPy constant under vmap of grad.
+            y = jax.jit(_weight_first, static_argnums=2)(
+                x.reshape(rows, x.shape[-1]), weight, dtype
+            )
         else:
             y = _einsum(x.reshape(rows, x.shape[-1]), weight, dtype)
         return y.reshape(*x.shape[:-1], len(weight))
