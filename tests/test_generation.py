@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 
 import zoo
-from tests.helpers import KEY, TINY, assert_equal, forward, mesh, recorded, tokens
+from tests.helpers import KEY, TINY, assert_equal, forward, mesh, recorded, start, tokens
+from zoo._generation import _unstacked
 
 PROMPTS, _, RECORD = recorded(TINY / "gpt2/io.npz")
 
@@ -71,3 +72,22 @@ def test_sampling_is_the_same_on_every_mesh(model):
 def test_mistakes(model, prompts, options, message):
     with pytest.raises(ValueError, match=message):
         zoo.generate(model, prompts, **options)
+
+
+@pytest.mark.parametrize("sizes", [None, {"fsdp": 2, "tensor": 2}])
+def test_unrolled_layers_share_the_stacks_memory(model, sizes):
+    model = model if sizes is None else zoo.shard(model, mesh(**sizes))
+    whole = model.blocks.layers.feed_forward.up.weight
+    second = _unstacked(model.blocks, 16)[1].feed_forward.up.weight
+    assert_equal(second, np.array(whole)[1])
+    for a, b in zip(second.addressable_shards, whole.addressable_shards, strict=True):
+        assert np.shares_memory(np.asarray(a.data), np.asarray(b.data))
+
+
+def test_generating_between_steps_that_donate_the_weights(model):
+    trainer, state = start(mesh(), model, loss=zoo.losses.language_modeling)
+    found = zoo.generate(state.model, PROMPTS, 16)
+    state, _ = trainer.step(state, {"tokens": PROMPTS})
+    assert_equal(found, RECORD["generated"])
+    copy = zoo.shard(zoo.to_host(state.model), mesh())
+    assert_equal(zoo.generate(state.model, PROMPTS, 16), zoo.generate(copy, PROMPTS, 16))

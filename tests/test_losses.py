@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import zoo
-from tests.helpers import assert_close, forward, held, llama, mesh, tokens
+from tests.helpers import arrays, assert_close, collectives, forward, held, llama, mesh, tokens
 from zoo.losses import classification, language_modeling, next_token
 
 LOGITS = np.random.default_rng(0).standard_normal((2, 5, 53), np.float32)
@@ -61,3 +61,34 @@ def test_vocabulary_50257_on_four_devices(tmp_path):
     assert not np.array(results[1][1].embedding.weight)[50257:].any()
     zoo.save_pretrained(placed, tmp_path)
     assert load_file(tmp_path / "model.safetensors")["transformer.wte.weight"].shape == (50257, 32)
+
+
+def value_and_grad(loss, model, batch, on):
+    with jax.set_mesh(on):
+        function = eqx.filter_value_and_grad(lambda model: loss(model, batch, None).value)
+        return eqx.filter_jit(function)(zoo.shard(model, on))
+
+
+@pytest.mark.parametrize(("tied", "sizes"), [(True, {"fsdp": 2, "tensor": 2}), (False, {})])
+def test_logits_in_chunks_equal_whole_ones(tied, sizes, monkeypatch):
+    monkeypatch.setattr("zoo.losses._CPU_LOGITS", 1)  # chunks of 32 rows, the last one short
+    model, batch = llama(num_layers=1, tie_embeddings=tied), {"tokens": tokens(4, 35)}
+    expected = value_and_grad(from_logits, model, batch, mesh())
+    assert_close(value_and_grad(language_modeling, model, batch, mesh(**sizes)), expected)
+    assert_close(eqx.filter_jit(language_modeling)(model, batch, None).value, expected[0])
+
+
+@pytest.mark.once
+def test_the_logits_are_never_held_whole():
+    model, batch = llama(vocab_size=32_000, num_layers=1), {"tokens": tokens(64, 64)}
+    trainer = zoo.Trainer(language_modeling, optax.sgd(0.1), mesh(), compute_dtype="bfloat16")
+    assert zoo.explain(trainer, model, batch).memory.temporaries < 64 * 64 * 32_000 * 4 / 4
+
+
+@pytest.mark.once
+def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
+    monkeypatch.setattr("zoo.losses._CPU_LOGITS", 1)
+    model = llama("GPT2")  # with a tied table, biases and norms
+    found = collectives(model, {"tokens": tokens(8, 64)}, mesh(data=2), language_modeling)
+    extra = sum(c.bytes for c in found) - sum(x.nbytes for x in arrays(model))
+    assert 0 < extra <= 4 * (8 + 1)  # each chunk's loss, and the count

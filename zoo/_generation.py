@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
@@ -20,8 +21,6 @@ from zoo._sharding.split import REPLICATED
 from zoo.models._decoder import AbstractDecoder
 from zoo.nn import KVCache, Stack
 from zoo.nn._rotary import default_positions
-
-_MOST_UNSTACKED = 2**32  # bytes
 
 
 class Sampling(NamedTuple):
@@ -70,7 +69,8 @@ def generate(
     tokens = np.where(mask, tokens, 0).astype(np.int32)
     prompts: tuple[Any, Any] = tokens, mask
     with jax.set_mesh(mesh):
-        return _generate(model, *prompts, max_new_tokens, sampling, stops, key)
+        layers = _unstacked(model.blocks, max_new_tokens)
+        return _generate(model, layers, *prompts, max_new_tokens, sampling, stops, key)
 
 
 def _check_prompts(model: Any, tokens: np.ndarray, mask: np.ndarray, new: int) -> None:
@@ -111,17 +111,33 @@ def _choose(logits: Float[Array, "batch vocab"], how: Sampling, key: PRNGKeyArra
 
 
 def _unstacked(stack: Stack, count: int) -> list[Any] | None:
-    """On a CPU, a scan copies each layer for each token. Copying them once halves a long run."""
-    size = sum(x.nbytes for x in arrays_in(stack))
-    if not on_cpu() or count < 16 or size > _MOST_UNSTACKED or "pipeline" in ambient_sizes():
+    """On a CPU, a scan copies each layer for each token. A long run is worth unrolling."""
+    arrays = arrays_in(stack.layers)
+    traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+    if not on_cpu() or count < 16 or traced or "pipeline" in ambient_sizes():
         return None
-    layers = [stack[i] for i in range(len(stack))]
-    return with_arrays(layers, jax.lax.optimization_barrier(arrays_in(layers)))
+    return [with_arrays(stack.layers, list(row)) for row in zip(*map(_views, arrays), strict=True)]
+
+
+def _views(x: Any) -> list[Any]:
+    """`list(x)` for an array on CPUs that is whole along its first axis, sharing its memory."""
+    if not isinstance(getattr(x, "sharding", None), NamedSharding):
+        return [jax.device_put(row, may_alias=True) for row in np.asarray(x)]
+    sharding = x.sharding.update(spec=PartitionSpec(*x.sharding.spec[1:]))
+    shards = [np.asarray(shard.data) for shard in x.addressable_shards]
+    devices = [shard.device for shard in x.addressable_shards]
+    return [
+        jax.make_array_from_single_device_arrays(
+            x.shape[1:], sharding, jax.device_put(list(rows), devices, may_alias=True)
+        )
+        for rows in zip(*shards, strict=True)
+    ]
 
 
 @eqx.filter_jit
 def _generate(
     model: AbstractDecoder,
+    layers: list[Any] | None,
     prompts: Int[Array, "batch time"],
     mask: Bool[Array, "batch time"],
     count: int,
@@ -131,7 +147,6 @@ def _generate(
 ) -> Int[Array, "batch count"]:
     size, time = prompts.shape
     mask = jnp.pad(mask, ((0, 0), (0, count)), constant_values=True)
-    layers = _unstacked(model.blocks, count)
 
     def advance(tokens: Array, mask: Array, buffers: Any, start: Array) -> tuple[Array, Any]:
         """One row's logits after `tokens`. `start` is shared, so updates need no scatter."""
@@ -147,7 +162,7 @@ def _generate(
             x, cache = block(x, cache=cache, mask=mask, positions=positions)
             return x, (cache.keys, cache.values)
 
-        x = model._embed(tokens, positions, None)
+        x = model._embed(model.embedding(tokens), positions, None)
         if buffers is None or layers is None:
             x, buffers = model.blocks.scan(apply, x, each=buffers)
         else:

@@ -1,17 +1,27 @@
 """Losses that say how many items they average over, so that accumulation is exact."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from zoo._errors import UsageError
 from zoo._loss import Loss
 from zoo._parallel.batched import batched
+from zoo._parallel.chunked import sum_in_chunks
+from zoo._parallel.cpu import on_cpu
+from zoo._sharding.batch import constrain_batch
+from zoo._sharding.constraints import gathered
+from zoo._sharding.layout import count_of, with_arrays
+from zoo._sharding.mesh import ambient_sizes
+from zoo._sharding.split import BATCH_AXES
 
 __all__ = ["classification", "language_modeling", "next_token"]
+
+# How many logits a device holds at once. On a CPU, few enough to stay in its cache.
+_MOST_LOGITS, _CPU_LOGITS = 2**27, 2**22
 
 
 def _cross_entropy(
@@ -79,6 +89,47 @@ def next_token(
     return Loss(_mean(_cross_entropy(logits, targets, logits.shape[-1]), counted), counted.sum())
 
 
+def _total(table: Any, hidden: Array, targets: Array, counted: Array) -> Float[Array, ""]:
+    losses = _cross_entropy(table._padded_logits(hidden), targets, table.vocab_size)
+    return jnp.where(counted, losses, 0).sum()
+
+
+class _Shares:
+    """A vocabulary's table, with a leading axis for the `ways` that the batch is split.
+
+    Each device adds up its own gradient, over chunks of logits and over both uses of a tied
+    table, and devices are summed once, at the end.
+    """
+
+    def __init__(self, table: Any, ways: int):
+        self.table, self.ways, weight = table, ways, gathered(table).weight
+        self.weights = constrain_batch(jnp.broadcast_to(weight, (ways, *weight.shape)))
+
+    def _shared_out(self, x: Shaped[Array, "batch time *rest"]) -> Array:
+        return constrain_batch(jnp.reshape(x, (self.ways, -1, *x.shape[2:])))
+
+    def _each(self, function: Callable[..., Array], weights: Array, *rows: Array) -> Array:
+        def one(weight: Array, *rows: Array) -> Array:
+            return function(with_arrays(self.table, [weight]), *rows)
+
+        return constrain_batch(jax.vmap(one)(*constrain_batch((weights, *rows))))
+
+    def look_up(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time dim"]:
+        rows = self._each(lambda table, ids: table(ids), self.weights, self._shared_out(tokens))
+        return rows.reshape(*tokens.shape, -1)
+
+    def total(self, hidden: Array, targets: Array, counted: Array) -> Float[Array, ""]:
+        def of_chunk(weights: Array, hidden: Array, data: tuple[Array, Array]) -> Array:
+            return self._each(_total, weights, hidden, *data).sum()
+
+        _, columns, dim = self.weights.shape
+        logits = (_CPU_LOGITS if on_cpu() else _MOST_LOGITS) * ambient_sizes().get("tensor", 1)
+        # With fewer rows than `dim`, a chunk's gradient would be larger than its logits.
+        most = max(dim, logits // columns)
+        hidden, data = jax.tree.map(self._shared_out, (hidden, (targets, counted)))
+        return sum_in_chunks(of_chunk, self.weights, hidden, data, most)
+
+
 def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray | None) -> Loss:
     """A `Trainer`'s loss for GPT2, Llama and Mixtral: `next_token`, plus any balancing loss.
 
@@ -87,14 +138,25 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
     """
     if not isinstance(batch, Mapping) or "tokens" not in batch:
         raise UsageError('language_modeling needs batches like {"tokens": (batch, time) integers}.')
+    tokens = batch["tokens"]
     options = {name: batch.get(name) for name in ("mask", "positions", "segment_ids")}
-    hidden, balance = batched(model.features_and_loss)(batch["tokens"], key=key, **options)
-    targets, counted = _targets(batch["tokens"], options["mask"], options["segment_ids"])
+    targets, counted = _targets(tokens, options["mask"], options["segment_ids"])
     if "targets" in batch:
         targets, counted = batch["targets"], batch["targets"] >= 0
         counted &= True if options["mask"] is None else options["mask"].astype(bool)
-    table = model._vocabulary
-    loss = _mean(_cross_entropy(table._padded_logits(hidden), targets, table.vocab_size), counted)
+    table, sizes = model._vocabulary, ambient_sizes()
+    ways = count_of(BATCH_AXES, sizes)
+    if len(tokens) % ways or "context" in sizes:  # rows could not be merged and stay split
+        hidden, balance = batched(model.features_and_loss)(tokens, key=key, **options)
+        total = _total(table, hidden, targets, counted)
+    else:
+        shares = _Shares(table, ways)
+        rows = (
+            shares.look_up(tokens) if table is model.embedding else batched(model.embedding)(tokens)
+        )
+        hidden, balance = batched(model._from_rows)(rows, tokens, key=key, **options)
+        total = shares.total(hidden, targets, counted)
+    loss = total / jnp.maximum(counted.sum(), 1)
     if not hasattr(model.config, "balancing_weight"):
         return Loss(loss, counted.sum())
     balance = _mean(jnp.broadcast_to(balance[:, None], counted.shape), counted)

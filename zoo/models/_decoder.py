@@ -43,8 +43,9 @@ class AbstractDecoder(eqx.Module):
     head: OutputHead | None
     config: Any = eqx.field(static=True)
 
-    def _embed(self, tokens: Array, positions: Array, key: PRNGKeyArray | None) -> Array:
-        return self.embedding(tokens)
+    def _embed(self, rows: Array, positions: Array, key: PRNGKeyArray | None) -> Array:
+        """The first block's input, from the tokens' rows of the embedding."""
+        return rows
 
     @property
     def _position_limit(self) -> int | None:
@@ -64,11 +65,22 @@ class AbstractDecoder(eqx.Module):
         key: PRNGKeyArray | None = None,
     ) -> tuple[Float[Array, "time dim"], Float[Array, ""]]:
         """`features`, and the mean of the blocks' balancing losses: 0 without experts."""
+        return self._from_rows(self.embedding(tokens), tokens, mask, positions, segment_ids, key)
+
+    def _from_rows(
+        self,
+        rows: Float[Array, "time dim"],
+        tokens: Int[Array, " time"],
+        mask: Array | None,
+        positions: Array | None,
+        segment_ids: Array | None,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Float[Array, "time dim"], Float[Array, ""]]:
         positions = positions_for(tokens, mask, positions, segment_ids, self._position_limit)
         keys = split_key(key, 2)
         x, losses = self.blocks.scan(
             Block.with_loss,
-            constrain_sequence(self._embed(tokens, positions, keys[0])),
+            constrain_sequence(self._embed(rows, positions, keys[0])),
             mask=mask,
             positions=positions,
             segment_ids=segment_ids,

@@ -78,8 +78,8 @@ class GPT2(AbstractDecoder):
     def _position_limit(self) -> int:
         return self.config.max_length
 
-    def _embed(self, tokens: Array, positions: Array, key: PRNGKeyArray | None) -> Array:
-        x = self.embedding(tokens) + look_up(gathered(self.position_embedding), positions)
+    def _embed(self, rows: Array, positions: Array, key: PRNGKeyArray | None) -> Array:
+        x = rows + look_up(gathered(self.position_embedding), positions)
         return self.dropout(x, key=key)
 
 
