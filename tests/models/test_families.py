@@ -143,6 +143,23 @@ def test_cnn_against_stock_equinox():
     assert_close(model(IMAGES["x"][0]), model.head.weight @ hidden + model.head.bias)
 
 
+def test_a_cnn_takes_a_large_batch_a_few_images_at_a_time(monkeypatch):
+    def gradients():
+        function = eqx.filter_value_and_grad(lambda model: classify(model, IMAGES, None).value)
+        return eqx.filter_jit(function)(cnn())
+
+    config = models.CNNConfig(image_size=192, in_channels=3, hidden_size=4)
+    model = eqx.filter_eval_shape(models.CNN, config, key=KEY)
+    batch = {"x": np.zeros((64, 3, 192, 192), "f4"), "y": tokens(64, vocab=3)}
+    memory = zoo.explain(zoo.Trainer(classify, optax.sgd(0.1), mesh()), model, batch).memory
+    assert memory.temporaries < 64 * 32 * 192 * 192 * 4  # the first layer's output
+
+    expected = gradients()
+    monkeypatch.setattr("zoo._parallel.saving._LARGE", 0)
+    monkeypatch.setattr("zoo._parallel.saving._CACHED", 3 * 8 * 16 * 16)  # groups of 3, 3 and 2
+    assert_close(gradients(), expected)
+
+
 @pytest.mark.once
 def test_training_keeps_a_resnets_stored_statistics_current():
     model = resnet()

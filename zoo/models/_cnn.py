@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
+from zoo._parallel.saving import a_few_at_a_time
 from zoo._sharding.split import COLUMN, REPLICATED, ROW
 from zoo.models._family import check_config
 
@@ -24,6 +25,17 @@ class CNNConfig:
 
     def __post_init__(self) -> None:
         check_config(self)
+
+
+def _convolved(
+    convolutions: tuple[nn.Conv2d, ...], image: Float[Array, "channels height width"]
+) -> Float[Array, " flat"]:
+    x = image.transpose(1, 2, 0)  # as the convolutions compute, which saves two copies a layer
+    for convolution in convolutions:
+        x = jax.nn.relu(convolution._channels_last(x))
+        half = len(x) // 2
+        x = x[: 2 * half, : 2 * half].reshape(half, 2, half, 2, -1).mean((1, 3))
+    return x.transpose(2, 0, 1).reshape(-1)
 
 
 class CNN(eqx.Module):
@@ -54,12 +66,9 @@ class CNN(eqx.Module):
     ) -> Float[Array, " hidden"]:
         if image.shape != (shape := (self.config.in_channels, *[self.config.image_size] * 2)):
             raise UsageError(f"This CNN takes one image of shape {shape}, but got {image.shape}.")
-        x = image.transpose(1, 2, 0)  # as the convolutions compute, which saves two copies a layer
-        for convolution in self.convolutions:
-            x = jax.nn.relu(convolution._channels_last(x))
-            half = len(x) // 2
-            x = x[: 2 * half, : 2 * half].reshape(half, 2, half, 2, -1).mean((1, 3))
-        return jax.nn.relu(self.hidden(x.transpose(2, 0, 1).reshape(-1)))
+        sizes = (len(c.weight) * (shape[1] >> i) ** 2 for i, c in enumerate(self.convolutions))
+        x = a_few_at_a_time(_convolved, self.convolutions, image, max(sizes, default=1))
+        return jax.nn.relu(self.hidden(x))
 
     def __call__(
         self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
