@@ -141,7 +141,7 @@ def usable_axes(model: PyTree) -> list[str]:
 def idle_axes(model: PyTree, sizes: Mapping[str, int]) -> list[str]:
     usable = usable_axes(model)
     return [
-        f"This model cannot use {axis}={size}: {_IDLE[axis]}. Give them to data or fsdp."
+        f"This model cannot use {axis}={size}: {_IDLE[axis]}. Use data or fsdp instead."
         for axis, size in sizes.items()
         if axis not in usable
     ]
