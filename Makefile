@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
 EXTRA ?= dev
+PIP ?= $(BIN)/python -m pip
 
 # Many tests start a new interpreter, which takes seconds longer without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
@@ -31,11 +32,11 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e .
+	$(PIP) install -q -e .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --no-compile -e ".[$(EXTRA)]"
+	$(PIP) install -q --no-compile -e ".[$(EXTRA)]"
 	touch $@ $(VENV)/.installed
 
 .venv-peers/.installed-peers: benchmarks/requirements.txt
