@@ -39,12 +39,13 @@ def _summed(total: Total, weight: Array, x: Array, data: PyTree) -> Array:
 def _with_derivative(total: Total, primals: Any, tangents: Any) -> tuple[Array, Array]:
     weight, x, data = primals
 
-    def add(d_weight: Array, chunk: Any) -> tuple[Array, tuple[Array, Array]]:
+    def add(d_weight: Array, chunk: Any) -> tuple[Array, Any]:
         value, (more, d_x) = jax.value_and_grad(total, (0, 1))(weight, *chunk)
         return d_weight + more.astype(d_weight.dtype), (value, d_x)
 
     wide = jnp.promote_types(weight.dtype, jnp.float32)
-    d_weight, (values, d_x) = jax.lax.scan(add, jnp.zeros_like(weight, wide), (x, data))
+    d_weight, each = jax.lax.scan(add, jnp.zeros_like(weight, wide), (x, data))
+    values, d_x = each
     slope = sum(
         (d.astype(wide) * t.astype(wide)).sum()
         for d, t in zip((d_weight, d_x), tangents[:2], strict=True)
