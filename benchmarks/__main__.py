@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import math
 import os
@@ -13,13 +14,23 @@ from typing import Any
 
 from benchmarks.workloads import WORKLOADS, Workload
 
+ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the workers share a GPU's memory
+    "JAX_DEFAULT_MATMUL_PRECISION": "float32",  # as PyTorch's is, on accelerators too
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def on_tpu() -> bool:
+    """Asks another process, since this one would keep the chips."""
+    probe = [sys.executable, "-c", "import jax; print(jax.default_backend())"]
+    return subprocess.check_output(probe, text=True).strip() == "tpu"
+
 
 def measure(
     workload: Workload, pythons: dict[str, str], rounds: int
 ) -> dict[str, list[dict[str, Any]]]:
     """Each contender's rounds. The first includes compilation."""
-    # The workers share the accelerator, so none may claim all of its memory.
-    environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
     with contextlib.ExitStack() as stack:
         workers: dict[str, Any] = {}
         for name in workload.contenders:
@@ -28,7 +39,7 @@ def measure(
             worker: Any = subprocess.Popen(
                 [*command, json.dumps(workload.arguments)],
                 cwd=Path(__file__).parent.parent,
-                env=environment,
+                env={**ENVIRONMENT, **os.environ},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
@@ -78,15 +89,22 @@ def main() -> None:
     parser.add_argument("--peers", default=sys.executable, help="the Python that has the peers")
     parser.add_argument("--torch", help="the Python that has PyTorch, if that is another")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument(
+        "--apart", action="store_true", help="one process at a time, not in turns; on a TPU, always"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
     pythons = {"zoo": sys.executable, "peers": os.path.abspath(arguments.peers)}
     pythons["torch"] = os.path.abspath(arguments.torch or arguments.peers)
-    agree = True
+    agree, apart = True, arguments.apart or on_tpu()
     for name in arguments.workloads or WORKLOADS:
-        if results := measure(WORKLOADS[name], pythons, arguments.rounds):
-            agree &= report(name, WORKLOADS[name], results)
+        workload, results = WORKLOADS[name], {}
+        for group in [(one,) for one in workload.contenders] if apart else [workload.contenders]:
+            part = dataclasses.replace(workload, contenders=group)
+            results |= measure(part, pythons, arguments.rounds)
+        if results:
+            agree &= report(name, workload, results)
     sys.exit(0 if agree else "Some contenders computed different results.")
 
 
