@@ -91,4 +91,5 @@ def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
     model = llama("GPT2")  # with a tied table, biases and norms
     found = collectives(model, {"tokens": tokens(8, 64)}, mesh(data=2), language_modeling)
     extra = sum(c.bytes for c in found) - sum(x.nbytes for x in arrays(model))
+    assert any("embedding" in c.layer.split(", ") for c in found)
     assert 0 < extra <= 4 * (8 + 1)  # each chunk's loss, and the count

@@ -13,7 +13,6 @@ from zoo._parallel.batched import batched
 from zoo._parallel.chunked import sum_in_chunks
 from zoo._parallel.cpu import on_cpu
 from zoo._sharding.batch import constrain_batch
-from zoo._sharding.constraints import gathered
 from zoo._sharding.layout import count_of, with_arrays
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
@@ -102,8 +101,7 @@ class _Shares:
     """
 
     def __init__(self, table: Any, ways: int):
-        self.table, self.ways, weight = table, ways, gathered(table).weight
-        self.weights = constrain_batch(jnp.broadcast_to(weight, (ways, *weight.shape)))
+        self.table, self.ways, self.weights = table, ways, table._copies(ways)
 
     def _shared_out(self, x: Shaped[Array, "batch time *rest"]) -> Array:
         return constrain_batch(jnp.reshape(x, (self.ways, -1, *x.shape[2:])))

@@ -46,10 +46,14 @@ def advise(report: Report, sequence_parallel: bool) -> Iterator[str]:
             "on a COLUMN layer, split_bias=True saves it."
         )
     if report.flops and (repeated := report.device_flops * report.mesh.size / report.flops) > 1.5:
-        yield (
-            f"The devices do {repeated:.1f} times the model's arithmetic. Look for large weights "
-            "left whole, a batch that does not divide, or a pipeline with too few examples."
+        whole = [w.path for w in report.weights if "does not divide" in (w.reason or "")]
+        cause = (
+            f"The mesh does not divide {_named(whole)}."
+            if whole
+            else "Look for large weights left whole, a batch that does not divide, or a pipeline "
+            "with too few examples."
         )
+        yield f"The devices do {repeated:.1f} times the model's arithmetic. {cause}"
     if report.communication_seconds > report.compute_seconds:
         by_axis = {
             axis: sum(c.bytes for c in report.collectives if axis in c.axes)

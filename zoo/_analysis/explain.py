@@ -98,6 +98,8 @@ def explain_step(
     report = Report(
         mesh,
         step.accumulation_steps,
+        [x.shape for x in jax.tree.leaves(batch)],
+        None if step.compute_dtype is None else jnp.dtype(step.compute_dtype).name,
         [_weight(p, sizes) for p in layout(state.model, sizes)],
         Memory(held["model"], held["opt_state"], temporaries, other, limit),
         collectives,

@@ -54,6 +54,16 @@ def _devices(report: Any) -> str:
     return f"{report.mesh.size} x {'virtual CPU' if kind == 'cpu' else kind}, compiled and not run"
 
 
+def _work(report: Any) -> Text:
+    shapes = ", ".join(map(format_shape, report.batch_shapes))
+    precision = report.compute_dtype or "the weights' precision"
+    return Text(f"A batch of {shapes}, computed in {precision}")
+
+
+def _advice(report: Any) -> list[Text]:
+    return [Text(f"Advice   {line}", "yellow") for line in report.advice]
+
+
 def _communication(report: Any) -> Table | Text:
     totals: dict[tuple[str, ...], list[int]] = collections.defaultdict(lambda: [0, 0])
     for c in report.collectives:
@@ -96,6 +106,7 @@ def report(report: Any) -> Group:
     moved = format_bytes(sum(c.bytes for c in report.collectives))
     return Group(
         Text(f"Mesh {describe(report.mesh)}{parts}, on {_devices(report)}", "bold"),
+        _work(report),
         mesh_picture(report.mesh),
         _table("weight,shape,split,>per device,left whole because", weights),
         _communication(report),
@@ -107,9 +118,10 @@ def report(report: Any) -> Group:
         Text(f"FLOPs    {report.flops:.3g} a step; {report.device_flops:.3g} on each device"),
         Text(
             f"Time     about {_seconds(report.seconds)}: {_seconds(report.compute_seconds)} "
-            f"computing, {_seconds(report.communication_seconds)} communicating {moved}"
+            f"computing and reading memory, {_seconds(report.communication_seconds)} "
+            f"communicating {moved}"
         ),
-        *(Text(f"Advice   {line}", "yellow") for line in report.advice),
+        *_advice(report),
         *(Text(f"Unread   {line}", "red") for line in report.unread),
     )
 
@@ -126,5 +138,7 @@ def plan(reports: Sequence[Any]) -> Group:
     ]
     return Group(
         Text(f"Estimated step times on {_devices(reports[0])}", "bold"),
+        _work(reports[0]),
         _table("mesh,>accumulation,>step,>compute,>communication,>memory", rows),
+        *_advice(reports[0]),
     )

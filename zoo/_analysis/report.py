@@ -46,6 +46,8 @@ class Report:
 
     mesh: Mesh
     accumulation_steps: int
+    batch_shapes: list[tuple[int, ...]]
+    compute_dtype: str | None
     weights: list[Weight]
     memory: Memory
     collectives: list[Collective]

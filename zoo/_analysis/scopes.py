@@ -50,7 +50,7 @@ def with_scopes(node: Any, path: str = "") -> Any:
     methods = {
         name: _in_scope(method, path)
         for name, method in inspect.getmembers_static(cls, inspect.isfunction)
-        if name == "__call__" or not name.startswith("_")
+        if name == "__call__" or not name.startswith("__")
     }
     scoped: Any = object.__new__(type(cls)(cls.__name__, (cls,), methods))
     vars(scoped).update(vars(node))

@@ -73,4 +73,6 @@ def plan(
     if chosen.asked_mesh not in (None, "auto"):
         raise click.UsageError("plan chooses the mesh. Give --topology or --cpu-devices instead.")
     devices = None if topology is None else tpu_devices(topology)
+    if not as_json:
+        click.echo(f"Compiling the {top} most promising meshes, which can take minutes.", err=True)
     _print(plan_recipe(chosen.recipe, devices, memory_limit, top=top), as_json)

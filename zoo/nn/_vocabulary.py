@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from zoo._errors import UsageError, check_count
 from zoo._parallel.cpu import project
 from zoo._sharding.annotations import param, split_of
+from zoo._sharding.batch import constrain_batch
 from zoo._sharding.constraints import constrain, constrain_to, gathered
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import COLUMN, Split, check_split
@@ -32,6 +33,10 @@ class AbstractVocabulary(eqx.Module):
     def logits(self, x: Float[Array, "*any dim"]) -> Float[Array, "*any vocab_size"]:
         """The product of `x` with every token's row, in float32, split by vocabulary."""
         return self._split_last(self._padded_logits(x)[..., : self.vocab_size])
+
+    def _copies(self, ways: int) -> Float[Array, "ways padded dim"]:
+        weight = gathered(self).weight
+        return constrain_batch(jnp.broadcast_to(weight, (ways, *weight.shape)))
 
     def _split_last(self, y: Array) -> Array:
         # Unevenly if need be: zoo.constrain would gather 50,257 logits whole.
