@@ -43,6 +43,8 @@ class Config:
     def __post_init__(self) -> None:
         if self.freeze and self.pretrained is None:
             raise ValueError("--freeze keeps pretrained weights, so it needs --pretrained.")
+        if self.pretrained is not None and self.model != Config.model:
+            raise ValueError("--pretrained brings its own model. Leave out --model.")
 
 
 def from_scratch(config: Config, size: int, classes: tuple[str, ...], key: PRNGKeyArray) -> Any:

@@ -22,10 +22,12 @@ class Config:
     lora_rank: int = 0
     """If not 0, train only adapters of this rank on the attention of a pretrained model."""
     layers: int = 4
+    """Like --heads, --width and --dropout, only for a model from scratch."""
     heads: int = 4
     width: int = 128
     dropout: float = 0.0
     context: int = 64
+    """Tokens in an example."""
     batch_size: int = 12
     steps: int = 2000
     eval_every: int = 500
@@ -41,6 +43,9 @@ class Config:
     def __post_init__(self) -> None:
         if self.lora_rank and self.pretrained is None:
             raise ValueError("--lora-rank adapts pretrained weights, so it needs --pretrained.")
+        for name in ("layers", "heads", "width", "dropout"):
+            if self.pretrained is not None and getattr(self, name) != getattr(Config, name):
+                raise ValueError(f"--pretrained brings its own {name}. Leave out --{name}.")
         if self.steps < 1:
             raise ValueError(f"--steps must be at least 1, but is {self.steps}.")
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -26,3 +26,18 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
     """Refuses anything but a whole number of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def check_function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise UsageError(f"{name} must be a function, such as jax.nn.gelu, but is {value!r}.")
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The first few settings that differ, in words; empty if none does."""
+
+    def shown(value: Any) -> str:
+        return "unset" if value is None else repr(value)
+
+    names = [name for name in new if new[name] != old.get(name)][:3]
+    return "; ".join(f"{n} was {shown(old.get(n))} and is {shown(new[n])}" for n in names)

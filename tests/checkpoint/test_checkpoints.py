@@ -193,7 +193,7 @@ def test_resuming_falls_back_loudly_from_a_corrupt_checkpoint(tmp_path, whole):
 
 def test_other_batches_are_refused(tmp_path):
     fit(tmp_path, steps=2)
-    with pytest.raises(ValueError, match=r"'batch_size': 8.*'batch_size': 4"):
+    with pytest.raises(ValueError, match="batch_size was 8 and is 4"):
         fit(tmp_path, batches=zoo.data.batches(examples(44), 4))
 
 

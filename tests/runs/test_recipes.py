@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -98,19 +99,49 @@ def test_192_pixels_and_104_classes(tmp_path, model):
 
 @pytest.mark.once
 def test_text_from_scratch_then_lora_on_its_export(tmp_path):
-    sizes = ["--layers", 1, "--width", 32, "--context", 16, "--steps", 150, "--learning-rate", 0.01]
+    flags = ["--context", 16, "--steps", 150, "--learning-rate", 0.01]
+    sizes = ["--layers", 1, "--width", 32, *flags]
     data = files.write(tmp_path / "a.txt", "abcdefg " * 200)
     assert train("text", tmp_path / "run", "--data", data, *sizes)[-1]["eval_loss"] < 0.05
     assert run("generate", tmp_path / "run", "cde", "--max-new-tokens", 6) == "cdefg abc\n"
     run("export", tmp_path / "run", base := tmp_path / "base")
+    settings = {"eos_token": {"content": "g"}, "model_max_length": 16}
+    (base / "tokenizer_config.json").write_text(json.dumps(settings))
+    (base / "chat_template.jinja").write_text("{{ messages }}")
     data = files.write(tmp_path / "b.txt", "gfedcba " * 200)
     train(
-        "text", tmp_path / "tuned", "--data", data, "--pretrained", base, "--lora-rank", 8, *sizes
+        "text", tmp_path / "tuned", "--data", data, "--pretrained", base, "--lora-rank", 8, *flags
     )
     run("export", tmp_path / "tuned", out := tmp_path / "out")
+    assert json.loads((out / "tokenizer_config.json").read_text()).items() > {
+        ("eos_token", "g"),
+        ("model_max_length", 16),
+        ("chat_template", "{{ messages }}"),
+    }
+    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     for source in (tmp_path / "tuned", out):
         assert run("generate", source, "edc", "--max-new-tokens", 6) == "edcba gfe\n"
     assert_equal(zoo.from_pretrained(out).embedding, zoo.from_pretrained(base).embedding)
+
+
+@pytest.mark.once
+def test_a_failed_start_is_replaced_but_other_characters_are_refused(tmp_path):
+    data, out = files.write(tmp_path / "a.txt", "abc " * 50), tmp_path / "run"
+    flags = ["--data", data, "--layers", 1, "--width", 8, "--context", 4, "--steps", 4]
+    with pytest.raises(FloatingPointError):
+        train("text", out, *flags, "--learning-rate", 1e30)
+    assert train("text", out, *flags)[-1]["step"] == 4
+    with pytest.raises(ValueError, match=r"learning_rate was unset and is 0\.1"):
+        train("text", out, *flags, "--learning-rate", 0.1)
+    files.write(data, "a#c " + "abc " * 49)
+    with pytest.raises(ValueError, match="characters or tokens have changed"):
+        train("text", out, *flags)
+
+
+@pytest.mark.parametrize("line", ["text --layers 2", "text --dropout 0.1", "images --model vit"])
+def test_flags_that_a_checkpoint_would_override(line):
+    with pytest.raises(ValueError, match=f"Leave out {line.split()[1]}"):
+        run("train", *line.split(), "--data", "a", "--pretrained", TINY / "gpt2")
 
 
 def test_a_run_of_format_1_predicts_and_resumes(tmp_path, monkeypatch):
@@ -144,6 +175,51 @@ def build(config):
 def test_predict_with_a_model_of_ones_own_from_elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(files.write(tmp_path / "data/a.csv", files.csv()).parents[1])
     train(recipe := files.write(tmp_path / "own.py", OWN), tmp_path / "run", "--folder", "data")
+    files.write(recipe, OWN.replace("0.1", "0.2"))
+    with pytest.raises(ValueError, match=r"own\.py has changed.*copy it over"):
+        train(recipe, tmp_path / "run", "--folder", "data")
     recipe.unlink()
     monkeypatch.chdir("data")
     assert [int(row[1]) for row in predicted("../run", "a.csv")] == files.LABELS.tolist()
+
+
+STATEFUL = """
+import dataclasses, equinox as eqx, jax.numpy as jnp, optax, zoo
+from beside_the_recipe import Config
+
+class Net(eqx.Module):
+    norm: eqx.nn.BatchNorm
+    head: eqx.nn.Linear
+
+    def __call__(self, image, statistics):
+        x, statistics = self.norm(image.ravel() + 5, statistics)
+        return self.head(x), statistics
+
+def build(config):
+    def make(key):
+        norm = eqx.nn.BatchNorm(36, "batch", momentum=0.5, mode="batch")
+        return Net(norm, eqx.nn.Linear(36, 3, key=key))
+
+    def loss(model, batch, key, state):
+        logits, state = zoo.batched(model)(images(batch["image"]), state)
+        return zoo.losses.classification(logits, batch["label"], state=state)
+
+    images = zoo.data.ImageFormat(6, 6, 1)
+    batches = zoo.data.batches(zoo.data.load("a.csv"), 12, epochs=60)
+    return zoo.Recipe(
+        eqx.nn.make_with_state(make), loss, optax.adam(0.1), batches, eval_every=60, images=images
+    )
+"""
+
+
+@pytest.mark.once
+def test_predict_with_a_model_that_has_state(tmp_path, monkeypatch):
+    monkeypatch.chdir(files.write(tmp_path / "a.csv", files.csv()).parent)
+    config = "import dataclasses\nConfig = dataclasses.make_dataclass('Config', [])"
+    beside = files.write(tmp_path / "beside_the_recipe.py", config)
+    train(files.write(tmp_path / "stateful.py", STATEFUL), tmp_path / "run")
+    assert [int(row[1]) for row in predicted("run", "a.csv")] == files.LABELS.tolist()
+    beside.unlink()
+    del sys.modules["beside_the_recipe"]
+    with pytest.raises(ValueError, match=r"No module named 'beside_the_recipe'\. Put"):
+        predicted("run", "a.csv")

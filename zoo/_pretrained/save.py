@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,6 +52,8 @@ def _replace(directory: Path, groups: Iterator[dict[str, Any]], stored: dict[str
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=directory) as partial:
         _write(groups, Path(partial))
         (Path(partial) / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
+        for path in Path(partial).glob("*.safetensors"):  # which only their owner could read
+            shutil.copymode(Path(partial) / "config.json", path)
         stale = {
             *directory.glob("model-*-of-*.safetensors"),
             directory / WEIGHTS,

@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._checkpoint.load import steps_in
+from zoo._errors import UsageError, changes
 from zoo._train.fit import Report
+from zoo.data import Tokenizer
 
 FORMAT = 1
 
@@ -24,6 +26,10 @@ def write_whole(path: Path, text: str) -> None:
 
 def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
+
+
+def _differs(stored: Path, text: str) -> bool:
+    return stored.exists() and stored.read_text("utf-8") != text
 
 
 def _stem(recipe: str) -> str:
@@ -52,6 +58,11 @@ class RunDirectory:
             raise UsageError(f"{self.path} was written by a newer zoo. Upgrade zoo.")
         return record
 
+    @property
+    def has_progress(self) -> bool:
+        """Whether anything here would be lost by starting afresh."""
+        return self.is_run and bool(steps_in(self.checkpoints) or self.reports())
+
     def check_usable(self, recipe: str, config: Any) -> None:
         """Refuses a directory that holds anything but a run of this recipe and config."""
         if not self.is_run:
@@ -65,25 +76,42 @@ class RunDirectory:
         defaults = as_json({field.name: field.default for field in dataclasses.fields(config)})
         old = {**defaults, **record["config"], "recipe": _stem(record["recipe"])}
         new["recipe"] = _stem(recipe)
-        if changed := [name for name in reversed(new) if new[name] != old[name]]:
-            listed = "; ".join(
-                f"{name} was {old[name]!r} and is {new[name]!r}" for name in changed[:3]
-            )
+        if _stem(recipe) == old["recipe"] and not self.has_progress:
+            return
+        if changed := changes(old, dict(reversed(new.items()))):
             raise UsageError(
-                f"{self.path} holds a run with another config: {listed}. Nothing is overwritten: "
+                f"{self.path} holds a run with another config: {changed}. Nothing is overwritten: "
                 "use the same flags to resume, or another --out."
             )
+        copy = self.path / "recipe.py"
+        if recipe.endswith(".py") and _differs(copy, Path(recipe).read_text("utf-8")):
+            raise UsageError(
+                f"{recipe} has changed since {self.path} was started. To go on with the new code, "
+                f"copy it over {copy}, which holds the old. Or choose another --out."
+            )
 
-    def start(self, record: dict[str, Any], tokenizer: str | None) -> None:
-        record = as_json({"format": FORMAT, **record})
-        if not self.is_run:
+    def start(self, record: dict[str, Any], tokenizer: Tokenizer | None) -> None:
+        record, files = as_json({"format": FORMAT, **record}), {}
+        if record["recipe"].endswith(".py"):
+            files["recipe.py"] = Path(record["recipe"]).read_text("utf-8")
+        if tokenizer is not None:
+            files["tokenizer.json"] = tokenizer.definition
+            files["tokenizer_config.json"] = json.dumps(tokenizer.settings, indent=2)
+        if not (resumed := self.has_progress):
             write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
         elif self.record()["classes"] != record["classes"]:
-            raise UsageError(f"The data's classes have changed since {self.path} was started.")
-        if record["recipe"].endswith(".py") and not (self.path / "recipe.py").exists():
-            write_whole(self.path / "recipe.py", Path(record["recipe"]).read_text("utf-8"))
-        if tokenizer is not None and not (self.path / "tokenizer.json").exists():
-            write_whole(self.path / "tokenizer.json", tokenizer)
+            raise self._other_data("classes")
+        elif tokenizer is not None and _differs(self.path / "tokenizer.json", tokenizer.definition):
+            raise self._other_data("characters or tokens")
+        for name, text in files.items():
+            if not resumed or not (self.path / name).exists():
+                write_whole(self.path / name, text)
+
+    def _other_data(self, what: str) -> UsageError:
+        return UsageError(
+            f"The data's {what} have changed since {self.path} was started. Resume with the data "
+            "as it was, or choose another --out."
+        )
 
     def reports(self) -> list[Report]:
         path = self.path / "metrics.jsonl"

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from zoo._errors import UsageError
-from zoo._parallel.batched import batched
+from zoo._parallel.batched import batched, takes
 from zoo._runs.trained import Trained
 from zoo._sharding.batch import shard_batch
 from zoo._sharding.placement import to_host
@@ -64,8 +64,15 @@ def _open(name: str, images: ImageFormat) -> ImageSource:
 
 
 @eqx.filter_jit
-def _best(model: Any, images: ImageFormat, pixels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    probabilities = jax.nn.softmax(batched(model)(images(pixels)).astype("float32"))
+def _best(
+    model: Any, state: eqx.nn.State | None, images: ImageFormat, pixels: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    call, x = batched(model), images(pixels)
+    if state is None:
+        logits = call(x)
+    else:
+        logits, _ = call(x, state=state) if takes(model, "state") else call(x, state)
+    probabilities = jax.nn.softmax(logits.astype("float32"))
     return probabilities.argmax(-1), probabilities.max(-1)
 
 
@@ -78,7 +85,8 @@ def predict(trained: Trained, inputs: Sequence[str], raw: bool) -> Iterator[tupl
     yield "id", "label", "probability"
     for batch in batches(source, _BATCH, shuffle=False, workers=4):
         with jax.set_mesh(trained.mesh):
-            found = to_host(_best(model, images, shard_batch(batch["image"], trained.mesh)))
+            pixels = shard_batch(batch["image"], trained.mesh)
+            found = to_host(_best(*trained.with_state, images, pixels))
         for name, label, probability in zip(batch["id"], *found, strict=True):
             yield (
                 protect(str(name)),

@@ -21,6 +21,7 @@ from zoo._runs.directory import RunDirectory
 from zoo._runs.display import ProgressDisplay, draw_curves, format_report
 from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for
 from zoo._sharding.hosts import on_first_host
+from zoo._sharding.layout import arrays_in
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import mesh_picture, weights_table
 from zoo._train.fit import Report
@@ -46,6 +47,12 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
         state = trainer.init(model, key=keys_for(recipe)[1], model_state=model_state)
         del model
         console.print(weights_table(state.model))
+        if recipe.trainable is not None:
+            trained, frozen = (
+                sum(x.size for x in arrays_in(part))
+                for part in trainer._step.partition(state.model)
+            )
+            console.print(f"Training {trained:,} of {trained + frozen:,} parameters")
         model_description = describe_model(state.model)
         record = {
             "recipe": str(Path(name).resolve()) if name.endswith(".py") else name.replace("_", "-"),
@@ -55,7 +62,7 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
             "classes": recipe.classes,
             "images": recipe.images and dataclasses.asdict(recipe.images),
         }
-        on_first_host(lambda: run.start(record, getattr(recipe.tokenizer, "definition", None)))
+        on_first_host(lambda: run.start(record, recipe.tokenizer))
         display = ProgressDisplay(console, recipe.steps or _length(recipe.batches))
         if steps := steps_in(run.checkpoints):
             display.say(
@@ -82,7 +89,8 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
         except (KeyboardInterrupt, SystemExit):
             saved = max(steps_in(run.checkpoints), default=0)
             display.say(
-                f"Stopped, and saved at step {saved}. To go on, run again with --out {run.path}"
+                f"Stopped, and saved at step {saved}. To go on, repeat the command"
+                + f" with --out {run.path}" * (out is None)
             )
             raise
         finally:

@@ -14,6 +14,7 @@ import jax
 from jax.sharding import Mesh
 
 from zoo import lora
+from zoo._analysis.explain import abstract_state
 from zoo._checkpoint.load import load_checkpoint
 from zoo._errors import UsageError
 from zoo._generation import generate
@@ -21,21 +22,27 @@ from zoo._pretrained.load import from_pretrained
 from zoo._pretrained.save import save_pretrained
 from zoo._runs.description import model_from
 from zoo._runs.directory import RunDirectory
-from zoo._runs.recipe import abstract_model, build_recipe, load_recipe
+from zoo._runs.recipe import abstract_model, build_recipe, load_recipe, trainer_for
+from zoo._train.state import TrainState
 from zoo._train.step import cast_weights
 from zoo.data import ImageFormat, Tokenizer
 from zoo.models import ViT
 from zoo.models._vit import at_size
-from zoo.nn import BatchNorm
 
 
-def _own_model(run: RunDirectory) -> Any:
-    """The shapes of a model of the user's own, which only its recipe can build."""
+def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
+    """A model of the user's own, which only its recipe can build; if it has state, a TrainState."""
     record = run.record()
     folder = Path(record.get("working_directory") or ".")
     sys.path.append(str(Path(record["recipe"]).parent))  # for the modules beside it
     with contextlib.chdir(folder if folder.is_dir() else "."):
-        module = load_recipe(str(run.path / "recipe.py"))
+        try:
+            module = load_recipe(str(run.path / "recipe.py"))
+        except ImportError as error:
+            raise UsageError(
+                f"{run.path / 'recipe.py'} builds the model, but: {error}. Put what it imports "
+                f"into the run directory, or beside {record['recipe']}."
+            ) from error
         hints, settings = typing.get_type_hints(module.Config), dict(record["config"])
         for name, value in settings.items():
             kinds = {
@@ -45,16 +52,19 @@ def _own_model(run: RunDirectory) -> Any:
                 restored := next((k for k in (tuple, Path) if k in kinds), None)
             ):
                 settings[name] = restored(value)
-        model, model_state = abstract_model(build_recipe(module, module.Config(**settings)))
-    stateful = jax.tree.leaves(
-        model, is_leaf=lambda x: isinstance(x, BatchNorm | eqx.nn.StateIndex)
-    )
-    if model_state is not None and any(isinstance(x, eqx.nn.StateIndex) for x in stateful):
-        raise UsageError(
-            f"The model of {run.path} needs its eqx.nn.State. Load that with "
-            "zoo.load_checkpoint, and call the model from Python."
-        )
-    return model
+        recipe = build_recipe(module, module.Config(**settings))
+        model, model_state = abstract_model(recipe)
+    if model_state is None:
+        return model
+    return abstract_state(trainer_for(recipe, mesh, model)._step, model, model_state)
+
+
+def _tokenizer_settings(tokenizer: Tokenizer, config: Any) -> dict[str, Any]:
+    """Some checkpoints leave their special tokens to a class; the model's config has them too."""
+    added = json.loads(tokenizer.definition).get("added_tokens") or []
+    ids = {f"{kind}_token": getattr(config, f"{kind}_id", None) for kind in ("bos", "eos")}
+    named = {name: token["content"] for token in added for name in ids if ids[name] == token["id"]}
+    return {"tokenizer_class": "PreTrainedTokenizerFast", **named, **tokenizer.settings}
 
 
 @dataclasses.dataclass
@@ -72,13 +82,21 @@ class Trained:
         return next((run for run in map(RunDirectory, (path, *inside)) if run.is_run), None)
 
     @functools.cached_property
-    def model(self) -> Any:
+    def with_state(self) -> tuple[Any, eqx.nn.State | None]:
+        """The model in inference mode. zoo's own families need no state there."""
         if self.run is None:
-            return from_pretrained(self.source, self.mesh, self.dtype)
+            return from_pretrained(self.source, self.mesh, self.dtype), None
         record = self.run.record()
-        like = model_from(record["model"]) if record["model"] else _own_model(self.run)
-        model = lora.merge(eqx.nn.inference_mode(load_checkpoint(self.source, like, self.mesh)))
-        return model if self.dtype is None else cast_weights(model, self.dtype)
+        like = model_from(record["model"]) if record["model"] else _own_shapes(self.run, self.mesh)
+        model, state = load_checkpoint(self.source, like, self.mesh), None
+        if isinstance(model, TrainState):
+            model, state = model.model, model.model_state
+        model = lora.merge(eqx.nn.inference_mode(model))
+        return model if self.dtype is None else cast_weights(model, self.dtype), state
+
+    @property
+    def model(self) -> Any:
+        return self.with_state[0]
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -94,7 +112,7 @@ class Trained:
             raise UsageError(f"{self.source} is not a run on images: its Recipe set no `images`.")
         return ImageFormat(**stored | {name: tuple(stored[name]) for name in ("mean", "std")})
 
-    @property
+    @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_pretrained(self.source if self.run is None else self.run.path)
 
@@ -120,8 +138,8 @@ class Trained:
         save_pretrained(at_size(self.model, self.images.height) if sized else self.model, directory)
         if (self.run.path / "tokenizer.json").exists():
             (directory / "tokenizer.json").write_text(self.tokenizer.definition, "utf-8")
-            settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
-            (directory / "tokenizer_config.json").write_text(json.dumps(settings))
+            settings = _tokenizer_settings(self.tokenizer, self.model.config)
+            (directory / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
         if self.run.record()["images"] is not None:
             images = self.images
             mean, std = ((values * 3)[: images.channels] for values in (images.mean, images.std))

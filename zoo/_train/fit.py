@@ -14,7 +14,7 @@ from jaxtyping import Array, PyTree
 from zoo._checkpoint.load import newest_intact, steps_in
 from zoo._checkpoint.manifest import Manifest
 from zoo._checkpoint.save import Writer
-from zoo._errors import UsageError
+from zoo._errors import UsageError, changes
 from zoo._train.feed import Chunk, batches_from, chunks
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
@@ -74,8 +74,9 @@ class Fit:
         saved = manifest.progress
         if order and saved.get("order") not in (None, order):
             raise UsageError(
-                f"{writer.directory} was trained on batches with {saved['order']}, but these have "
-                f"{order}. Use the same ones, or load_checkpoint and fit into a new directory."
+                f"{writer.directory} was trained on other batches: {changes(saved['order'], order)}"
+                ". Resume with the same data, or start a new directory; zoo.load_checkpoint can "
+                "carry the weights over."
             )
         if saved.get("first", self.first) > self.first:
             raise UsageError(

@@ -54,7 +54,8 @@ def find_splits(name: str | os.PathLike[str]) -> dict[str, Reader]:
         return _in_files([str(path)], str(path), default="text")
     if not (files := sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True)))):
         raise UsageError(
-            f'There is nothing at {name}. Give "mnist", "tfds:NAME", a path or a glob.'
+            f'There is nothing at {name}. Give a path or a glob; for images also "mnist" or '
+            '"tfds:NAME".'
         )
     return _in_files(files, str(name))
 

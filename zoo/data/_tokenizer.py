@@ -2,20 +2,26 @@
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from zoo._errors import UsageError
 from zoo._hub import Repository
 
+_KEPT = {f"{kind}_token" for kind in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")}
+_KEPT |= {"chat_template", "clean_up_tokenization_spaces", "model_max_length", "padding_side"}
+
 
 class Tokenizer:
-    """A Hugging Face `tokenizer.json`, given as text. It never pads or truncates."""
+    """A Hugging Face `tokenizer.json`, given as text. It never pads or truncates.
 
-    def __init__(self, definition: str):
+    `settings` are the special tokens and the like of `tokenizer_config.json`, kept for export.
+    """
+
+    def __init__(self, definition: str, settings: Mapping[str, Any] | None = None):
         import tokenizers
 
-        self.definition = definition
+        self.definition, self.settings = definition, dict(settings or {})
         try:
             parsed = json.loads(definition) | {"padding": None, "truncation": None}
             loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(parsed))
@@ -31,7 +37,19 @@ class Tokenizer:
     def from_pretrained(
         cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
     ) -> Self:
-        return cls(Repository(name_or_dir, revision).need("tokenizer.json").read_text("utf-8"))
+        files = Repository(name_or_dir, revision)
+        found: dict[str, Any] = {}
+        definition = files.need("tokenizer.json").read_text("utf-8")
+        for name in filter(files.find, ("special_tokens_map.json", "tokenizer_config.json")):
+            found |= files.json(name)
+        if template := files.find("chat_template.jinja"):
+            found["chat_template"] = template.read_text("utf-8")
+        settings = {
+            name: value.get("content", value) if isinstance(value, dict) else value
+            for name, value in found.items()
+            if name in _KEPT
+        }
+        return cls(definition, settings)
 
     @classmethod
     def of_characters(cls, characters: Iterable[str]) -> Self:
