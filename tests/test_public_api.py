@@ -22,10 +22,16 @@ MODULES = [
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 
 
+class Bare(str):
+    __repr__ = str.__str__
+
+
 def signature(function):
     def plain(p):
         named = callable(p.default) and hasattr(p.default, "__name__") and p.default is not p.empty
-        return p.replace(annotation=p.empty, default=p.default.__name__ if named else p.default)
+        return p.replace(
+            annotation=p.empty, default=Bare(p.default.__name__) if named else p.default
+        )
 
     return inspect.Signature([plain(p) for p in inspect.signature(function).parameters.values()])
 

@@ -38,7 +38,8 @@ class Repository:
 
     def need(self, file: str) -> Path:
         if (path := self.find(file)) is None:
-            raise UsageError(f"{self.name} has no {file}.")
+            where = "" if self.local else " is not a folder, and on the Hugging Face hub it"
+            raise UsageError(f"{self.name}{where} has no {file}.")
         return path
 
     def json(self, file: str) -> dict[str, Any]:

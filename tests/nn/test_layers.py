@@ -187,3 +187,12 @@ def test_batch_norm_in_a_stock_sequential():
     assert_close(y.mean(0), np.zeros(4), atol=1e-5)
     assert_close(state.get(model[0].layers.index)[0][0], 0.1 * x.mean(0))
     assert_close(forward(model, x), x, rtol=1e-4)
+
+
+def test_mistakes_that_jax_would_report_obscurely_or_not_at_all():
+    with pytest.raises(ValueError, match=r"last dimension of 7, but got the shape \(3, 1\)"):
+        nn.RMSNorm(7)(np.ones((3, 1)))
+    with pytest.raises(ValueError, match=r"made \(5,\) of \(4,\)"):
+        nn.Stack(lambda key: nn.Linear(4, 5, key=key), 2, key=KEY)(np.ones(4))
+    with pytest.raises(ValueError, match="activation must be a function"):
+        nn.FeedForward(4, 4, "gelu", key=KEY)

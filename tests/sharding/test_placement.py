@@ -38,7 +38,9 @@ def test_an_indivisible_dimension_is_left_whole_with_one_warning():
     model = zoo.nn.Linear(4, 12, split=Split("tensor", None, unit=4), key=KEY)
     assert held(zoo.shard(model, mesh(tensor=3)).weight) == (4, 4)
     on = mesh(tensor=2)
-    with pytest.warns(zoo.ShardingWarning, match="weight.*size 12.*tensor=2.*blocks of 4") as seen:
+    with pytest.warns(
+        zoo.ShardingWarning, match="weight.*size 12, or 3 blocks of 4.*tensor=2"
+    ) as seen:
         trainer = zoo.Trainer(lambda m, x, key: m(x).sum(), optax.adam(1.0), on)
         state = trainer.init(zoo.init_sharded(lambda _: model, on, key=KEY), key=KEY)
         state, _ = trainer.step(state, np.ones((2, 4)))

@@ -256,3 +256,9 @@ def test_a_mistake_in_a_step_keeps_the_state(options, batch, message):
 def test_mistakes_in_setting_up(options, message):
     with pytest.raises(ValueError, match=message):
         start(mesh(), **options)
+
+
+def test_a_loss_that_needs_a_state_which_init_did_not_get():
+    trainer, state = start(mesh(), loss=lambda model, batch, key, state: 0.0)
+    with pytest.raises(ValueError, match="model_state=state"):
+        trainer.step(state, examples())

@@ -11,7 +11,8 @@ def message_for(error: Exception, arguments: list[str]) -> str | None:
     own = {str(Path(word).resolve()) for word in arguments if word.endswith(".py")}
     if isinstance(error, SyntaxError):
         return f"{error.filename}, line {error.lineno}: {error.msg}"
-    text = "\n".join([str(error), *getattr(error, "__notes__", [])[:1]])
+    notes = [note for note in getattr(error, "__notes__", []) if "JAX has removed" not in note]
+    text = "\n".join([str(error), *notes[:1]])
     frames = traceback.extract_tb(error.__traceback__)
     if theirs := [frame for frame in frames if frame.filename in own]:
         kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "

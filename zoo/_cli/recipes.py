@@ -80,7 +80,10 @@ class RecipeCommand(click.Command):
     def __init__(self, *args: Any, devices: int | None = None, hosts: bool = False, **kwargs: Any):
         super().__init__(*args, **kwargs)
         self.devices = devices
-        self.epilog = f"RECIPE is one of {', '.join(recipe_names())}, or your own FILE.py."
+        self.epilog = (
+            f"RECIPE is one of {', '.join(recipe_names())}, or your own FILE.py. "
+            "After its name, --help lists its own flags too."
+        )
         self.params.insert(0, click.Argument(["recipe"]))
         for option in (mesh_option, cpu_option, *host_options * hosts):
             option(self)
@@ -102,6 +105,8 @@ class RecipeCommand(click.Command):
             hosts = joining["num_processes"] or 1
             start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH), hosts)
             name = known.args[0]
+            if (Path(name) / "run.json").is_file():
+                raise click.UsageError(f"{name} is a run. Name its recipe instead.", ctx)
             is_model = "topology" in known.params and not name.endswith(".py")
             is_model &= "/" in name or (Path(name) / "config.json").is_file()
             module = ctx.meta["module"] = hub_recipe if is_model else load_recipe(name)

@@ -1,7 +1,7 @@
 """Mapping a model over a batch."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -29,15 +29,25 @@ def is_mapped(axis: str = BATCH_AXIS) -> bool:
     return axis not in jax.sharding.get_abstract_mesh().axis_names  # else it is a shard_map's
 
 
-def takes(function: Callable[..., Any], keyword: str) -> bool:
-    """Whether `function` accepts an argument of this name."""
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(
+        return inspect.signature(
             function.__call__ if isinstance(function, eqx.Module) else function  # type: ignore
         ).parameters
     except (TypeError, ValueError):
-        return True
+        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
+
+
+def takes(function: Callable[..., Any], keyword: str) -> bool:
+    """Whether `function` accepts an argument of this name."""
+    parameters = _parameters(function)
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def needs(function: Callable[..., Any], keyword: str) -> bool:
+    """Whether `function` has an argument of this name, with no default."""
+    parameter = _parameters(function).get(keyword)
+    return parameter is not None and parameter.default is parameter.empty
 
 
 def _in_precision_of(model: PyTree, inputs: PyTree) -> PyTree:

@@ -58,10 +58,10 @@ def resolve(
     for dim, named in enumerate(split.groups, start=len(groups)):
         group = tuple(axis for axis in named if axis in sizes)
         if group and shape[dim] % (count_of(group, sizes) * split.unit):
-            blocks = f" in blocks of {split.unit}" * (split.unit > 1)
+            blocks = f", or {shape[dim] / split.unit:g} blocks of {split.unit}" * (split.unit > 1)
             problems.append(
-                f"dimension {dim} has size {shape[dim]}, which "
-                f"{describe({axis: sizes[axis] for axis in group})} does not divide{blocks}"
+                f"dimension {dim} has size {shape[dim]}{blocks}, which "
+                f"{describe({axis: sizes[axis] for axis in group})} does not divide"
             )
             group = ()
         groups.append(group)
@@ -83,7 +83,7 @@ def _place(leaf: Leaf, sizes: Mapping[str, int]) -> Placement:
         if fitting := [dim for dim in free if shape[dim] % sizes["fsdp"] == 0]:
             groups[max(fitting, key=lambda dim: shape[dim])] = ("fsdp",)
         elif free:
-            listed = " or ".join(str(shape[dim]) for dim in free)
+            listed = " or ".join(dict.fromkeys(str(shape[dim]) for dim in free))
             problems.append(f"fsdp={sizes['fsdp']} does not divide its free size {listed}")
     return Placement(leaf, groups, tuple(problems))
 

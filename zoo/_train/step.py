@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
 from zoo._loss import Loss
+from zoo._parallel.batched import needs
 from zoo._parallel.cpu import on_cpu
 from zoo._sharding.annotations import walk
 from zoo._sharding.batch import batch_size, constrain_batch
@@ -21,6 +22,10 @@ from zoo._train.state import TrainState
 from zoo.nn import store_statistics
 
 Metrics = dict[str, Array]
+_BOTH_WAYS = (
+    "A model's state goes both ways: give it to trainer.init(..., model_state=state), take "
+    "state= in the loss, and return zoo.Loss(value, state=new_state)."
+)
 
 
 class Measured(NamedTuple):
@@ -122,6 +127,8 @@ class Step:
     ) -> tuple[Measured, PyTree]:
         if self.compute_dtype is not None:
             model = cast_weights(model, self.compute_dtype)
+        if model_state is None and needs(self.loss_fn, "state"):
+            raise UsageError(_BOTH_WAYS)
         extra = {} if model_state is None else {"state": _fresh(model_state)}
         loss = _checked(self.loss_fn(model, constrain_batch(batch), key=key, **extra), model_state)
         weight = batch_size(batch) if loss.weight is None else loss.weight
@@ -216,10 +223,7 @@ def _checked(result: Any, model_state: PyTree) -> Loss:
                 f"{name} must be a scalar, but has shape {jnp.shape(x)}. Take its mean."
             )
     if (loss.state is None) != (model_state is None):
-        raise UsageError(
-            "A model's state goes both ways: give it to trainer.init(..., model_state=state), take "
-            "state= in the loss, and return zoo.Loss(value, state=new_state)."
-        )
+        raise UsageError(_BOTH_WAYS)
     return loss
 
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, check_function
 from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
 from zoo.nn import Linear
 
@@ -49,6 +49,7 @@ class MLP(eqx.Module):
             Linear(sizes[i], sizes[i + 1], use_bias, dtype, split=s, split_bias=split_bias, key=k)
             for i, (s, k) in enumerate(zip(splits, jax.random.split(key, depth), strict=True))
         )
+        check_function("activation", activation)
         self.activation = activation
         self.dropout = eqx.nn.Dropout(dropout)
 

@@ -17,9 +17,9 @@ from zoo.nn._keys import split_key
 class Block(eqx.Module):
     """Attention and a feed-forward layer, each with its norm and a residual connection.
 
-    The parts are any modules over `(time, dim)`; stock Equinox layers that take one vector are
-    mapped over time. Norms come before each part, or with `post_norm` after each sum. With
-    `sequence_parallel`, `tensor` splits the norms and residuals along the sequence.
+    The parts are any modules from one `(time, dim)` array to another; stock Equinox layers that
+    take one vector are mapped over time. Norms come before each part, or with `post_norm` after
+    each sum. With `sequence_parallel`, `tensor` splits the norms and residuals along the sequence.
     """
 
     attention: Any

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count
+from zoo._errors import UsageError, check_count, check_function
 from zoo._parallel.experts import at_the_experts, experts_are_split
 from zoo._sharding.annotations import param
 from zoo._sharding.constraints import constrain, gathered
@@ -61,6 +61,7 @@ class MixtureOfExperts(eqx.Module):
 
         shapes = (hidden, dim), (hidden, dim), (dim, hidden)
         self.gate, self.up, self.down = map(experts, keys, shapes)
+        check_function("activation", activation)
         self.top_k, self.activation = top_k, activation
         self.capacity_factor, self.inference = capacity_factor, False
 

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from zoo._errors import check_function
 from zoo._parallel.saving import saving_only_inputs
 from zoo._sharding.split import COLUMN, ROW
 from zoo.nn._linear import Linear
@@ -41,6 +42,7 @@ class FeedForward(eqx.Module):
         self.up = Linear(dim, hidden, use_bias, split=COLUMN, key=keys[1], **options)
         options["init_std"] = init_std if output_std is None else output_std
         self.down = Linear(hidden, dim, use_bias, split=ROW, key=keys[2], **options)
+        check_function("activation", activation)
         self.activation = activation
 
     def __call__(

@@ -23,6 +23,10 @@ def _widened(x: Array) -> Array:
 
 @functools.partial(saving_only_inputs, static_argnums=(3, 4))
 def _normalised(x: Array, weight: Array, bias: Array | None, eps: float, centred: bool) -> Array:
+    if x.shape[-1:] != weight.shape:
+        raise UsageError(
+            f"This norm is over a last dimension of {len(weight)}, but got the shape {x.shape}."
+        )
     y = _widened(x)
     y = y - y.mean(-1, keepdims=True) if centred else y
     y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * along_last(weight, y)

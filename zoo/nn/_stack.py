@@ -5,9 +5,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
-from zoo._errors import check_count
+from zoo._errors import UsageError, check_count
 from zoo._parallel.batched import BATCH_AXIS, is_mapped, takes
 from zoo._parallel.pipeline import pipelined, stage_count
 from zoo._sharding.annotations import stacked_field
@@ -96,7 +97,7 @@ class Stack(eqx.nn.StatefulLayer):
                 key = None if bits is None else jax.random.wrap_key_data(bits, impl=kind)
                 extra = eqx.combine(data, settings) | ({} if each is None else {"each": each})
                 y, out = apply(gathered(eqx.combine(arrays, static)), x, key=key, **extra)
-                return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x), out
+                return _like(y, x), out
 
             return jax.lax.scan(self._saving(body, x), x, (arrays, per_layer))
 
@@ -128,6 +129,15 @@ class Stack(eqx.nn.StatefulLayer):
         if 12 * inputs / count_of((*BATCH_AXES, "context"), sizes) >= weights:
             return body
         return jax.checkpoint(body, prevent_cse=False, policy=_all_but_constraints)
+
+
+def _like(y: PyTree, x: PyTree) -> PyTree:
+    if (found := jax.tree.map(jnp.shape, y)) != (given := jax.tree.map(jnp.shape, x)):
+        raise UsageError(
+            f"A Stack's layer must return what the next one takes, but made {found} of {given}. "
+            "Change the shape outside the Stack."
+        )
+    return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x)
 
 
 def _all_but_constraints(primitive: Any, *_: Any, **__: Any) -> bool:
