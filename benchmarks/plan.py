@@ -39,6 +39,14 @@ def _llama(width: int, *shape: int) -> tuple[Any, Any, Any]:
     return lambda key: zoo.models.Llama(config, key=key), zoo.losses.language_modeling, batch
 
 
+def _mixtral() -> tuple[Any, Any, Any]:
+    """It can use all six axes."""
+    sizes: dict[str, Any] = {"hidden_size": 128, "intermediate_size": 256, "num_heads": 8}
+    config = zoo.models.MixtralConfig(vocab_size=1024, num_layers=4, num_experts=4, **sizes)
+    batch = {"tokens": _RANDOM.integers(0, 1024, (8, 32))}
+    return lambda key: zoo.models.Mixtral(config, key=key), zoo.losses.language_modeling, batch
+
+
 WORKLOADS = {
     "small-mlp": _classifier(lambda key: zoo.models.MLP([784, 512, 10], key=key), 128, 784),
     "large-batch-mlp": _classifier(
@@ -48,6 +56,7 @@ WORKLOADS = {
     "cnn": _classifier(lambda key: zoo.models.CNN(zoo.models.CNNConfig(), key=key), 128, 1, 28, 28),
     "small-batch-llama": _llama(384, 2, 32),
     "large-batch-llama": _llama(64, 64, 32),
+    "mixtral": _mixtral(),
 }
 
 
