@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -91,3 +92,10 @@ def test_generating_between_steps_that_donate_the_weights(model):
     assert_equal(found, RECORD["generated"])
     copy = zoo.shard(zoo.to_host(state.model), mesh())
     assert_equal(zoo.generate(state.model, PROMPTS, 16), zoo.generate(copy, PROMPTS, 16))
+
+
+def test_weights_that_the_user_split_by_layer(model):
+    on = mesh(fsdp=2)
+    blocks = eqx.filter_shard(model.blocks, jax.NamedSharding(on, jax.P("fsdp")))
+    placed = eqx.tree_at(lambda m: m.blocks, zoo.shard(model, on), blocks)
+    assert_equal(zoo.generate(placed, PROMPTS, 16), RECORD["generated"])

@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import zoo
-from tests.helpers import arrays, assert_close, collectives, forward, held, llama, mesh, tokens
+from tests.helpers import KEY, arrays, assert_close, collectives, forward, held, llama, mesh, tokens
 from zoo.losses import classification, language_modeling, next_token
 
 LOGITS = np.random.default_rng(0).standard_normal((2, 5, 53), np.float32)
@@ -93,3 +93,31 @@ def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
     extra = sum(c.bytes for c in found) - sum(x.nbytes for x in arrays(model))
     assert any("embedding" in c.layer.split(", ") for c in found)
     assert 0 < extra <= 4 * (8 + 1)  # each chunk's loss, and the count
+
+
+class Scaled(zoo.models.Llama):
+    def features_and_loss(self, *args, **kwargs):
+        hidden, balance = super().features_and_loss(*args, **kwargs)
+        return hidden / 8, balance
+
+
+class Positioned(zoo.nn.Embedding):
+    def __call__(self, tokens, *, key=None):
+        return super().__call__(tokens) + np.arange(len(tokens))[:, None]
+
+
+class Capped(zoo.nn.OutputHead):
+    def logits(self, x):
+        return jax.nn.tanh(super().logits(x))
+
+
+@pytest.mark.parametrize("part", ["model", "embedding", "head"])
+def test_language_modeling_follows_a_users_subclass(part):
+    model, batch = llama(num_layers=1, tie_embeddings=part != "head"), {"tokens": tokens(2, 5)}
+    if part == "model":
+        model = Scaled(model.config, key=KEY)
+    else:
+        new = Capped(32, 53, init_std=1, key=KEY) if part == "head" else Positioned(53, 32, key=KEY)
+        model = eqx.tree_at(lambda m: getattr(m, part), model, new)
+    losses = (eqx.filter_jit(f)(model, batch, None).value for f in (language_modeling, from_logits))
+    assert_close(*losses)

@@ -15,8 +15,8 @@ from zoo._parallel.batched import batched
 from zoo._parallel.cpu import on_cpu
 from zoo._sharding.constraints import constrain
 from zoo._sharding.layout import arrays_in, with_arrays
-from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.placement import mesh_of, shard, to_host
+from zoo._sharding.show import shard_shape
 from zoo._sharding.split import REPLICATED
 from zoo.models._decoder import AbstractDecoder
 from zoo.nn import KVCache, Stack
@@ -113,8 +113,9 @@ def _choose(logits: Float[Array, "batch vocab"], how: Sampling, key: PRNGKeyArra
 def _unstacked(stack: Stack, count: int) -> list[Any] | None:
     """On a CPU, a scan copies each layer for each token. A long run is worth unrolling."""
     arrays = arrays_in(stack.layers)
-    traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
-    if not on_cpu() or count < 16 or traced or "pipeline" in ambient_sizes():
+    if not on_cpu() or count < 16 or any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return None
+    if any(shard_shape(x)[0] < len(stack) for x in arrays):  # as under `pipeline`
         return None
     return [with_arrays(stack.layers, list(row)) for row in zip(*map(_views, arrays), strict=True)]
 

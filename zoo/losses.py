@@ -12,8 +12,9 @@ from zoo._loss import Loss
 from zoo._parallel.batched import batched
 from zoo._parallel.chunked import sum_in_chunks
 from zoo._parallel.cpu import on_cpu
+from zoo._parallel.inspection import is_ours
 from zoo._sharding.batch import constrain_batch
-from zoo._sharding.layout import count_of, with_arrays
+from zoo._sharding.layout import arrays_in, count_of, with_arrays
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
 
@@ -128,6 +129,16 @@ class _Shares:
         return sum_in_chunks(of_chunk, self.weights, hidden, data, most)
 
 
+def _is_unchanged(model: Any) -> bool:
+    """Whether the model goes from tokens to blocks, and from those to logits, as ours do."""
+    return (
+        is_ours(model, "__call__", "features", "features_and_loss")
+        and is_ours(model.embedding)
+        and is_ours(model._vocabulary, "__call__", "logits")
+        and len(arrays_in(model._vocabulary)) == 1
+    )
+
+
 def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray | None) -> Loss:
     """A `Trainer`'s loss for GPT2, Llama and Mixtral: `next_token`, plus any balancing loss.
 
@@ -144,7 +155,11 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
         counted &= True if options["mask"] is None else options["mask"].astype(bool)
     table, sizes = model._vocabulary, ambient_sizes()
     ways = count_of(BATCH_AXES, sizes)
-    if len(tokens) % ways or "context" in sizes:  # rows could not be merged and stay split
+    if not _is_unchanged(model):
+        logits = batched(model)(tokens, key=key, **options)
+        balance = batched(model.features_and_loss)(tokens, key=key, **options)[1]
+        total = jnp.where(counted, _cross_entropy(logits, targets, logits.shape[-1]), 0).sum()
+    elif len(tokens) % ways or "context" in sizes:  # rows could not be merged and stay split
         hidden, balance = batched(model.features_and_loss)(tokens, key=key, **options)
         total = _total(table, hidden, targets, counted)
     else:

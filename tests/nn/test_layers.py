@@ -196,3 +196,14 @@ def test_mistakes_that_jax_would_report_obscurely_or_not_at_all():
         nn.Stack(lambda key: nn.Linear(4, 5, key=key), 2, key=KEY)(np.ones(4))
     with pytest.raises(ValueError, match="activation must be a function"):
         nn.FeedForward(4, 4, "gelu", key=KEY)
+
+
+def test_a_users_sublayer_sees_real_values():
+    layer, x, seen = nn.FeedForward(4, 8, key=KEY), np.ones(4, "f4"), []
+
+    def watch(hidden):
+        seen.append(np.array(hidden))
+        return layer.down(hidden)
+
+    assert_close(eqx.tree_at(lambda f: f.down, layer, watch)(x), layer(x))
+    assert_close(seen, [jax.nn.gelu(layer.up(x))])

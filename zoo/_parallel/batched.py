@@ -1,7 +1,6 @@
 """Mapping a model over a batch."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
+from zoo._parallel.inspection import takes
 from zoo._sharding.annotations import weights_in
 from zoo._sharding.batch import batch_size, constrain_batch
 from zoo._sharding.constraints import gathered
@@ -27,27 +27,6 @@ def is_mapped(axis: str = BATCH_AXIS) -> bool:
     except NameError:
         return False
     return axis not in jax.sharding.get_abstract_mesh().axis_names  # else it is a shard_map's
-
-
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(
-            function.__call__ if isinstance(function, eqx.Module) else function  # type: ignore
-        ).parameters
-    except (TypeError, ValueError):
-        return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
-
-
-def takes(function: Callable[..., Any], keyword: str) -> bool:
-    """Whether `function` accepts an argument of this name."""
-    parameters = _parameters(function)
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-
-def needs(function: Callable[..., Any], keyword: str) -> bool:
-    """Whether `function` has an argument of this name, with no default."""
-    parameter = _parameters(function).get(keyword)
-    return parameter is not None and parameter.default is parameter.empty
 
 
 def _in_precision_of(model: PyTree, inputs: PyTree) -> PyTree:

@@ -10,6 +10,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
 from zoo._parallel.cpu import on_cpu
+from zoo._parallel.inspection import is_ours
 from zoo._parallel.leading import with_leading
 from zoo._sharding.mesh import ambient_sizes
 
@@ -29,6 +30,12 @@ def saving_only_inputs(function: F, static_argnums: tuple[int, ...] = ()) -> F:
     return jax.checkpoint(function, prevent_cse=False, static_argnums=static_argnums)  # type: ignore[return-value]
 
 
+def saving_inputs_of(*layers: Any) -> Callable[[F], F]:
+    """`saving_only_inputs`, unless a layer is the user's: it might have side effects."""
+    ours = all(layer is None or is_ours(layer) for layer in layers)
+    return saving_only_inputs if ours else lambda function: function
+
+
 def a_few_at_a_time(
     function: Callable[[PyTree, Array], Array], layers: PyTree, x: Array, largest: int
 ) -> Array:
@@ -37,9 +44,9 @@ def a_few_at_a_time(
     On one CPU device, a large batch goes through in groups that fit the cache, and only their
     inputs are saved. Across devices, each group would have collectives of its own.
     """
-    if not on_cpu() or ambient_sizes():
-        return function(layers, x)
     arrays, rest = eqx.partition(layers, eqx.is_inexact_array)
+    if not on_cpu() or ambient_sizes() or any(map(eqx.is_array, jax.tree.leaves(rest))):
+        return function(layers, x)
     (vector, unravel), rank = ravel_pytree(arrays), x.ndim
 
     def over_batch(x: Array, vector: Array) -> Array:

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from zoo._errors import UsageError
-from zoo._parallel.batched import batched, takes
+from zoo._parallel.batched import batched
+from zoo._parallel.inspection import takes
 from zoo._runs.trained import Trained
 from zoo._sharding.batch import shard_batch
 from zoo._sharding.placement import to_host

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
 from zoo._loss import Loss
-from zoo._parallel.batched import needs
 from zoo._parallel.cpu import on_cpu
+from zoo._parallel.inspection import needs
 from zoo._sharding.annotations import walk
 from zoo._sharding.batch import batch_size, constrain_batch
 from zoo._sharding.placement import constrain_tree

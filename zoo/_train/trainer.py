@@ -15,7 +15,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from zoo._checkpoint.save import writing
 from zoo._errors import UsageError, check_count
-from zoo._parallel.batched import takes
+from zoo._parallel.inspection import takes
 from zoo._sharding.batch import place_batch
 from zoo._sharding.layout import warn_idle_axes
 from zoo._sharding.mesh import sizes_of

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from zoo._errors import UsageError, check_count
 from zoo._parallel.attention import attend
 from zoo._parallel.blockwise import PADDING, Pattern
-from zoo._parallel.saving import saving_only_inputs
+from zoo._parallel.saving import saving_inputs_of
 from zoo._sharding.constraints import constrain, constrain_sequence
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import REPLICATED, Split
@@ -136,7 +136,8 @@ class Attention(eqx.Module):
         total = time if cache is None else len(cache.keys)
         _check_shapes(x, total, mask, positions, segment_ids)
         x = constrain_sequence(x) if cache is None else x
-        projected = saving_only_inputs(lambda x: (self.query(x), self.key(x), self.value(x)))(x)
+        layers = self.query, self.key, self.value
+        projected = saving_inputs_of(*layers)(lambda x: [layer(x) for layer in layers])(x)
         q, k, v = (constrain(y.reshape(time, -1, self.head_size), BY_HEADS) for y in projected)
         if self.query_norm is not None and self.key_norm is not None:
             q, k = self.query_norm(q), self.key_norm(k)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from zoo._parallel.batched import takes
+from zoo._parallel.inspection import takes
 from zoo._sharding.constraints import constrain_to
 from zoo._sharding.mesh import ambient_sizes
 from zoo.nn._attention import KVCache

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import check_function
-from zoo._parallel.saving import saving_only_inputs
+from zoo._parallel.saving import saving_inputs_of
 from zoo._sharding.split import COLUMN, ROW
 from zoo.nn._linear import Linear
 
@@ -48,11 +48,11 @@ class FeedForward(eqx.Module):
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        @saving_only_inputs
+        @saving_inputs_of(self.up, self.gate)
         def widen(x: Array) -> tuple[Array, Array | None]:
             return self.up(x), None if self.gate is None else self.gate(x)
 
-        @saving_only_inputs
+        @saving_inputs_of(self.down)
         def narrow(up: Array, gate: Array | None) -> Array:
             return self.down(self.activation(up) if gate is None else self.activation(gate) * up)
 

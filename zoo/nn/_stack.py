@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError, check_count
-from zoo._parallel.batched import BATCH_AXIS, is_mapped, takes
+from zoo._parallel.batched import BATCH_AXIS, is_mapped
+from zoo._parallel.inspection import takes
 from zoo._parallel.pipeline import pipelined, stage_count
 from zoo._sharding.annotations import stacked_field
 from zoo._sharding.constraints import gathered
