@@ -7,10 +7,16 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
+import pytest
 
 import zoo
 
 KEY = jax.random.key(0)
+
+
+def slow(*values):
+    """A case that CI leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def mesh(**sizes):

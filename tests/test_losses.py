@@ -111,6 +111,7 @@ class Capped(zoo.nn.OutputHead):
         return jax.nn.tanh(super().logits(x))
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("part", ["model", "embedding", "head"])
 def test_language_modeling_follows_a_users_subclass(part):
     model, batch = llama(num_layers=1, tie_embeddings=part != "head"), {"tokens": tokens(2, 5)}

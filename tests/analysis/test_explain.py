@@ -96,6 +96,7 @@ def test_a_loss_that_needs_the_exact_structure():
     assert "exact classes" in explain(reference, examples(), mesh(data=2), loss).unread[0]
 
 
+@pytest.mark.once
 def test_a_report_prints_and_serialises():
     report = explain(
         llama(), {"tokens": tokens(4, 8)}, mesh(fsdp=2, tensor=2), zoo.losses.language_modeling

@@ -65,6 +65,7 @@ def test_every_family(name):
     assert not report.unread and {c.axes for c in report.collectives} >= {("data",), ("tensor",)}
 
 
+@pytest.mark.once
 def test_context_expert_and_pipeline():
     model = eqx.filter_eval_shape(llama, "Mixtral", num_experts=2)
     sizes = {"pipeline": 2, "expert": 2, "context": 2}

@@ -160,6 +160,7 @@ def test_a_loaded_state_goes_on_where_it_stopped(tmp_path, whole):
         fit(tmp_path)
 
 
+@pytest.mark.once
 def test_ctrl_c_saves_and_the_reports_go_on_unchanged(tmp_path, whole):
     def interrupt(step, loss):
         if step == 4:

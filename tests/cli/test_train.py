@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import command
+from tests.helpers import command, slow
 
 RECIPE = '''
 import dataclasses
@@ -48,7 +48,7 @@ def metrics(run):
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("recipe", "mesh"), [("mnist-dp", "data=4"), ("mnist-tp", "data=2,tensor=2")]
+    ("recipe", "mesh"), [slow("mnist-dp", "data=4"), ("mnist-tp", "data=2,tensor=2")]
 )
 def test_mnist_reaches_98_percent(recipe, mesh, tmp_path):
     printed = command("train", recipe, "--out", tmp_path, XLA_FLAGS="")

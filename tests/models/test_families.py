@@ -14,6 +14,7 @@ from tests.helpers import (
     held,
     llama,
     mesh,
+    slow,
     start,
     tokens,
 )
@@ -78,16 +79,21 @@ def test_every_family_has_a_case():
     assert {family.model.__name__ for family in FAMILIES} <= set(CASES)
 
 
-EACH = [{"data": 3}, {"fsdp": 4}, {"data": 2, "fsdp": 2, "tensor": 2}, {"tensor": 2}]
+MIXED, SINGLE = [{"data": 2, "fsdp": 2, "tensor": 2}], [{"data": 3}, {"fsdp": 4}, {"tensor": 2}]
 
 
 @pytest.mark.parametrize(
-    "name",
-    [name if name == "Llama" else pytest.param(name, marks=pytest.mark.once) for name in CASES],
+    ("name", "each"),
+    [
+        ("Llama", MIXED),
+        *(pytest.param(name, MIXED, marks=pytest.mark.once) for name in CASES if name != "Llama"),
+        pytest.param("Llama", SINGLE, marks=pytest.mark.once),
+        *(slow(name, SINGLE) for name in CASES if name != "Llama"),
+    ],
 )
-def test_same_training(name):
+def test_same_training(name, each):
     model, loss, batch, model_state = case(name)
-    meshes = [mesh(**sizes) for sizes in EACH]
+    meshes = [mesh(**sizes) for sizes in each]
     found = zoo.testing.assert_same_training(model, loss, batch, meshes, model_state=model_state)
     assert {d.kind for d in found} >= {"loss", "gradient of"}
     split = [x for x in jax.tree.leaves(zoo.shard(model, meshes[-1])) if eqx.is_array(x)]
@@ -95,7 +101,7 @@ def test_same_training(name):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [n if n in ("CNN", "Mixtral") else slow(n) for n in CASES])
 def test_learns_from_scratch_in_bf16(name):
     model, loss, batch, model_state = case(name)
     trainer, state = start(

@@ -60,6 +60,7 @@ def test_causal_work_is_balanced(devices):
     assert pairs.tolist() == [2 * devices + 1] * devices
 
 
+@pytest.mark.once
 def test_keys_travel_by_permutes_and_nothing_is_gathered():
     on = mesh(data=2, context=2, tensor=2)
     found = collectives(llama(), {"tokens": tokens(4, 64)}, on, language_modeling)

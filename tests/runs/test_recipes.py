@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import zoo
 from tests import files
-from tests.helpers import TINY, assert_equal
+from tests.helpers import TINY, assert_equal, slow
 from zoo._cli.main import zoo as cli
 from zoo._runs.predict import as_text
 
@@ -63,7 +63,9 @@ def test_cells_that_it_would_not():
 
 
 @pytest.mark.once
-@pytest.mark.parametrize(("family", "freeze"), [("resnet", True), ("resnet", False), ("vit", True)])
+@pytest.mark.parametrize(
+    ("family", "freeze"), [("resnet", True), slow("resnet", False), ("vit", True)]
+)
 def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
     base = shutil.copytree(TINY / family, tmp_path / "base")
     (base / "preprocessor_config.json").write_text('{"size": {"height": 32, "width": 32}}')
@@ -89,7 +91,7 @@ def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("model", ["cnn", "resnet", "vit"])
+@pytest.mark.parametrize("model", ["cnn", slow("resnet"), slow("vit")])
 def test_192_pixels_and_104_classes(tmp_path, model):
     data = files.write(tmp_path / "a.tfrec", files.tfrecords([103, 0]))
     flags = ["--data", data, "--model", model, "--image-size", 192, "--epochs", 1]

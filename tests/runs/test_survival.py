@@ -151,6 +151,7 @@ def assert_same_run(run, whole):
     assert reports(run) == [pytest.approx(report, rel=1e-5) for report in reports(whole)]
 
 
+@pytest.mark.once
 def test_two_hosts_equal_one_and_each_reads_its_share(whole, launch, tmp_path):
     assert [host.wait(300) for host in two_hosts(launch, tmp_path)] == [0, 0]
     assert_same_run(tmp_path / "run", whole)

@@ -31,6 +31,7 @@ def test_outputs(on, layers, size, dtype, split_bias):
     zoo.testing.assert_same_outputs(model, examples(size, 24)["x"], meshes=on)
 
 
+@pytest.mark.once
 @given(zs.meshes(), LAYERS, zs.sizes(), zs.dtypes(), zs.optimizers(), st.integers(1, 3))
 @example(mesh(tensor=3), PAIR, 13, jnp.float32, optax.adam(1e-2), 1)
 @example(mesh(fsdp=3, tensor=2), PAIR, 5, jnp.bfloat16, optax.adam(1e-2), 2)
@@ -51,6 +52,7 @@ def test_training_equals_plain_equinox(on, layers, size):
     )
 
 
+@pytest.mark.once
 @given(zs.meshes(axes=["data", "fsdp", "tensor"]), zs.sizes(96), zs.sizes(96), zs.splits())
 @settings(max_examples=40)
 def test_shard_shapes_follow_the_documented_rule(on, rows, columns, split):
