@@ -96,7 +96,7 @@ def test_same_training(name, each):
     meshes = [mesh(**sizes) for sizes in each]
     found = zoo.testing.assert_same_training(model, loss, batch, meshes, model_state=model_state)
     assert {d.kind for d in found} >= {"loss", "gradient of"}
-    split = [x for x in jax.tree.leaves(zoo.shard(model, meshes[-1])) if eqx.is_array(x)]
+    split = [x for x in jax.tree.leaves(zoo.shard(model, mesh(tensor=2))) if eqx.is_array(x)]
     assert sum(np.prod(held(x)) for x in split) < 0.65 * sum(x.size for x in split)
 
 
