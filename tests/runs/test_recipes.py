@@ -225,3 +225,9 @@ def test_predict_with_a_model_that_has_state(tmp_path, monkeypatch):
     del sys.modules["beside_the_recipe"]
     with pytest.raises(ValueError, match=r"No module named 'beside_the_recipe'\. Put"):
         predicted("run", "a.csv")
+
+
+def test_a_run_directory_may_have_its_recipes_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files.write(tmp_path / "text/run.json", "{}")
+    assert "--lora-rank" in run("train", "text", "--help")

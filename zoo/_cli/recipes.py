@@ -105,7 +105,7 @@ class RecipeCommand(click.Command):
             hosts = joining["num_processes"] or 1
             start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH), hosts)
             name = known.args[0]
-            if (Path(name) / "run.json").is_file():
+            if name.replace("_", "-") not in recipe_names() and (Path(name) / "run.json").is_file():
                 raise click.UsageError(f"{name} is a run. Name its recipe instead.", ctx)
             is_model = "topology" in known.params and not name.endswith(".py")
             is_model &= "/" in name or (Path(name) / "config.json").is_file()
