@@ -15,8 +15,7 @@ def use_devices(count: int) -> list[Any]:
 
     jax.config.update("jax_num_cpu_devices", count)
     if jax.device_count() < count:
-        print(f"needs {count} devices, and found {jax.device_count()}", flush=True)
-        os._exit(3)
+        raise RuntimeError(f"it needs {count} devices, and found {jax.device_count()}")
     return jax.devices()[:count]
 
 
@@ -34,9 +33,9 @@ def peer_mesh(**sizes: int) -> tuple[Any, Any]:
 
 
 def rounds(
-    step: Callable[..., Any], state: Any, batch: Any, steps: int = 1, note: str = ""
+    step: Callable[..., Any], state: Any, batch: Any, steps: int = 1, **extra: Any
 ) -> Iterator[Any]:
-    """Of `state, loss = step(state, batch)`."""
+    """Of `state, loss = step(state, batch)`. `extra` is a `note`, or the `hlo` and its `mesh`."""
     import jax
 
     yield
@@ -44,7 +43,7 @@ def rounds(
         for _ in range(steps):
             state, loss = step(state, batch)
         jax.block_until_ready(state)
-        yield {"check": float(loss["loss"] if isinstance(loss, dict) else loss), "note": note}
+        yield {"check": float(loss["loss"] if isinstance(loss, dict) else loss), **extra}
 
 
 def equinox_rounds(
@@ -78,12 +77,3 @@ def torch_rounds(loss: Callable[[], Any], optimizer: Any) -> Iterator[Any]:
         (value := loss()).backward()
         optimizer.step()
         yield {"check": value.item()}
-
-
-def moved(hlo: str, mesh: Any) -> str:
-    """The bytes in a program's collectives, by zoo's reader, for zoo and its peers alike."""
-    from zoo._analysis.collectives import collectives_in
-    from zoo._analysis.hlo import Module
-
-    found = collectives_in(Module(hlo), mesh.shape, [""] * 10_000)
-    return f"({sum(c.bytes for c in found) / 2**20:.1f} MiB moved) " if found else ""

@@ -15,7 +15,7 @@ def _rate(function: Callable[..., Any], arguments: Any, work: float, unit: str) 
         start = time.perf_counter()
         function(*arguments).block_until_ready()
         best = max(best, work / (time.perf_counter() - start) / 1e9)
-        yield {"check": 0, "note": f"(at best {best:.0f} {unit}) "}
+        yield {"check": 0, "note": f"at best {best:.0f} {unit}"}
 
 
 def matrix_matrix() -> Iterator[Any]:

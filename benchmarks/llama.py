@@ -64,8 +64,9 @@ def zoo_step(**sizes: int) -> Iterator[Any]:
     mesh = zoo.make_mesh(**sizes, devices=common.use_devices(math.prod(sizes.values())))
     model, batch = loaded(zoo.from_pretrained), {"tokens": TOKENS}
     trainer = zoo.Trainer(zoo.losses.language_modeling, adamw(), mesh)
-    note = common.moved(zoo.explain(trainer, model, batch).hlo, mesh) if sizes else ""
-    return common.rounds(trainer.step, trainer.init(model, key=jax.random.key(0)), batch, note=note)
+    program = {"hlo": zoo.explain(trainer, model, batch).hlo, "mesh": mesh.shape} if sizes else {}
+    state = trainer.init(model, key=jax.random.key(0))
+    return common.rounds(trainer.step, state, batch, **program)
 
 
 def eqx_zoo() -> Iterator[Any]:
@@ -88,9 +89,3 @@ def torch_transformers() -> Iterator[Any]:
     return common.torch_rounds(
         lambda: model(tokens, labels=tokens, use_cache=False).loss, optimizer
     )
-
-
-def flax_nnx(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Iterator[Any]:
-    from benchmarks.llama_nnx import hand_sharded
-
-    return hand_sharded(data=data, fsdp=fsdp, tensor=tensor)

@@ -29,8 +29,9 @@ def _rotated(x: Any) -> Any:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def hand_sharded(**sizes: int) -> Iterator[Any]:
-    (mesh, on), stored, rngs = common.peer_mesh(**sizes), tensors(), nnx.Rngs(0)
+def flax_nnx(data: int = 1, fsdp: int = 1, tensor: int = 1) -> Iterator[Any]:
+    mesh, on = common.peer_mesh(data=data, fsdp=fsdp, tensor=tensor)
+    stored, rngs = tensors(), nnx.Rngs(0)
 
     def held(x: Any, *parts: Any) -> Any:
         return jax.lax.with_sharding_constraint(x, on(BATCH, None, *parts))
@@ -88,6 +89,6 @@ def hand_sharded(**sizes: int) -> Iterator[Any]:
 
     state, tokens = jax.device_put(state, shardings), jax.device_put(TOKENS, on(BATCH))
     jitted = jax.jit(step, donate_argnums=0, out_shardings=(shardings, on()))
-    note = common.moved(jitted.lower(state, tokens).compile().as_text(), mesh)
+    hlo = jitted.lower(state, tokens).compile().as_text()
     jax.clear_caches()  # so that the first round compiles, as the others' does
-    return common.rounds(jitted, state, tokens, note=note)
+    return common.rounds(jitted, state, tokens, hlo=hlo, mesh=mesh.shape)

@@ -35,7 +35,7 @@ def zoo_step(auto: bool = False) -> Iterator[Any]:
     if auto:  # as `zoo train --mesh auto` does
         trainer = trainer_on(zoo.plan(trainer, model, batch(), jax.devices()[:4])[0].mesh)
     note = ",".join(f"{axis}={size}" for axis, size in trainer.mesh.shape.items() if size > 1)
-    return rounds(trainer.step, trainer.init(model, key=key), batch(), note=f"({note}) ")
+    return rounds(trainer.step, trainer.init(model, key=key), batch(), note=note)
 
 
 def zoo_auto() -> Iterator[Any]:

@@ -1,4 +1,7 @@
-"""Runs one contender in a process of its own, one round for each line that it reads."""
+"""Runs one contender in a process of its own, one round for each line that it reads.
+
+It answers with lines of JSON: first `{}`, or `{"failed": reason}`; then each round's result.
+"""
 
 import importlib
 import json
@@ -8,11 +11,18 @@ import time
 
 
 def main() -> None:
-    module, function, arguments = sys.argv[1:]
+    contender, arguments = sys.argv[1:]
+    module, _, function = contender.partition(".")
     answers, sys.stdout = sys.stdout, sys.stderr
-    rounds = getattr(importlib.import_module(module), function)(**json.loads(arguments))
-    next(rounds)  # set-up, which is not timed
-    print("ready", file=answers, flush=True)
+    try:
+        start_contender = getattr(importlib.import_module(f"benchmarks.{module}"), function)
+        rounds = start_contender(**json.loads(arguments))
+        next(rounds)  # set-up, which is not timed
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        print(json.dumps({"failed": reason}), file=answers, flush=True)
+        return
+    print("{}", file=answers, flush=True)
     for _ in sys.stdin:
         start = time.perf_counter()
         result = next(rounds)

@@ -1,4 +1,4 @@
-"""The table of what is measured. The first contender of each workload is zoo."""
+"""The table of what is measured."""
 
 import dataclasses
 from typing import Any
@@ -6,25 +6,35 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    module: str
+    """Each contender is `module.function`. The first is zoo, to which the others are compared."""
+
     contenders: tuple[str, ...]
     arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
     tolerance: float = 1e-3  # relative, on the number that contenders must agree on
 
 
-_MNIST = ("zoo_fit", "jax_loop", "equinox_loop", "flax_nnx_loop", "jax_scan")
+_MNIST = (
+    "mnist.zoo_fit",
+    "mnist.jax_loop",
+    "mnist.equinox_loop",
+    "mnist.flax_nnx_loop",
+    "mnist.jax_scan",
+)
+_SHARDED_LLAMA = ("llama.zoo_step", "llama_nnx.flax_nnx")
 
 WORKLOADS = {
-    "mnist-1": Workload("mnist", _MNIST, {"devices": 1}),
-    "mnist-4": Workload("mnist", _MNIST, {"devices": 4}),
-    "limits": Workload("limits", ("matrix_matrix", "matrix_vector")),
-    "wide": Workload("wide", ("zoo_step", "jax_row_row", "zoo_auto")),
-    "llama": Workload("llama", ("zoo_step", "eqx_zoo", "torch_transformers")),
-    "llama-fsdp": Workload("llama", ("zoo_step", "flax_nnx"), {"fsdp": 4}),
-    "llama-tensor": Workload("llama", ("zoo_step", "flax_nnx"), {"tensor": 2}),
-    "llama-mixed": Workload("llama", ("zoo_step", "flax_nnx"), {"data": 2, "tensor": 2}),
+    "mnist-1": Workload(_MNIST, {"devices": 1}),
+    "mnist-4": Workload(_MNIST, {"devices": 4}),
+    "limits": Workload(("limits.matrix_matrix", "limits.matrix_vector")),
+    "wide": Workload(("wide.zoo_step", "wide.jax_row_row", "wide.zoo_auto")),
+    "llama": Workload(("llama.zoo_step", "llama.eqx_zoo", "llama.torch_transformers")),
+    "llama-fsdp": Workload(_SHARDED_LLAMA, {"fsdp": 4}),
+    "llama-tensor": Workload(_SHARDED_LLAMA, {"tensor": 2}),
+    "llama-mixed": Workload(_SHARDED_LLAMA, {"data": 2, "tensor": 2}),
     # Adam's first steps move every weight by the full rate, whatever its gradient's rounding.
-    "cnn": Workload("cnn", ("zoo_step", "equinox", "torch_cnn"), tolerance=1e-2),
-    "decode": Workload("decode", ("zoo_generate", "eqx_zoo", "torch_transformers"), tolerance=0),
-    "overhead": Workload("overhead", ("zoo_step", "equinox")),
+    "cnn": Workload(("cnn.zoo_step", "cnn.equinox", "cnn.torch_cnn"), tolerance=1e-2),
+    "decode": Workload(
+        ("decode.zoo_generate", "decode.eqx_zoo", "decode.torch_transformers"), tolerance=0
+    ),
+    "overhead": Workload(("overhead.zoo_step", "overhead.equinox")),
 }
