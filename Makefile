@@ -13,8 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 run: $(VENV)/.installed
 	$(BIN)/zoo train mnist-tp
 
-test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
+test: $(VENV)/.installed-dev $(VENV)/.tried-libtpu
+	$(BIN)/python -m pytest -q -rsfE -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -38,6 +38,12 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(PIP) install -q --no-compile -e ".[$(EXTRA)]"
 	touch $@ $(VENV)/.installed
+
+# libtpu exists only for Linux on x86-64, and a registry may refuse it. It is asked for once, for
+# the JAX that is installed: otherwise the installer would try every older one.
+$(VENV)/.tried-libtpu: $(VENV)/.installed-dev
+	$(BIN)/python .ci/install-libtpu.py $(PIP)
+	touch $@
 
 .venv-peers/.installed-peers: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers

@@ -39,27 +39,32 @@ class Config:
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
+    split_bias: bool = False
+    """Split the biases of column layers too, which saves small all-gathers."""
 
     def __post_init__(self) -> None:
         if self.freeze and self.pretrained is None:
             raise ValueError("--freeze keeps pretrained weights, so it needs --pretrained.")
         if self.pretrained is not None and self.model != Config.model:
             raise ValueError("--pretrained brings its own model. Leave out --model.")
+        if self.split_bias and self.model == "resnet":
+            raise ValueError("A ResNet's convolutions have no biases. Leave out --split-bias.")
 
 
 def from_scratch(config: Config, size: int, classes: tuple[str, ...], key: PRNGKeyArray) -> Any:
     count = len(classes)
     if config.model == "cnn":
-        return models.CNN(
-            models.CNNConfig(num_classes=count, image_size=size, in_channels=3), key=key
-        )
+        inputs: dict[str, Any] = {"image_size": size, "in_channels": 3}
+        cnn = models.CNNConfig(num_classes=count, **inputs, split_bias=config.split_bias)
+        return models.CNN(cnn, key=key)
     head: dict[str, Any] = {"num_classes": count, "labels": classes, "remat": config.remat}
     if config.model == "resnet":
         stages: dict[str, Any] = {"hidden_sizes": (64, 128, 256, 512), "depths": (2, 2, 2, 2)}
         return models.ResNet(models.ResNetConfig(**head, **stages, block="basic"), key=key)
     patch = next(n for n in range(max(size // 8, 1), 0, -1) if size % n == 0)
     sizes: dict[str, Any] = {"hidden_size": 192, "num_layers": 6, "intermediate_size": 768}
-    return models.ViT(models.ViTConfig(**head, **sizes, image_size=size, patch_size=patch), key=key)
+    sizes |= {"image_size": size, "patch_size": patch}
+    return models.ViT(models.ViTConfig(**head, **sizes, split_bias=config.split_bias), key=key)
 
 
 def head_only(model: Any) -> Any:
@@ -75,7 +80,7 @@ def build(config: Config) -> zoo.Recipe:
     train, held_out = zoo.data.load_splits(
         config.data, size=size, channels=images.channels, num_classes=config.num_classes
     )
-    if not hasattr(train, "classes"):
+    if not isinstance(train, zoo.data.ImageSource):
         raise ValueError(f"{config.data} holds text. Use the recipe text.")
     epochs = (3 if config.pretrained else 15) if config.epochs is None else config.epochs
     batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=epochs)
@@ -111,7 +116,8 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=head_only if config.freeze else None,
         pretrained=config.pretrained,
-        pretrained_options={"remat": config.remat},
+        pretrained_options={"remat": config.remat}
+        | ({"split_bias": True} if config.split_bias else {}),
         images=images,
         classes=train.classes,
     )

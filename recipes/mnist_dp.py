@@ -31,11 +31,13 @@ class Config:
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
+    split_bias: bool = False
+    """Split the biases of column layers too, which saves small all-gathers."""
 
 
 def build(config: Config) -> zoo.Recipe:
     train, test = zoo.data.load_splits(config.data)
-    if not hasattr(train, "classes"):
+    if not isinstance(train, zoo.data.ImageSource):
         raise ValueError(f"{config.data} holds text. Use the recipe text.")
     if train.shape is None:
         train, test = zoo.data.load_splits(config.data, size=28)
@@ -49,7 +51,7 @@ def build(config: Config) -> zoo.Recipe:
 
     def make_model(key: PRNGKeyArray) -> zoo.models.MLP:
         sizes = [math.prod(train.shape), *config.hidden, len(train.classes)]
-        model = zoo.models.MLP(sizes, split_bias=True, key=key)
+        model = zoo.models.MLP(sizes, split_bias=config.split_bias, key=key)
         if config.init_std is None:
             return model
         weights, rest = eqx.partition(model, eqx.is_array)

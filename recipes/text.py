@@ -39,6 +39,8 @@ class Config:
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
+    split_bias: bool = False
+    """Split the biases of column layers too, which saves small all-gathers."""
 
     def __post_init__(self) -> None:
         if self.lora_rank and self.pretrained is None:
@@ -50,9 +52,20 @@ class Config:
             raise ValueError(f"--steps must be at least 1, but is {self.steps}.")
 
 
+def matrices(params: Any) -> Any:
+    """True at the weights to decay: not biases and norms, which a Stack gives two dimensions."""
+
+    def mark(node: Any) -> Any:
+        if isinstance(node, zoo.nn.Stack):
+            return jax.tree.map(lambda x: x.ndim > 2, node)
+        return node.ndim > 1
+
+    return jax.tree.map(mark, params, is_leaf=lambda node: isinstance(node, zoo.nn.Stack))
+
+
 def build(config: Config) -> zoo.Recipe:
     train, held_out = zoo.data.load_splits(config.data)
-    if not hasattr(train, "characters"):
+    if not isinstance(train, zoo.data.TextSource):
         raise ValueError(f"{config.data} holds images. Use the recipe images.")
     if config.pretrained is None:
         tokenizer = zoo.data.Tokenizer.of_characters(train.characters | held_out.characters)
@@ -69,6 +82,7 @@ def build(config: Config) -> zoo.Recipe:
                 max_length=config.context,
                 dropout=config.dropout,
                 remat=config.remat,
+                split_bias=config.split_bias,
             )
             return zoo.models.GPT2(sizes, key=key)
         model = eqx.nn.inference_mode(pretrained, False)
@@ -82,12 +96,7 @@ def build(config: Config) -> zoo.Recipe:
         0, rate, config.steps // 20, config.steps, rate / 10
     )
 
-    def decayed(params: Any) -> Any:  # not biases and norms, which a stack gives two dimensions
-        return jax.tree.map_with_path(
-            lambda path, x: x.ndim > 1 + ("blocks" in jax.tree_util.keystr(path)), params
-        )
-
-    adamw = optax.adamw(schedule, b2=0.99, weight_decay=0.1, mask=decayed)
+    adamw = optax.adamw(schedule, b2=0.99, weight_decay=0.1, mask=matrices)
     # Overlapping windows, so that a later pass cuts the text at other places.
     windows = zoo.data.token_windows(train, tokenizer, config.context, config.context // 2 + 1)
     eval_windows = zoo.data.token_windows(held_out, tokenizer, config.context)
@@ -104,6 +113,7 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
-        pretrained_options={"remat": config.remat},
+        pretrained_options={"remat": config.remat}
+        | ({"split_bias": True} if config.split_bias else {}),
         tokenizer=tokenizer,
     )

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 import optax
 import pytest
+from click.testing import CliRunner
 
 import zoo
+from zoo._cli.main import zoo as _commands
 
 KEY = jax.random.key(0)
 
@@ -115,6 +117,13 @@ def python(*arguments, cwd=None, timeout=400, **environment):
 def script(source, *arguments, **options):
     result = python("-c", source, *arguments, **options)
     assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def cli(*arguments):
+    """The command in this process, which is quicker. Its errors come as exceptions."""
+    result = CliRunner().invoke(_commands, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
     return result.stdout
 
 

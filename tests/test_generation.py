@@ -5,7 +5,7 @@ import pytest
 
 import zoo
 from tests.helpers import KEY, TINY, assert_equal, forward, mesh, recorded, start, tokens
-from zoo._generation import _unstacked
+from zoo._kernels.loops import unstack_for_decoding
 
 PROMPTS, _, RECORD = recorded(TINY / "gpt2/io.npz")
 
@@ -79,7 +79,7 @@ def test_mistakes(model, prompts, options, message):
 def test_unrolled_layers_share_the_stacks_memory(model, sizes):
     model = model if sizes is None else zoo.shard(model, mesh(**sizes))
     whole = model.blocks.layers.feed_forward.up.weight
-    second = _unstacked(model.blocks, 16)[1].feed_forward.up.weight
+    second = unstack_for_decoding(model.blocks.layers, 16)[1].feed_forward.up.weight
     assert_equal(second, np.array(whole)[1])
     for a, b in zip(second.addressable_shards, whole.addressable_shards, strict=True):
         assert np.shares_memory(np.asarray(a.data), np.asarray(b.data))

@@ -77,8 +77,11 @@ def test_mistakes():
         zoo.lora.trainable(mlp())
 
 
-def test_our_mlp_and_a_head_that_comes_too_late():
+def test_our_mlp():
     x = examples()["x"]
     assert_close(forward(zoo.lora.apply(mlp(), "**", key=KEY), x), forward(mlp(), x))
-    with pytest.raises(ValueError, match="new head before any adapters"):
-        zoo.models.with_classes(zoo.lora.apply(llama("BERT"), "**.query", key=KEY), "ab", key=KEY)
+
+
+def test_a_new_head_keeps_adapters():
+    model = zoo.lora.apply(llama("BERT"), "**.query", key=KEY)
+    assert_equal(zoo.models.with_classes(model, "ab", key=KEY).blocks, model.blocks)

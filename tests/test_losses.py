@@ -71,7 +71,9 @@ def value_and_grad(loss, model, batch, on):
 
 @pytest.mark.parametrize(("tied", "sizes"), [(True, {"fsdp": 2, "tensor": 2}), (False, {})])
 def test_logits_in_chunks_equal_whole_ones(tied, sizes, monkeypatch):
-    monkeypatch.setattr("zoo.losses._CPU_LOGITS", 1)  # chunks of 32 rows, the last one short
+    monkeypatch.setattr(
+        "zoo._kernels.cross_entropy._CPU_LOGITS", 1
+    )  # chunks of 32 rows, the last one short
     model, batch = llama(num_layers=1, tie_embeddings=tied), {"tokens": tokens(4, 35)}
     expected = value_and_grad(from_logits, model, batch, mesh())
     assert_close(value_and_grad(language_modeling, model, batch, mesh(**sizes)), expected)
@@ -87,7 +89,7 @@ def test_the_logits_are_never_held_whole():
 
 @pytest.mark.once
 def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
-    monkeypatch.setattr("zoo.losses._CPU_LOGITS", 1)
+    monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
     model = llama("GPT2")  # with a tied table, biases and norms
     found = collectives(model, {"tokens": tokens(8, 64)}, mesh(data=2), language_modeling)
     extra = sum(c.bytes for c in found) - sum(x.nbytes for x in arrays(model))

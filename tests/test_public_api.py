@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import os
+import pkgutil
 import re
 from pathlib import Path
 
@@ -20,6 +21,7 @@ MODULES = [
     "zoo.testing.strategies",
 ]
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
+RELEASED = Path(__file__).parent / "fixtures/released_api.txt"
 
 
 class Bare(str):
@@ -37,7 +39,7 @@ def signature(function):
 
 
 def describe(name, thing):
-    if not callable(thing) or (inspect.isclass(thing) and issubclass(thing, Warning)):
+    if not callable(thing) or not is_constructed_by_users(thing):
         yield name
         return
     yield f"{name}{signature(thing)}"
@@ -50,26 +52,53 @@ def describe(name, thing):
                 yield f"{name}.{attribute}{signature(method)}"
 
 
+def documented(module):
+    """Each public callable, and each of its methods that has a docstring, with a title."""
+    for name in sorted(module.__all__, key=str.lower):
+        if not callable(thing := getattr(module, name)):
+            continue
+        yield name, thing
+        for attribute, method in (
+            inspect.getmembers(thing, callable) if inspect.isclass(thing) else []
+        ):
+            public = attribute == "__call__" or attribute[0] != "_"
+            own = (getattr(method, "__module__", None) or "").startswith("zoo")
+            if public and own and method.__doc__ and method.__qualname__.startswith(f"{name}."):
+                yield f"{name}.{attribute}", method
+
+
+def is_constructed_by_users(thing):
+    made_by_zoo = (zoo.StepReport, zoo.data.ImageSource, zoo.data.TextSource)
+    if not inspect.isclass(thing):
+        return True
+    return not issubclass(thing, Exception) and thing not in (*made_by_zoo, zoo.nn.HasAuxiliaryLoss)
+
+
+def test_every_argument_is_documented():
+    missing = []
+    for module in map(importlib.import_module, MODULES):
+        for title, item in documented(module):
+            bases = item.__mro__ if inspect.isclass(item) else [item]
+            text = "".join(base.__doc__ or "" for base in bases)
+            names = inspect.signature(item).parameters if is_constructed_by_users(item) else []
+            missing += [
+                f"{title}: {name}"
+                for name in names
+                if name != "self" and not re.search(rf"^ +{name}: |`{name}`", text, re.M)
+            ]
+    assert missing == []
+
+
 def reference():
     """Each name's signature and docstring, as a page of the manual."""
     yield "# API reference\n\nThis page is written from the docstrings by `UPDATE_API=1 make test`."
     for module in map(importlib.import_module, MODULES):
         yield f"## `{module.__name__}`"
-        for name in sorted(module.__all__, key=str.lower):
-            if not callable(thing := getattr(module, name)):
-                continue
-            members = inspect.getmembers(thing, callable) if inspect.isclass(thing) else []
-            own = [
-                (f"{name}.{attribute}", method)
-                for attribute, method in members
-                if (attribute == "__call__" or attribute[0] != "_")
-                and getattr(method, "__module__", "").startswith("zoo")
-                and method.__doc__
-            ]
-            for title, item in [(name, thing), *own]:
-                call = "" if item is zoo.ShardingWarning else signature(item)
-                text = re.sub(r"^    (?=\w.*?: )", "- ", inspect.getdoc(item), flags=re.M)
-                yield f"**`{title}`**`{call}`".replace("**``", "**") + f"\n\n{text}"
+        for title, item in documented(module):
+            call = f"`{signature(item)}`" if is_constructed_by_users(item) else ""
+            text = re.sub(r"^    (\w+): ", r"- `\1`: ", inspect.getdoc(item), flags=re.M)
+            text = re.sub(r"^(Returns|Example):\n +", r"\1: ", text, flags=re.M)
+            yield f"**`{title}`**{call}\n\n{text}"
 
 
 def test_the_reference_is_current():
@@ -89,3 +118,15 @@ def test_public_api():
     if os.environ.get("UPDATE_API"):
         SNAPSHOT.write_text("\n".join(lines) + "\n")
     assert lines == SNAPSHOT.read_text().splitlines()
+
+
+def test_released_signatures_still_hold():
+    """A released parameter keeps its name, its default and, unless it is a keyword, its place."""
+    released = [line for line in RELEASED.read_text().splitlines() if "(" in line]
+    for line in released:
+        name, _, listed = line.partition("(")
+        found = ", " + str(signature(pkgutil.resolve_name(name)))[1:-1] + ","
+        positional, _, keywords = listed[:-1].partition("*")
+        assert found.startswith(", " + positional.rstrip(", ")), name
+        for keyword in re.split(r", (?=[*\w]+(?:=|,|$))", keywords)[1:]:
+            assert f", {keyword}," in found, name

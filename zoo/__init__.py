@@ -6,11 +6,12 @@ A weight says how it splits; the mesh says how far.
 from zoo import data, lora, losses, models, nn, testing
 from zoo._analysis.explain import explain
 from zoo._analysis.plan import plan
+from zoo._analysis.report import StepReport
 from zoo._analysis.tpu import tpu_devices
 from zoo._checkpoint.load import load_checkpoint
 from zoo._checkpoint.save import save_checkpoint
-from zoo._errors import ShardingWarning
-from zoo._generation import generate
+from zoo._errors import ShardingWarning, UsageError
+from zoo._generation.generate import generate
 from zoo._loss import Loss
 from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
@@ -36,8 +37,10 @@ __all__ = [
     "Recipe",
     "ShardingWarning",
     "Split",
+    "StepReport",
     "TrainState",
     "Trainer",
+    "UsageError",
     "adopt_mesh",
     "annotate",
     "batched",

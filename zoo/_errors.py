@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 
@@ -31,6 +31,17 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 def check_function(name: str, value: Any) -> None:
     if not callable(value):
         raise UsageError(f"{name} must be a function, such as jax.nn.gelu, but is {value!r}.")
+
+
+def first_few(names: Iterable[str], most: int = 5) -> str:
+    """As in "a, b and 3 more"."""
+    names = list(dict.fromkeys(names))
+    listed = ", ".join(names[:most])
+    return listed if len(names) <= most else f"{listed} and {len(names) - most} more"
+
+
+def plural(count: int, noun: str, ending: str = "s") -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}{ending}"
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from zoo._errors import UsageError
+from zoo._storage import local_path
 
 
 class Repository:
     """A folder, or a model on the hub, from which files are fetched as they are needed."""
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None):
-        self.name, self.revision = os.path.expanduser(name), revision
+        self.name, self.revision = str(local_path(name)), revision
         self.local = Path(self.name).is_dir()
         on_hub = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
         if not self.local and (not on_hub or Path(self.name).exists()):

@@ -7,9 +7,12 @@ from jaxtyping import ArrayLike, PyTree
 class Loss(eqx.Module):
     """A loss with more to say than one number.
 
-    `value` and each of `metrics` is a mean over `weight` items: by default the batch's
-    examples; for text, its unmasked tokens. Accumulation and evaluation combine them by weight.
-    `state` is the updated `eqx.nn.State` of a model that has one.
+    Args:
+        value: the loss, as a mean over `weight` items.
+        weight: by default the batch's examples; for text, its unmasked tokens. Accumulation and
+            evaluation combine means by weight.
+        metrics: further means over those items, by name.
+        state: the updated `eqx.nn.State` of a model that has one.
     """
 
     value: ArrayLike

@@ -14,6 +14,7 @@ from zoo._sharding.annotations import matching, param, path_name, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
 from zoo.nn import Linear
+from zoo.nn._parts import call_part, is_tokenwise
 
 __all__ = ["apply", "merge", "trainable"]
 
@@ -42,8 +43,12 @@ class Adapted(eqx.Module):
     def out_features(self) -> Any:
         return self.base.out_features
 
+    @property
+    def tokenwise(self) -> bool:
+        return is_tokenwise(self.base)
+
     def __call__(self, x: Array, *, key: PRNGKeyArray | None = None) -> Array:
-        layer, y = gathered(self), self.base(x)
+        layer, y = gathered(self), call_part(self.base, x)
         if self.in_features == "scalar":
             x = x[..., None]
         low = constrain(jnp.einsum("...i,ri->...r", x.astype(layer.a.dtype), layer.a), Split(None))
@@ -66,9 +71,17 @@ def apply(
     alpha: float | None = None,
     key: PRNGKeyArray,
 ) -> T:
-    """Adds an adapter to each linear layer whose path, or weight's path, matches a pattern.
+    """A copy of a model with adapters on some linear layers. Its outputs start unchanged.
 
-    Outputs start unchanged. The update is scaled by `alpha / rank`, which is 1 by default.
+    Args:
+        model: any model with `zoo.nn.Linear` or `eqx.nn.Linear` layers, stacked or not.
+        patterns: match the paths of those layers, or of their weights, as in `zoo.annotate`.
+        rank: of each adapter.
+        alpha: the update is scaled by `alpha / rank`; by default, by 1.
+        key: for the initial values.
+
+    Example:
+        `zoo.lora.apply(model, ["**.query", "**.value"], rank=4, key=key)`
     """
     check_count("rank", rank)
     nodes, structure = jax.tree.flatten_with_path(model, is_leaf=_is_linear)
@@ -101,7 +114,11 @@ def apply(
 
 
 def trainable(model: PyTree) -> PyTree[bool]:
-    """The filter for `Trainer(trainable=...)`: True at the adapters, and False elsewhere."""
+    """The filter for `Trainer(trainable=...)`: True at the adapters, and False elsewhere.
+
+    Args:
+        model: from `apply`.
+    """
 
     def mark(node: Any) -> Any:
         if not _is_adapted(node):
@@ -118,7 +135,11 @@ def trainable(model: PyTree) -> PyTree[bool]:
 
 
 def merge(model: T) -> T:
-    """Folds every adapter into its weight, giving back the model's original structure."""
+    """Folds every adapter into its weight, giving back the model's original structure.
+
+    Args:
+        model: from `apply`. One without adapters comes back as it is.
+    """
 
     def fold(node: Any) -> Any:
         if not _is_adapted(node):

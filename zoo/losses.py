@@ -1,49 +1,27 @@
 """Losses that say how many items they average over, so that accumulation is exact."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError
+from zoo._inspection import inherits, needs, takes
+from zoo._kernels.cross_entropy import cross_entropy
 from zoo._loss import Loss
 from zoo._parallel.batched import batched
-from zoo._parallel.chunked import sum_in_chunks
-from zoo._parallel.cpu import on_cpu
-from zoo._parallel.inspection import is_ours
-from zoo._sharding.batch import constrain_batch
-from zoo._sharding.layout import arrays_in, count_of, with_arrays
+from zoo._sharding.layout import arrays_in, count_of
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
+from zoo.nn import Embedding, OutputHead
+from zoo.nn._language_model import AbstractLanguageModel, has_standard_shape
+from zoo.nn._table_loss import TablePerShard, total_loss
 
 __all__ = ["classification", "language_modeling", "next_token"]
 
-# How many logits a device holds at once. On a CPU, few enough to stay in its cache.
-_MOST_LOGITS, _CPU_LOGITS = 2**27, 2**22
-
-
-def _cross_entropy(
-    logits: Float[Array, "*any columns"], labels: Int[Array, "*any"], classes: int
-) -> Float[Array, "*any"]:
-    """Only sums and maxima run over the classes, so logits split by vocabulary stay split.
-
-    Columns from `classes` on are padding. A label out of range gives NaN.
-    """
-    if logits.shape[:-1] != labels.shape or not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise UsageError(
-            f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}, "
-            f"but got {labels.dtype} of shape {labels.shape}."
-        )
-    logits, labels = logits.astype(jnp.promote_types(logits.dtype, "f4")), labels.astype(jnp.int32)
-    column = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    if classes < logits.shape[-1]:
-        logits = jnp.where(column < classes, logits, -jnp.inf)
-    logits = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    picked = jnp.where(column == labels[..., None], logits, 0).sum(-1)
-    loss = jnp.log(jnp.exp(logits).sum(-1)) - picked
-    return jnp.where((labels >= 0) & (labels < classes), loss, jnp.nan)
+_INPUTS = ("mask", "positions", "segment_ids")
 
 
 def _mean(values: Float[Array, "*any"], counted: Bool[Array, "*any"]) -> Float[Array, ""]:
@@ -57,8 +35,15 @@ def classification(
     *,
     state: Any = None,
 ) -> Loss:
-    """Mean cross-entropy over the unmasked labels, with `accuracy`. `state` is passed on."""
-    losses = _cross_entropy(logits, labels, logits.shape[-1])
+    """Mean cross-entropy over the unmasked labels, with the metric `accuracy`.
+
+    Args:
+        logits: one for each class.
+        labels: the right classes. An unmasked one out of range gives NaN.
+        mask: False at labels that do not count.
+        state: the model's new state, which is passed on.
+    """
+    losses = cross_entropy(logits, labels, logits.shape[-1])
     counted = jnp.ones(labels.shape, bool) if mask is None else mask.astype(bool)
     accuracy = _mean(logits.argmax(-1) == labels, counted)
     return Loss(_mean(losses, counted), counted.sum(), {"accuracy": accuracy}, state)
@@ -84,94 +69,99 @@ def next_token(
     """Mean cross-entropy of each position's logits against the token after it.
 
     A pair counts if both tokens are unmasked and in one segment. Split logits are never gathered.
+
+    Args:
+        logits: the model's, for `tokens`.
+        tokens: the sequences, not shifted.
+        mask: False at padding.
+        segment_ids: for packed sequences.
     """
     targets, counted = _targets(tokens, mask, segment_ids)
-    return Loss(_mean(_cross_entropy(logits, targets, logits.shape[-1]), counted), counted.sum())
-
-
-def _total(table: Any, hidden: Array, targets: Array, counted: Array) -> Float[Array, ""]:
-    losses = _cross_entropy(table._padded_logits(hidden), targets, table.vocab_size)
-    return jnp.where(counted, losses, 0).sum()
-
-
-class _Shares:
-    """A vocabulary's table, with a leading axis for the `ways` that the batch is split.
-
-    Each device adds up its own gradient, over chunks of logits and over both uses of a tied
-    table, and devices are summed once, at the end.
-    """
-
-    def __init__(self, table: Any, ways: int):
-        self.table, self.ways, self.weights = table, ways, table._copies(ways)
-
-    def _shared_out(self, x: Shaped[Array, "batch time *rest"]) -> Array:
-        return constrain_batch(jnp.reshape(x, (self.ways, -1, *x.shape[2:])))
-
-    def _each(self, function: Callable[..., Array], weights: Array, *rows: Array) -> Array:
-        def one(weight: Array, *rows: Array) -> Array:
-            return function(with_arrays(self.table, [weight]), *rows)
-
-        return constrain_batch(jax.vmap(one)(*constrain_batch((weights, *rows))))
-
-    def look_up(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch time dim"]:
-        rows = self._each(lambda table, ids: table(ids), self.weights, self._shared_out(tokens))
-        return rows.reshape(*tokens.shape, -1)
-
-    def total(self, hidden: Array, targets: Array, counted: Array) -> Float[Array, ""]:
-        def of_chunk(weights: Array, hidden: Array, data: tuple[Array, Array]) -> Array:
-            return self._each(_total, weights, hidden, *data).sum()
-
-        _, columns, dim = self.weights.shape
-        logits = (_CPU_LOGITS if on_cpu() else _MOST_LOGITS) * ambient_sizes().get("tensor", 1)
-        # With fewer rows than `dim`, a chunk's gradient would be larger than its logits.
-        most = max(dim, logits // columns)
-        hidden, data = jax.tree.map(self._shared_out, (hidden, (targets, counted)))
-        return sum_in_chunks(of_chunk, self.weights, hidden, data, most)
-
-
-def _is_unchanged(model: Any) -> bool:
-    """Whether the model goes from tokens to blocks, and from those to logits, as ours do."""
-    return (
-        is_ours(model, "__call__", "features", "features_and_loss")
-        and is_ours(model.embedding)
-        and is_ours(model._vocabulary, "__call__", "logits")
-        and len(arrays_in(model._vocabulary)) == 1
-    )
+    return Loss(_mean(cross_entropy(logits, targets, logits.shape[-1]), counted), counted.sum())
 
 
 def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray | None) -> Loss:
-    """A `Trainer`'s loss for GPT2, Llama and Mixtral: `next_token`, plus any balancing loss.
+    """A `Trainer`'s whole loss for a language model: `next_token`, plus any balancing loss.
 
-    The batch has `tokens`, and may have `mask`, `positions` and `segment_ids`. If it has
-    `targets`, those are predicted instead of the next tokens, except where they are negative.
+    Args:
+        model: any callable from one sequence of tokens to its logits. Of an
+            `AbstractLanguageModel`, only a chunk of the logits is held at a time.
+        batch: has `tokens`, of shape `(batch, time)`, and may have `mask`, `positions` and
+            `segment_ids`. If it has `targets`, those are predicted instead of the next tokens,
+            except where they are negative.
+        key: for dropout.
     """
     if not isinstance(batch, Mapping) or "tokens" not in batch:
         raise UsageError('language_modeling needs batches like {"tokens": (batch, time) integers}.')
     tokens = batch["tokens"]
-    options = {name: batch.get(name) for name in ("mask", "positions", "segment_ids")}
-    targets, counted = _targets(tokens, options["mask"], options["segment_ids"])
+    inputs = {name: batch[name] for name in _INPUTS if batch.get(name) is not None}
+    targets, counted = _targets(tokens, inputs.get("mask"), inputs.get("segment_ids"))
     if "targets" in batch:
         targets, counted = batch["targets"], batch["targets"] >= 0
-        counted &= True if options["mask"] is None else options["mask"].astype(bool)
-    table, sizes = model._vocabulary, ambient_sizes()
-    ways = count_of(BATCH_AXES, sizes)
-    if not _is_unchanged(model):
-        logits = batched(model)(tokens, key=key, **options)
-        balance = batched(model.features_and_loss)(tokens, key=key, **options)[1]
-        total = jnp.where(counted, _cross_entropy(logits, targets, logits.shape[-1]), 0).sum()
-    elif len(tokens) % ways or "context" in sizes:  # rows could not be merged and stay split
-        hidden, balance = batched(model.features_and_loss)(tokens, key=key, **options)
-        total = _total(table, hidden, targets, counted)
-    else:
-        shares = _Shares(table, ways)
-        rows = (
-            shares.look_up(tokens) if table is model.embedding else batched(model.embedding)(tokens)
-        )
-        hidden, balance = batched(model._from_rows)(rows, tokens, key=key, **options)
-        total = shares.total(hidden, targets, counted)
+        if "mask" in inputs:
+            counted &= inputs["mask"].astype(bool)
+    route = _from_table if _reads_out_a_table(model) else _from_logits
+    total, balance = route(model, tokens, inputs, targets, counted, key)
     loss = total / jnp.maximum(counted.sum(), 1)
-    if not hasattr(model.config, "balancing_weight"):
+    if (weight := _balancing_weight(model)) is None:
         return Loss(loss, counted.sum())
     balance = _mean(jnp.broadcast_to(balance[:, None], counted.shape), counted)
     metrics: dict[str, Any] = {"cross_entropy": loss, "balance": balance}
-    return Loss(loss + model.config.balancing_weight * balance, counted.sum(), metrics)
+    return Loss(loss + weight * balance, counted.sum(), metrics)
+
+
+def _balancing_weight(model: Any) -> float | None:
+    if not isinstance(model, AbstractLanguageModel):
+        return None
+    return getattr(model.config, "balancing_weight", None)
+
+
+def _reads_out_a_table(model: Any) -> bool:
+    """Whether the logits are exactly the product of the features with one table."""
+    if not has_standard_shape(model) or not inherits(model, AbstractLanguageModel, "read_out"):
+        return False
+    table, cls = (model.embedding, Embedding) if model.head is None else (model.head, OutputHead)
+    return inherits(table, cls, "__call__", "logits") and len(arrays_in(table)) == 1
+
+
+def _from_table(
+    model: Any, tokens: Array, inputs: dict[str, Array], targets: Array, counted: Array, key: Any
+) -> tuple[Array, Any]:
+    """The sum of the counted losses, and each example's auxiliary loss."""
+    table, sizes = model.embedding if model.head is None else model.head, ambient_sizes()
+    shards = count_of(BATCH_AXES, sizes)
+    if len(tokens) % shards or "context" in sizes:  # rows could not be merged and stay split
+        hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)
+        return total_loss(table, hidden, targets, counted), balance
+    per_shard = TablePerShard(table, shards)
+    if model.head is None:
+        rows = per_shard.look_up(tokens)
+        hidden, balance = batched(model._from_rows)(rows, tokens, key=key, **inputs)
+    else:
+        hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)
+    return per_shard.total_loss(hidden, targets, counted), balance
+
+
+def _from_logits(
+    model: Any, tokens: Array, inputs: dict[str, Array], targets: Array, counted: Array, key: Any
+) -> tuple[Array, Any]:
+    """As `_from_table`, through the model's own call."""
+    if "mask" in inputs and not takes(model, "mask"):
+        # A causal model cannot see padding that comes last, so it is moved there.
+        inputs, padding = dict(inputs), ~inputs["mask"].astype(bool)
+        order = jnp.argsort(padding, axis=-1, stable=True)
+        tokens = jnp.where(padding, 0, tokens)
+        del inputs["mask"]
+        tokens, inputs, targets, counted = jax.tree.map(
+            lambda x: jnp.take_along_axis(x, order, -1), (tokens, inputs, targets, counted)
+        )
+    if ignored := [name for name in inputs if not takes(model, name)]:
+        raise UsageError(
+            f"The batch has {ignored[0]}, but {type(model).__name__} takes no such argument, so "
+            "it would be ignored. Give the model that argument, or leave it out of the batch."
+        )
+    absent = {name: None for name in _INPUTS if needs(model, name)}
+    logits, balance = batched(model)(tokens, key=key, **(absent | inputs)), None
+    if _balancing_weight(model) is not None:
+        balance = batched(model.features_and_loss)(tokens, key=key, **inputs)[1]
+    return jnp.where(counted, cross_entropy(logits, targets, logits.shape[-1]), 0).sum(), balance

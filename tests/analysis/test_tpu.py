@@ -14,7 +14,8 @@ from tests.models.test_families import CASES, case
 from zoo import COLUMN, REPLICATED, ROW
 
 pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu"), reason="needs the extra tpu"
+    not importlib.util.find_spec("libtpu"),
+    reason="needs libtpu, which `make test` could not install here",
 )
 
 

@@ -19,7 +19,7 @@ from tests.helpers import (
     tokens,
 )
 from zoo import models
-from zoo.models._registry import FAMILIES
+from zoo.models._registry import families
 
 IMAGES = {
     "x": np.random.default_rng(0).standard_normal((8, 3, 16, 16), "f4"),
@@ -76,7 +76,7 @@ def case(name):
 
 
 def test_every_family_has_a_case():
-    assert {family.model.__name__ for family in FAMILIES} <= set(CASES)
+    assert {family.model.__name__ for family in families()} <= set(CASES)
 
 
 MIXED, SINGLE = [{"data": 2, "fsdp": 2, "tensor": 2}], [{"data": 3}, {"fsdp": 4}, {"tensor": 2}]
@@ -161,8 +161,8 @@ def test_a_cnn_takes_a_large_batch_a_few_images_at_a_time(monkeypatch):
     assert memory.temporaries < 64 * 32 * 192 * 192 * 4  # the first layer's output
 
     expected = gradients()
-    monkeypatch.setattr("zoo._parallel.saving._LARGE", 0)
-    monkeypatch.setattr("zoo._parallel.saving._CACHED", 3 * 8 * 16 * 16)  # groups of 3, 3 and 2
+    monkeypatch.setattr("zoo._kernels.recompute._LARGE", 0)
+    monkeypatch.setattr("zoo._kernels.recompute._CACHED", 3 * 8 * 16 * 16)  # groups of 3, 3 and 2
     assert_close(gradients(), expected)
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import zoo
 from tests.helpers import assert_close, collectives, llama, mesh, tokens
-from zoo._parallel.attention import attend
-from zoo._parallel.blockwise import PADDING, Pattern
-from zoo._parallel.ring import holders
+from zoo._kernels.attention import attend
+from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
+from zoo._parallel.ring import attend_in_ring, holders
 from zoo.losses import language_modeling
 
 
@@ -49,8 +49,14 @@ def test_outputs_and_gradients(devices, length, causal, window, kv_heads):
         out, back = jax.vjp(lambda *x: function(*x, pattern, segments), q, k, v)
         return out, back(q)
 
+    def ours(q, k, v, pattern, segments):
+        visibility = Visibility(pattern, Segments(*segments))
+        if devices == 1:
+            return attend(q, k, v, visibility)
+        return attend_in_ring(q, k, v, visibility, devices)
+
     with jax.set_mesh(mesh(context=devices)):
-        found = jax.jit(lambda: results(attend))()
+        found = jax.jit(lambda: results(ours))()
     assert_close(found, jax.jit(lambda: results(dense))(), atol=2e-5)
 
 

@@ -24,7 +24,7 @@ from tests.helpers import (
     recorded,
     script,
 )
-from zoo.models._registry import FAMILIES
+from zoo.models._registry import families
 
 HUB = sorted(path.stem.replace("--", "/") for path in (TINY.parent / "hub").iterdir())
 
@@ -36,7 +36,7 @@ def tensors_in(folder):
 
 def test_every_model_type_has_a_fixture():
     kinds = {json.loads(path.read_text())["model_type"] for path in TINY.glob("*/config.json")}
-    assert kinds == {kind for family in FAMILIES for kind in family.model_types}
+    assert kinds == {kind for family in families() for kind in family.model_types}
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

@@ -7,28 +7,20 @@ import sys
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import zoo
 from tests import files
-from tests.helpers import TINY, assert_equal, slow
-from zoo._cli.main import zoo as cli
-from zoo._runs.predict import as_text
-
-
-def run(*arguments):
-    result = CliRunner().invoke(cli, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.stdout
+from tests.helpers import TINY, assert_equal, cli, slow
+from zoo._cli.spreadsheet import as_text
 
 
 def train(recipe, out, *flags):
-    run("train", recipe, "--out", out, "--mesh", "data=1", *flags)
+    cli("train", recipe, "--out", out, "--mesh", "data=1", *flags)
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
 def predicted(*arguments):
-    header, *rows = csv.reader(run("predict", *arguments).splitlines())
+    header, *rows = csv.reader(cli("predict", *arguments).splitlines())
     assert header == ["id", "label", "probability"]
     return rows
 
@@ -79,7 +71,7 @@ def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
     ]
     reports = train("images", tmp_path / "run", *flags, *["--freeze"] * freeze)
     assert reports[-1]["train_loss"] < reports[0]["train_loss"]
-    run("export", tmp_path / "run", tmp_path / "out")
+    cli("export", tmp_path / "run", tmp_path / "out")
     old, new = zoo.from_pretrained(base), zoo.from_pretrained(tmp_path / "out")
     assert new.config.labels == ("blue", "green", "red")
     assert getattr(new.config, "image_size", 16) == 16
@@ -105,8 +97,8 @@ def test_text_from_scratch_then_lora_on_its_export(tmp_path):
     sizes = ["--layers", 1, "--width", 32, *flags]
     data = files.write(tmp_path / "a.txt", "abcdefg " * 200)
     assert train("text", tmp_path / "run", "--data", data, *sizes)[-1]["eval_loss"] < 0.05
-    assert run("generate", tmp_path / "run", "cde", "--max-new-tokens", 6) == "cdefg abc\n"
-    run("export", tmp_path / "run", base := tmp_path / "base")
+    assert cli("generate", tmp_path / "run", "cde", "--max-new-tokens", 6) == "cdefg abc\n"
+    cli("export", tmp_path / "run", base := tmp_path / "base")
     settings = {"eos_token": {"content": "g"}, "model_max_length": 16}
     (base / "tokenizer_config.json").write_text(json.dumps(settings))
     (base / "chat_template.jinja").write_text("{{ messages }}")
@@ -114,7 +106,7 @@ def test_text_from_scratch_then_lora_on_its_export(tmp_path):
     train(
         "text", tmp_path / "tuned", "--data", data, "--pretrained", base, "--lora-rank", 8, *flags
     )
-    run("export", tmp_path / "tuned", out := tmp_path / "out")
+    cli("export", tmp_path / "tuned", out := tmp_path / "out")
     assert json.loads((out / "tokenizer_config.json").read_text()).items() > {
         ("eos_token", "g"),
         ("model_max_length", 16),
@@ -122,7 +114,7 @@ def test_text_from_scratch_then_lora_on_its_export(tmp_path):
     }
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     for source in (tmp_path / "tuned", out):
-        assert run("generate", source, "edc", "--max-new-tokens", 6) == "edcba gfe\n"
+        assert cli("generate", source, "edc", "--max-new-tokens", 6) == "edcba gfe\n"
     assert_equal(zoo.from_pretrained(out).embedding, zoo.from_pretrained(base).embedding)
 
 
@@ -143,7 +135,7 @@ def test_a_failed_start_is_replaced_but_other_characters_are_refused(tmp_path):
 @pytest.mark.parametrize("line", ["text --layers 2", "text --dropout 0.1", "images --model vit"])
 def test_flags_that_a_checkpoint_would_override(line):
     with pytest.raises(ValueError, match=f"Leave out {line.split()[1]}"):
-        run("train", *line.split(), "--data", "a", "--pretrained", TINY / "gpt2")
+        cli("train", *line.split(), "--data", "a", "--pretrained", TINY / "gpt2")
 
 
 def test_a_run_of_format_1_predicts_and_resumes(tmp_path, monkeypatch):
@@ -230,4 +222,4 @@ def test_predict_with_a_model_that_has_state(tmp_path, monkeypatch):
 def test_a_run_directory_may_have_its_recipes_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files.write(tmp_path / "text/run.json", "{}")
-    assert "--lora-rank" in run("train", "text", "--help")
+    assert "--lora-rank" in cli("train", "text", "--help")

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import zoo
 from tests.helpers import KEY, examples, loss_fn, mesh, mlp, script
+from zoo._kernels import convolution
 from zoo.testing import assert_same_outputs, assert_same_training
 
 BATCH = examples()
@@ -103,3 +104,16 @@ except ValueError as error:
     print(error)
 """
     assert "use_cpu_devices(8)" in script(source)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "subject"),
+    [("_for_cpu", "data=2"), ("_for_accelerator", "data=2.*with the accelerator kernels")],
+)
+def test_a_kernel_that_is_wrong_on_every_mesh(monkeypatch, kernel, subject):
+    monkeypatch.setattr(convolution, kernel, lambda *x: 1.01 * convolution._reference(*x))
+    layer, x = zoo.nn.Conv2d(3, 2, 2, key=KEY), BATCH["x"].reshape(16, 3, 2, 2)
+    with pytest.raises(AssertionError, match=f"{subject}, the output differs"):
+        assert_same_outputs(lambda x: layer(x), x, meshes=MESHES[0])
+    with pytest.raises(AssertionError, match=f"{subject}.*, the loss differs"):
+        assert_same_training(layer, lambda m, x, key: zoo.batched(m)(x).sum(), x, MESHES[0])

@@ -2,17 +2,13 @@
 
 from collections.abc import Iterator
 
-from zoo._analysis.report import Report
+from zoo._analysis.report import StepReport
+from zoo._errors import first_few
 from zoo._sharding.mesh import sizes_of
 from zoo._sharding.show import format_bytes
 
 
-def _named(layers: list[str]) -> str:
-    layers = list(dict.fromkeys(layers))
-    return ", ".join(layers[:3]) + f" and {len(layers) - 3} more" * (len(layers) > 3)
-
-
-def memory_advice(report: Report) -> str:
+def memory_advice(report: StepReport) -> str:
     memory = report.memory
     if memory.temporaries > memory.weights + memory.optimizer:
         return (
@@ -25,30 +21,34 @@ def memory_advice(report: Report) -> str:
     )
 
 
-def advise(report: Report, sequence_parallel: bool) -> Iterator[str]:
+def advise(report: StepReport, sequence_parallel: bool) -> Iterator[str]:
     if not report.fits:
         yield memory_advice(report)
     on_tensor = [c for c in report.collectives if c.axes == ("tensor",)]
     regrouped = [c for c in on_tensor if c.kind in ("all-gather", "all-to-all")]
-    if moved := [path for c in regrouped for path in c.weights if not path.endswith("bias")]:
-        yield f"The split of {_named(moved)} is undone in each step. Split it as its input is."
+    biases = {w.path for w in report.weights if w.is_bias and not any(w.axes)}
+    if moved := [path for c in regrouped for path in c.weights if path not in biases]:
+        named = first_few(moved, 3)
+        yield f"The split of {named} is undone in each step. Split it as its input is."
     least = 0.05 * sum(c.bytes for c in on_tensor)
-    between = [c for c in regrouped if not c.weights and c.phase != "update" and c.bytes > least]
+    between = [
+        c.layer for c in regrouped if not c.weights and c.phase != "update" and c.bytes > least
+    ]
     if between and not sequence_parallel:
         yield (
-            f"Activations are regrouped over tensor at {_named([c.layer for c in between])}. "
+            f"Activations are regrouped over tensor at {first_few(between, 3)}. "
             "A COLUMN layer followed by a ROW layer needs only one all-reduce."
         )
-    biases = [c.layer for c in regrouped if c.phase == "update" or c.layer.endswith("bias")]
-    if biases and any(w.path.endswith("bias") and not any(w.axes) for w in report.weights):
+    gathering = [c.layer for c in regrouped if c.phase == "update" or biases & set(c.weights)]
+    if gathering and biases:
         yield (
-            f"The update gathers over tensor at {_named(biases)}. If that is a replicated bias "
-            "on a COLUMN layer, split_bias=True saves it."
+            f"The update gathers over tensor at {first_few(gathering, 3)}. If that is a "
+            "replicated bias on a COLUMN layer, split_bias=True saves it."
         )
     if report.flops and (repeated := report.device_flops * report.mesh.size / report.flops) > 1.5:
-        whole = [w.path for w in report.weights if "does not divide" in (w.reason or "")]
+        whole = [w.path for w in report.weights if w.undivided]
         cause = (
-            f"The mesh does not divide {_named(whole)}."
+            f"The mesh does not divide {first_few(whole, 3)}."
             if whole
             else "Look for large weights left whole, a batch that does not divide, or a pipeline "
             "with too few examples."

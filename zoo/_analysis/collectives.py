@@ -77,7 +77,8 @@ def _note_unknown_counts(module: Module, instruction: Instruction) -> None:
             caller.opcode == "while" and module.trips(caller) is None
         ):
             note = f"How often {caller.source or caller.name} communicates: it is counted once."
-            module.unread += [note] * (note not in module.unread)
+            if note not in module.unread:
+                module.unread.append(note)
         instruction = caller
 
 

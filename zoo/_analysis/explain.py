@@ -16,7 +16,7 @@ from zoo._analysis.advice import advise
 from zoo._analysis.chips import chip_of
 from zoo._analysis.collectives import collectives_in
 from zoo._analysis.hlo import Module
-from zoo._analysis.report import Memory, Report, Weight
+from zoo._analysis.report import Memory, StepReport, Weight
 from zoo._analysis.scopes import with_scopes
 from zoo._analysis.work import kernels
 from zoo._errors import UsageError
@@ -58,11 +58,17 @@ def explain(
     *,
     model_state: PyTree = None,
     memory_limit: int | None = None,
-) -> Report:
+) -> StepReport:
     """Compiles the trainer's step for its mesh, and reports what it holds, moves and computes.
 
-    The model and batch may be real, or shapes from `eqx.filter_eval_shape`; nothing is allocated.
-    `memory_limit` is in bytes per device, and by default the device's own.
+    Nothing is allocated or run.
+
+    Args:
+        trainer: gives the loss, the optimizer and the mesh.
+        model: real, or shapes from `eqx.filter_eval_shape`; or a `TrainState`.
+        batch: one batch, real or as shapes.
+        model_state: the model's `eqx.nn.State`, if it has one.
+        memory_limit: in bytes per device; by default the device's own.
     """
     state = abstract_state(trainer._step, model, model_state)
     return explain_step(trainer._step, state, checked_batch(batch), trainer._donate, memory_limit)
@@ -70,7 +76,7 @@ def explain(
 
 def explain_step(
     step: Step, state: TrainState, batch: PyTree, donate: bool, limit: int | None
-) -> Report:
+) -> StepReport:
     def scoped_loss(model: PyTree, *args: Any, **kwargs: Any) -> Any:
         return step.loss_fn(with_scopes(model), *args, **kwargs)
 
@@ -95,7 +101,7 @@ def explain_step(
         unread.append("Collectives and time: the compiler gives no program that does not fit.")
     other = max(total - temporaries - sum(held.values()), 0)
     limit = chip.memory if limit is None else limit
-    report = Report(
+    report = StepReport(
         mesh,
         step.accumulation_steps,
         [x.shape for x in jax.tree.leaves(batch)],
@@ -149,7 +155,19 @@ def _weight(placement: Placement, sizes: Mapping[str, int]) -> Weight:
     if not reasons and not any(placement.groups):
         named = [axis for group in leaf.split.groups for axis in group]
         reasons = [f"the mesh has no {' or '.join(named)}" if named else "it is REPLICATED"]
-        reasons += ["too small for fsdp"] * ("fsdp" in sizes)
+        if "fsdp" in sizes:
+            reasons.append("too small for fsdp")
     groups, reason = tuple(placement.groups), "; ".join(reasons) or None
     shard_shape, size = placement.shard_shape(sizes), _bytes(placement, sizes)
-    return Weight(leaf.path, leaf.shape, leaf.split, groups, shard_shape, size, reason)
+    undivided = bool(placement.problems)
+    return Weight(
+        leaf.path,
+        leaf.shape,
+        leaf.split,
+        groups,
+        shard_shape,
+        size,
+        reason,
+        undivided,
+        leaf.is_bias,
+    )

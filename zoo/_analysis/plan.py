@@ -11,7 +11,7 @@ from zoo._analysis.advice import memory_advice
 from zoo._analysis.chips import chip_of
 from zoo._analysis.estimate import Estimator
 from zoo._analysis.explain import abstract_state, explain_step
-from zoo._analysis.report import Plan, Report
+from zoo._analysis.report import Plan, StepReport
 from zoo._errors import UsageError, check_count
 from zoo._sharding.layout import count_of, layout, usable_axes
 from zoo._sharding.mesh import describe, factorings, mesh_from
@@ -41,12 +41,20 @@ def plan(
     *,
     model_state: PyTree = None,
     top: int = 4,
-) -> list[Report]:
-    """Reports on the best meshes of `devices` (by default all there are), fastest first.
+) -> list[StepReport]:
+    """Reports on the best meshes for a training step, fastest first.
 
     Every valid mesh gets a rough estimate. The best are compiled, with more accumulation where
-    memory needs it, until `top` of them fit in `memory_limit` bytes per device. If none does, the
-    error says what is too big. The trainer's own mesh is not used.
+    memory needs it. If none fits, the error says what is too big.
+
+    Args:
+        trainer: gives the loss and the optimizer. Its own mesh is not used.
+        model: real, or shapes from `eqx.filter_eval_shape`; or a `TrainState`.
+        batch: one batch, real or as shapes.
+        model_state: the model's `eqx.nn.State`, if it has one.
+        memory_limit: in bytes per device; by default the device's own.
+        devices: by default, all there are.
+        top: how many meshes that fit to compile.
     """
     check_count("top", top)
     pool = list(mesh_from({"data": -1}, devices).devices.flat) if devices is None else list(devices)
@@ -62,8 +70,8 @@ def plan(
             "state, such as Adafactor."
         )
     queue = sorted((s for s in meshes if held[describe(s)] <= limit), key=estimator.seconds)
-    fitting: list[Report] = []
-    failed: list[Report] = []
+    fitting: list[StepReport] = []
+    failed: list[StepReport] = []
     while queue and len(fitting) < top and len(failed) < top + 2:
         sizes, parts = queue.pop(0), step.accumulation_steps
         while True:
@@ -89,7 +97,7 @@ def plan(
     return Plan(sorted(fitting, key=lambda report: report.seconds))
 
 
-def _more_accumulation(report: Report, rows: int) -> int | None:
+def _more_accumulation(report: StepReport, rows: int) -> int | None:
     """Enough to fit, if the temporaries shrank in proportion; at most one example a device."""
     memory, now = report.memory, report.accumulation_steps
     room = max((memory.limit or 0) - (report.bytes_per_device - memory.temporaries), 1)

@@ -11,6 +11,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
+from zoo._errors import first_few
 from zoo._sharding.layout import to_spec
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import format_bytes, format_shape, format_spec, mesh_picture
@@ -67,8 +68,9 @@ def _advice(report: Any) -> list[Text]:
 def _communication(report: Any) -> Table | Text:
     totals: dict[tuple[str, ...], list[int]] = collections.defaultdict(lambda: [0, 0])
     for c in report.collectives:
-        first, *more = c.layer.split(", ")
-        layer = first + f" and {len(more)} more" * bool(more) + " (weights)" * bool(c.weights)
+        layer = first_few(c.layer.split(", "), 1)
+        if c.weights:
+            layer += " (weights)"
         total = totals[c.kind, "+".join(c.axes), c.phase, layer]
         total[:] = total[0] + c.count, total[1] + c.bytes
     ranked = sorted(totals.items(), key=lambda item: -item[1][1])
@@ -81,10 +83,9 @@ def _communication(report: Any) -> Table | Text:
 
 
 def report(report: Any) -> Group:
-    memory, parts = (
-        report.memory,
-        f", {report.accumulation_steps} microbatches" * (report.accumulation_steps > 1),
-    )
+    memory, parts = report.memory, ""
+    if report.accumulation_steps > 1:
+        parts = f", {report.accumulation_steps} microbatches"
     weights = [
         (
             w.path,

@@ -13,7 +13,10 @@ from zoo._sharding.split import Split
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """`axes` is what really splits each dimension; `reason` says why it is not split more."""
+    """`axes` is what really splits each dimension; `reason` says why it is not split more.
+
+    `undivided` is whether that is because the mesh does not divide one of its sizes.
+    """
 
     path: str
     shape: tuple[int, ...]
@@ -22,6 +25,8 @@ class Weight:
     shard_shape: tuple[int, ...]
     bytes_per_device: int
     reason: str | None
+    undivided: bool
+    is_bias: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +41,25 @@ class Memory:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class StepReport:
     """A compiled training step. Print it, or leave it last in a notebook's cell.
 
-    `flops` is the model's arithmetic in a step, and `device_flops` one device's part, repeated
-    work included. The seconds are estimates. `unread` lists what in the program was not
-    understood; it is normally empty.
+    Attributes:
+        mesh: the mesh that it was compiled for.
+        accumulation_steps: the number of microbatches.
+        batch_shapes: of the batch's fields.
+        compute_dtype: the trainer's.
+        weights: each one's `path`, `shape`, `split`, `shard_shape` and `bytes_per_device`, and the
+            `reason` if it is left whole.
+        memory: the bytes of `weights`, `optimizer`, `temporaries` and `other`, and the `limit`.
+        collectives: each one's `kind`, `axes`, `layer`, `phase`, `count` and `bytes` in a step.
+        flops: the model's arithmetic in a step.
+        device_flops: one device's part of that, repeated work included.
+        compute_seconds: an estimate.
+        communication_seconds: an estimate.
+        advice: where the layout wastes communication or work.
+        unread: what in the program was not understood; normally nothing.
+        hlo: the compiled program.
     """
 
     mesh: Mesh
@@ -100,7 +118,7 @@ class Report:
         return render.as_html(self)
 
 
-class Plan(list[Report]):
+class Plan(list[StepReport]):
     """Reports, best first, that print as one table."""
 
     def __rich__(self) -> Any:

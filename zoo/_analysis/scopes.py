@@ -9,6 +9,7 @@ from typing import Any
 import equinox as eqx
 import jax
 
+from zoo._inspection import OBSERVES_ONLY
 from zoo._sharding.annotations import path_name
 
 
@@ -52,6 +53,6 @@ def with_scopes(node: Any, path: str = "") -> Any:
         for name, method in inspect.getmembers_static(cls, inspect.isfunction)
         if name == "__call__" or not name.startswith("__")
     }
-    scoped: Any = object.__new__(type(cls)(cls.__name__, (cls,), methods))
+    scoped: Any = object.__new__(type(cls)(cls.__name__, (cls,), {**methods, OBSERVES_ONLY: True}))
     vars(scoped).update(vars(node))
     return scoped

@@ -1,7 +1,6 @@
 """Reading checkpoints."""
 
 import os
-import re
 import warnings
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from zoo._checkpoint.backend import ignore_abandoned_tasks, orbax
+from zoo._checkpoint.backend import orbax
 from zoo._checkpoint.checksum import checksum
 from zoo._checkpoint.manifest import CorruptError, Manifest, named_arrays
 from zoo._errors import UsageError
 from zoo._sharding.layout import array_shardings, with_arrays
 from zoo._sharding.placement import is_key
+from zoo._storage import local_path
 
 T = TypeVar("T")
 
@@ -26,21 +26,19 @@ def steps_in(directory: Path) -> list[int]:
     return sorted(int(path.name) for path in found if path.name.isdecimal() and path.is_dir())
 
 
-def local_path(directory: str | os.PathLike[str]) -> Path:
-    if re.match(r"[a-z][a-z0-9]+:/", os.fspath(directory)):
-        raise UsageError(f"{directory} is a URL. Mount the bucket, and give the path to it.")
-    return Path(directory).expanduser().resolve()
-
-
 def load_checkpoint(
     directory: str | os.PathLike[str], like: T, mesh: Mesh | None = None, *, step: int | None = None
 ) -> T:
-    """The newest intact checkpoint in a checkpoint or run directory, or the one of `step`.
+    """Reads a checkpoint, onto any mesh.
 
-    `like` is a `TrainState`, or a model to load alone; real, or from `eqx.filter_eval_shape`. It
-    gives the structure and annotations. Arrays go onto `mesh`, or else where `like`'s are.
+    Args:
+        directory: a directory of checkpoints, one of those, or a run directory.
+        like: a `TrainState`, or a model to load alone; real, or from `eqx.filter_eval_shape`. It
+            gives the structure and the annotations.
+        mesh: where the arrays go; by default, where those of `like` are.
+        step: which checkpoint; by default the newest that is intact.
     """
-    directory = local_path(directory)
+    directory = local_path(directory).resolve()
     if (directory / "manifest").is_dir():
         return _restore(directory, like, mesh)[0]
     if (directory / "run.json").is_file():
@@ -89,14 +87,14 @@ def _restore(folder: Path, like: T, mesh: Mesh | None) -> tuple[T, Manifest]:
 
 
 def _read(folder: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-    with orbax() as ocp, ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+    ocp = orbax()
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         how = ocp.checkpoint_utils.construct_restore_args(targets)
         try:
             return checkpointer.restore(
                 folder / "arrays", args=ocp.args.PyTreeRestore(targets, how, partial_restore=True)
             )
         except Exception as error:  # damage shows as any kind of error
-            ignore_abandoned_tasks()
             if isinstance(error, MemoryError | PermissionError) or "RESOURCE_EXHAUSTED" in str(
                 error
             ):

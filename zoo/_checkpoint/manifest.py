@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import jax
 from jaxtyping import PyTree
@@ -20,8 +20,17 @@ class CorruptError(UsageError):
     """A checkpoint's contents are not what was saved."""
 
 
+@runtime_checkable
+class _HasTrainState(Protocol):
+    model: Any
+    opt_state: Any
+    step: Any
+    key: Any
+    model_state: Any
+
+
 def is_train_state(tree: PyTree) -> bool:
-    return all(hasattr(tree, name) for name in ("model", "opt_state", "step", "key", "model_state"))
+    return isinstance(tree, _HasTrainState)
 
 
 def named_arrays(tree: PyTree) -> dict[str, Any]:
@@ -91,8 +100,8 @@ class Manifest:
                         f"{path} has {what} {saved} in {folder}, but {given} in `like`. "
                         "Build the model as it was built for saving."
                     )
-        for path in (path for path in stored if path not in wanted):
-            raise UsageError(f"{folder} has {path}, which `like` lacks.")
+        if unwanted := [path for path in stored if path not in wanted]:
+            raise UsageError(f"{folder} has {unwanted[0]}, which `like` lacks.")
 
 
 def _digest(body: dict[str, Any]) -> str:

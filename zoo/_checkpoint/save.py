@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from zoo._checkpoint.backend import ignore_abandoned_tasks, orbax
+from zoo._checkpoint.backend import orbax
 from zoo._checkpoint.checksum import checksum
-from zoo._checkpoint.load import local_path, steps_in
+from zoo._checkpoint.load import steps_in
 from zoo._checkpoint.manifest import Manifest, is_train_state, named_arrays, raw
 from zoo._errors import UsageError, check_count
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.placement import check_alive, is_key
+from zoo._storage import local_path
 
 KEEP = 3
 
@@ -75,7 +76,8 @@ class Writer:
                 f"{self.directory} already has a checkpoint of step {steps[-1]}, so one of step "
                 f"{step} would hide or replace it. Save to another directory."
             )
-        with self._explaining(), orbax() as ocp:
+        ocp = orbax()
+        with self._explaining():
             manifest = ocp.args.JsonSave(Manifest(step, entries, progress).to_json())
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), manifest=manifest)
             self.manager.save(step, args=items, force=True)  # here, force ignores only the interval
@@ -110,7 +112,7 @@ class Writer:
 @contextlib.contextmanager
 def writing(directory: str | os.PathLike[str], keep: int | None = KEEP) -> Iterator[Writer]:
     check_count("The number of checkpoints to keep", 1 if keep is None else keep)
-    directory = local_path(directory)
+    directory, ocp = local_path(directory).resolve(), orbax()
     for folder in (directory / str(step) for step in steps_in(directory)):
         # Orbax would delete it as an old checkpoint. One that it was deleting may be empty.
         names = set(os.listdir(folder)) if folder.is_dir() else {folder.name}
@@ -121,8 +123,7 @@ def writing(directory: str | os.PathLike[str], keep: int | None = KEEP) -> Itera
             "commit_success.txt",
         }:
             raise UsageError(f"{folder} is not a checkpoint. Save to a directory of their own.")
-    with locked(directory), orbax() as ocp:
-        ignore_abandoned_tasks()  # now: they print before the failure reaches this thread
+    with locked(directory):
         options = ocp.CheckpointManagerOptions(
             max_to_keep=keep, cleanup_tmp_directories=True, save_root_metadata=False
         )
@@ -140,10 +141,17 @@ def writing(directory: str | os.PathLike[str], keep: int | None = KEEP) -> Itera
 def save_checkpoint(
     directory: str | os.PathLike[str], state: PyTree, *, keep: int | None = KEEP, wait: bool = True
 ) -> Callable[[], None]:
-    """Saves a `TrainState` under its step, or any model, and keeps the newest `keep` checkpoints.
+    """Saves a `TrainState` under its step, or any model under the next free number.
 
-    With `wait=False` the files are written while training goes on. Call the function that is
-    returned before saving again or exiting: it waits, and raises if the write failed.
+    Args:
+        directory: holds only checkpoints.
+        state: what to save.
+        keep: how many of the newest checkpoints stay there. None keeps all.
+        wait: if False, the files are written while training goes on.
+
+    Returns:
+        A function that waits for the write, and raises if it failed. With `wait=False`, call it
+        before saving again or exiting.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(writing(directory, keep)).save(state, {})

@@ -9,9 +9,11 @@ from typing import Any
 import click
 from rich.console import Console
 
+from zoo._analysis.explain import explain as explain_step
 from zoo._analysis.tpu import tpu_devices
 from zoo._cli.recipes import Chosen, RecipeCommand
-from zoo._runs.analysis import explain_recipe, plan_recipe
+from zoo._runs.recipe import abstract_step
+from zoo._storage import local_path
 
 
 def _bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
@@ -54,9 +56,11 @@ def explain(
     A Hugging Face model, by name or folder, can stand in for the recipe.
     """
     devices = None if topology is None else tpu_devices(topology)
-    report = explain_recipe(*chosen.on_mesh(devices, memory_limit), memory_limit)
+    report = explain_step(
+        **abstract_step(*chosen.on_mesh(devices, memory_limit)), memory_limit=memory_limit
+    )
     if hlo is not None:
-        hlo.write_text(report.hlo)
+        local_path(hlo).write_text(report.hlo)
     _print(report, as_json)
 
 
@@ -75,4 +79,4 @@ def plan(
     devices = None if topology is None else tpu_devices(topology)
     if not as_json:
         click.echo(f"Compiling the {top} most promising meshes, which can take minutes.", err=True)
-    _print(plan_recipe(chosen.recipe, devices, memory_limit, top=top), as_json)
+    _print(chosen.plan(devices, memory_limit, top=top), as_json)

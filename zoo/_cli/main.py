@@ -4,7 +4,6 @@ import csv
 import os
 import sys
 import traceback
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,16 @@ import click
 import jax
 
 from zoo._cli.analysis import explain, plan
+from zoo._cli.devices import describe_devices, versions
 from zoo._cli.errors import message_for
+from zoo._cli.process import set_up_process
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, mesh_option, start_devices
-from zoo._runs.devices import describe_devices, keep_compiled_programs, skip_absent_tpu, versions
+from zoo._cli.spreadsheet import as_text
+from zoo._cli.train import run_recipe
+from zoo._errors import plural
+from zoo._runs.export import export_run
 from zoo._runs.predict import predict as predictions
-from zoo._runs.recipe import abstract_model
-from zoo._runs.run import run_recipe
+from zoo._runs.recipe import abstract_model, import_file
 from zoo._runs.trained import Trained
 from zoo._sharding.mesh import mesh_from, parse_sizes
 from zoo.testing._equivalence import every_mesh
@@ -26,8 +29,18 @@ from zoo.testing._recipe import check_recipe
 
 @click.group(context_settings={"max_content_width": 100, "show_default": True})
 @click.version_option(package_name="shardzoo")
-def zoo() -> None:
+@click.option(
+    "--import",
+    "files",
+    multiple=True,
+    metavar="FILE.py",
+    help="Run this first, so that it can register a family of your own.",
+)
+def zoo(files: tuple[str, ...]) -> None:
     """Write a model once, run it on any mesh, and see that it is right."""
+    for file in files:
+        if import_file(file) is None:
+            raise click.BadParameter(f"{file} is no existing .py file.", param_hint="--import")
 
 
 @zoo.command(cls=RecipeCommand, hosts=True)
@@ -48,13 +61,16 @@ def check(chosen: Chosen) -> None:
         [chosen.on_mesh()[1]] if chosen.asked_mesh else every_mesh(abstract_model(chosen.recipe)[0])
     )
     click.echo(f"Largest differences from one device, on {describe_devices(jax.device_count())}")
+    click.echo(
+        "One device runs the reference kernels. Each mesh runs its own, and an accelerator's."
+    )
     try:
         for line in check_recipe(chosen.recipe, meshes):
             click.echo(line)
     except AssertionError as error:
         click.echo(f"FAILED: {error}", err=True)
         sys.exit(1)
-    click.echo(f"Passed on {len(meshes)} mesh{'es' * (len(meshes) > 1)}.")
+    click.echo(f"Passed on {plural(len(meshes), 'mesh', 'es')}.")
 
 
 @zoo.command()
@@ -87,8 +103,11 @@ def predict(
     checkpoint: str, inputs: tuple[str, ...], raw: bool, mesh: str | None, cpu_devices: int | None
 ) -> None:
     """Classify images, folders or TFRecords with a run or a Hugging Face checkpoint, as CSV."""
-    rows = predictions(_trained(checkpoint, mesh, cpu_devices), inputs, raw)
-    csv.writer(sys.stdout, lineterminator="\n").writerows(rows)
+    rows = predictions(_trained(checkpoint, mesh, cpu_devices), inputs)
+    writer, protect = csv.writer(sys.stdout, lineterminator="\n"), str if raw else as_text
+    writer.writerow(["id", "label", "probability"])
+    for name, label, probability in rows:
+        writer.writerow([protect(name), protect(label), f"{probability:.4f}"])
 
 
 @zoo.command()
@@ -96,7 +115,7 @@ def predict(
 @click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
 def export(run: str, directory: Path) -> None:
     """Write a run's model in Hugging Face's format, with any adapters merged."""
-    _trained(run, None, None).export(directory)
+    export_run(_trained(run, None, None), directory)
     click.echo(f"Wrote {directory}")
 
 
@@ -120,14 +139,8 @@ zoo.add_command(explain)
 zoo.add_command(plan)
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    click.echo(f"Warning: {message}", err=True)
-
-
 def main() -> None:
-    warnings.showwarning = _show_warning
-    skip_absent_tpu()
-    keep_compiled_programs()
+    set_up_process()
     try:
         sys.exit(zoo(prog_name="zoo", standalone_mode=False))
     except click.ClickException as error:

@@ -9,19 +9,20 @@ from typing import Any
 import click
 from jax.sharding import Mesh
 
-from zoo._cli.flags import options_for
-from zoo._runs import hub_recipe
-from zoo._runs.analysis import planned
-from zoo._runs.devices import (
+from zoo._analysis.plan import plan
+from zoo._analysis.report import StepReport
+from zoo._cli.devices import (
     DEFAULT_MESH,
     choose_mesh,
     devices_needed,
     in_cluster,
     offer_cpu_devices,
 )
-from zoo._runs.recipe import Recipe, build_recipe, load_recipe, recipe_names
+from zoo._cli.flags import options_for
+from zoo._runs import hub_recipe
+from zoo._runs.recipe import Recipe, abstract_step, build_recipe, load_recipe, recipe_names
 from zoo._sharding.hosts import init_distributed
-from zoo._sharding.mesh import use_cpu_devices
+from zoo._sharding.mesh import mesh_from, use_cpu_devices
 
 mesh_option = click.option(
     "--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2; for a recipe, also auto."
@@ -66,9 +67,15 @@ class Chosen:
             return hub_recipe.build_for(self.name, self.config)
         return build_recipe(self.module, self.config)
 
+    def plan(self, devices: Any, memory_limit: int | None, **options: Any) -> list[StepReport]:
+        step = abstract_step(self.recipe, mesh_from({}))
+        return plan(**step, devices=devices, memory_limit=memory_limit, **options)
+
     def on_mesh(self, devices: Any = None, memory_limit: int | None = None) -> tuple[Recipe, Mesh]:
         if self.asked_mesh == "auto":
-            return planned(self.recipe, devices, memory_limit)
+            best = self.plan(devices, memory_limit)[0]
+            recipe = dataclasses.replace(self.recipe, accumulation_steps=best.accumulation_steps)
+            return recipe, best.mesh
         preferred = getattr(self.module, "MESH", DEFAULT_MESH)
         mesh = choose_mesh(self.asked_mesh, preferred, devices)
         return self.recipe, mesh
@@ -85,7 +92,7 @@ class RecipeCommand(click.Command):
             "After its name, --help lists its own flags too."
         )
         self.params.insert(0, click.Argument(["recipe"]))
-        for option in (mesh_option, cpu_option, *host_options * hosts):
+        for option in (mesh_option, cpu_option, *(host_options if hosts else ())):
             option(self)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:

@@ -1,1 +1,1 @@
-"""Running single-example code over batches and meshes."""
+"""What moves data between devices: the batch, the ring, the experts' exchange, the pipeline."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
-from zoo._parallel.inspection import takes
+from zoo._inspection import takes
 from zoo._sharding.annotations import weights_in
 from zoo._sharding.batch import batch_size, constrain_batch
 from zoo._sharding.constraints import gathered
@@ -41,8 +41,17 @@ def _in_precision_of(model: PyTree, inputs: PyTree) -> PyTree:
 def batched(model: Callable[..., Any]) -> Callable[..., Any]:
     """Maps a single-example model over the leading axis of its array arguments.
 
-    Each example gets its own `key`. An `eqx.nn.State`, scalars and other arguments are shared.
     The mapped axis is named "batch", and stays split over the mesh that `jax.set_mesh` set.
+
+    Args:
+        model: any callable that takes one example.
+
+    Returns:
+        A function of the model's arguments, each with a row for every example. Each example gets
+        its own `key`. An `eqx.nn.State`, scalars and other arguments are shared.
+
+    Example:
+        `logits = zoo.batched(model)(images, key=key)`
     """
 
     def call(*inputs: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:

@@ -22,7 +22,7 @@ def experts_are_split(count: int) -> bool:
     return devices > 1 and count % devices == 0
 
 
-def at_the_experts(function: Callable[[Slots], Slots], slots: Slots) -> Slots:
+def dispatch_to_experts(function: Callable[[Slots], Slots], slots: Slots) -> Slots:
     """`function(slots)`, where the experts are.
 
     The `expert` axis splits the batch before and after, and the experts in between. Each change

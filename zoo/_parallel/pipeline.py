@@ -39,7 +39,7 @@ def microbatch_count(examples: int, ways: int, stages: int) -> int:
     return max(n for n in range(1, _PER_STAGE * stages + 1) if rows % n == 0)
 
 
-def _leading(tree: PyTree, *axes: Any) -> PyTree:
+def _constrain_leading(tree: PyTree, *axes: Any) -> PyTree:
     def constrain(x: Array) -> Array:
         free = [PartitionSpec.UNCONSTRAINED] * (x.ndim - len(axes))
         return constrain_spec(x, PartitionSpec(*axes, *free))
@@ -47,12 +47,12 @@ def _leading(tree: PyTree, *axes: Any) -> PyTree:
     return jax.tree.map(constrain, tree)
 
 
-def pipelined(run: Run, x: PyTree, layers: PyTree, each: PyTree, shared: PyTree) -> Any:
-    """`run(x, layers, each, shared)` for one example, with `layers` and `each` cut into stages."""
-    return over_batch(functools.partial(_schedule, run, layers), x, each, shared)
+def pipelined(run: Run, x: PyTree, layers: PyTree, per_layer: PyTree, shared: PyTree) -> Any:
+    """`run(x, layers, per_layer, shared)` for one example, with the layers cut into stages."""
+    return over_batch(functools.partial(_schedule, run, layers), x, per_layer, shared)
 
 
-def _schedule(run: Run, layers: PyTree, x: PyTree, each: PyTree, shared: PyTree) -> Any:
+def _schedule(run: Run, layers: PyTree, x: PyTree, per_layer: PyTree, shared: PyTree) -> Any:
     sizes, size = ambient_sizes(), batch_size(x)
     stages, rows = sizes["pipeline"], batch_axes(sizes)
     count = microbatch_count(size, count_of(rows, sizes), stages)
@@ -71,14 +71,14 @@ def _schedule(run: Run, layers: PyTree, x: PyTree, each: PyTree, shared: PyTree)
     def only(stage: int, a: Array, otherwise: Any) -> Array:
         return jnp.where(jnp.expand_dims(stage_ids == stage, range(1, a.ndim)), a, otherwise)
 
-    x, each, shared = _leading(
-        jax.tree.map(cut, constrain_batch((x, each, shared))), None, rows_axis
+    x, per_layer, shared = _constrain_leading(
+        jax.tree.map(cut, constrain_batch((x, per_layer, shared))), None, rows_axis
     )
-    layers = _leading(jax.tree.map(lambda a: staged(a, 0), layers), "pipeline")
-    each = jax.tree.map(lambda a: jnp.moveaxis(staged(a, 2), 2, 0), each)
+    layers = _constrain_leading(jax.tree.map(lambda a: staged(a, 0), layers), "pipeline")
+    per_layer = jax.tree.map(lambda a: jnp.moveaxis(staged(a, 2), 2, 0), per_layer)
 
-    def run_stage(x: PyTree, layers: PyTree, each: PyTree, which: Array) -> Any:
-        mine = jax.tree.map(lambda a: a[which], (each, shared))
+    def run_stage(x: PyTree, layers: PyTree, per_layer: PyTree, which: Array) -> Any:
+        mine = jax.tree.map(lambda a: a[which], (per_layer, shared))
         return jax.vmap(run, (0, None, 0, 0), axis_name=BATCH_AXIS)(x, layers, *mine)
 
     def everywhere(which: Any) -> PyTree:
@@ -89,12 +89,12 @@ def _schedule(run: Run, layers: PyTree, x: PyTree, each: PyTree, shared: PyTree)
         which = jnp.clip(time - stage_ids, 0, count - 1)
         entering = everywhere(jnp.minimum(time, count - 1))
         held = jax.tree.map(lambda new, old: only(0, new, jnp.roll(old, 1, 0)), entering, held)
-        held = _leading(held, "pipeline", rows_axis)
-        done = jax.vmap(run_stage, axis_name=_STAGE_AXIS)(held, layers, each, which)
-        done = _leading(done, "pipeline", rows_axis)
+        held = _constrain_leading(held, "pipeline", rows_axis)
+        done = jax.vmap(run_stage, axis_name=_STAGE_AXIS)(held, layers, per_layer, which)
+        done = _constrain_leading(done, "pipeline", rows_axis)
         return done[0], done
 
-    start = _leading(everywhere(0), "pipeline", rows_axis)
+    start = _constrain_leading(everywhere(0), "pipeline", rows_axis)
     xs, outs = jax.lax.scan(tick, start, jnp.arange(count + stages - 1))[1]
 
     def from_last_stage(a: Array) -> Array:  # (tick, stage, row, ...)

@@ -1,11 +1,14 @@
 """Attention over a sequence that is split along the `context` axis."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, PyTree
 
-from zoo._parallel.blockwise import PADDING, Pattern, Places, attend_blocks, block_size, padded
+from zoo._kernels.blockwise import Places, Ring, attend_blocks, block_size, pad_to_multiple
+from zoo._kernels.visibility import PADDING, Visibility
 
 
 def holders(devices: int, causal: bool) -> list[int]:
@@ -21,33 +24,35 @@ def attend_in_ring(
     q: Float[Array, "time heads dim"],
     k: Float[Array, "time kv_heads dim"],
     v: Float[Array, "time kv_heads dim"],
-    pattern: Pattern,
-    segments: tuple[Int[Array, " time"], Int[Array, " time"]],
+    visibility: Visibility,
     devices: int,
 ) -> Float[Array, "time heads dim"]:
-    chunk = -(-len(q) // (2 * devices))
-    size = -(-chunk // -(-chunk // min(block_size(2 * chunk), chunk)))  # wastes the least padding
+    pattern, segments = visibility.pattern, visibility.segments_or_one(len(q), len(k))
+    chunk = math.ceil(len(q) / (2 * devices))
+    blocks = math.ceil(chunk / min(block_size(2 * chunk), chunk))
+    size = math.ceil(chunk / blocks)  # wastes the least padding
     # A device starts with chunks 2i and 2i + 1. No two even ones have one holder, nor two odd.
-    moves = [list(enumerate(holders(devices, pattern.causal)[half::2])) for half in range(2)]
+    to_holders = [list(enumerate(holders(devices, pattern.causal)[half::2])) for half in range(2)]
+    from_holders = [[(holder, home) for home, holder in moves] for moves in to_holders]
 
-    def moved(x: Array, back: bool = False) -> Array:
+    def move(x: Array, moves: list[list[tuple[int, int]]]) -> Array:
         if not pattern.causal:
             return x
         halves = zip(jnp.split(x, 2), moves, strict=True)
-        step = -1 if back else 1
-        return jnp.concatenate(
-            [jax.lax.ppermute(h, "context", [p[::step] for p in m]) for h, m in halves]
-        )
+        return jnp.concatenate([jax.lax.ppermute(half, "context", to) for half, to in halves])
+
+    def pass_on(tree: PyTree) -> PyTree:
+        return jax.lax.ppermute(tree, "context", [(i, (i + 1) % devices) for i in range(devices)])
 
     def local(*arrays: Array) -> Array:
-        q, k, v, of_queries, of_keys, starts = map(moved, arrays)
+        q, k, v, of_queries, of_keys, starts = (move(x, to_holders) for x in arrays)
         rows, columns = (Places(starts, ids.reshape(-1, size)) for ids in (of_queries, of_keys))
-        return moved(attend_blocks(q, k, v, pattern, rows, columns, devices), back=True)
+        out = attend_blocks(q, k, v, pattern, rows, columns, Ring(devices, pass_on))
+        return move(out, from_holders)
 
     multiple, split = 2 * devices * size, PartitionSpec("context")
-    arrays = [padded(x, multiple) for x in (q, k, v, segments[0])] + [
-        padded(segments[1], multiple, PADDING)
-    ]
+    arrays = [pad_to_multiple(x, multiple) for x in (q, k, v, segments.queries)]
+    arrays.append(pad_to_multiple(segments.keys, multiple, PADDING))
     # Only this axis is manual: the compiler still splits the batch, heads and stages.
     ring = jax.shard_map(
         local, in_specs=split, out_specs=split, axis_names={"context"}, check_vma=False

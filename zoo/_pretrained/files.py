@@ -9,6 +9,7 @@ import numpy as np
 
 from zoo._errors import UsageError
 from zoo._hub import Repository
+from zoo.models._family import Family
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 _CHUNK = 2**20  # elements read at a time; the pages of an open file count as our memory
@@ -44,17 +45,16 @@ def _opened(path: Path) -> Iterator[Any]:
 class Tensors:
     """The tensors of a checkpoint, by their names without the family's prefix."""
 
-    def __init__(self, files: list[Path], prefix: str):
+    def __init__(self, files: list[Path], family: Family):
         self.where: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         for path in files:
             with _opened(path) as file:
                 for stored in file.keys():  # noqa: SIM118
-                    name = stored.removeprefix(prefix)
-                    name = name.replace("Norm.gamma", "Norm.weight").replace(
-                        "Norm.beta", "Norm.bias"
-                    )
+                    name = stored.removeprefix(family.prefix)
+                    for old, new in family.renamed.items():
+                        name = name.removesuffix(old) + new if name.endswith(old) else name
                     if name in self.where:
                         raise UsageError(f"{stored} is in both {self.where[name][0]} and {path}.")
                     tensor = file.get_slice(stored)

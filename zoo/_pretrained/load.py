@@ -5,7 +5,6 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -15,24 +14,17 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, first_few
 from zoo._hub import Repository
 from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding.annotations import weights_in
 from zoo._sharding.layout import array_shardings, with_arrays
 from zoo._sharding.placement import is_tracing
-from zoo.models._family import Family, require
-from zoo.models._registry import FAMILIES
+from zoo.models._family import Family
+from zoo.models._hugging_face import require
+from zoo.models._registry import family_for
 from zoo.nn import store_statistics
-
-
-def family_for(stored: Mapping[str, Any]) -> Family:
-    known = {kind: family for family in FAMILIES for kind in family.model_types}
-    require({"model_type": stored.get("model_type", "")}, model_type=tuple(known))
-    require(stored, quantization_config=(), pruned_heads=({},), add_cross_attention=(False,))
-    require(stored, auto_map=({},))
-    return known[stored["model_type"]]
 
 
 def skeleton(family: Family, config: Any, dtype: Any = None) -> Any:
@@ -57,23 +49,32 @@ def from_pretrained(
     """A Hugging Face checkpoint, by hub name or folder, in inference mode and by default float32.
 
     Each device reads only its own slices. Under `eqx.filter_eval_shape`, only the config is read.
-    `options` replace fields of the model's config, such as `remat` or `sequence_parallel`.
+
+    Args:
+        name_or_dir: a name on the hub, such as "openai-community/gpt2", or a folder.
+        mesh: where to put the weights; by default, on one device.
+        dtype: of the weights.
+        revision: a branch, tag or commit on the hub.
+        options: replace fields of the model's config, such as `remat` or `sequence_parallel`.
     """
     repository = Repository(name_or_dir, revision)
-    family = family_for(stored := repository.json("config.json"))
+    stored = repository.json("config.json")
+    family = family_for(stored.get("model_type", ""))
+    require(stored, quantization_config=(), pruned_heads=({},), add_cross_attention=(False,))
+    require(stored, auto_map=({},))
 
     def read_config(tensors: set[str] | None) -> Any:
         config = family.read_config(stored, tensors)
-        for name in options.keys() - vars(config).keys():
+        if unknown := options.keys() - vars(config).keys():
             raise UsageError(
-                f"{type(config).__name__} has no {name}, only {', '.join(vars(config))}."
+                f"{type(config).__name__} has no {min(unknown)}, only {', '.join(vars(config))}."
             )
         return dataclasses.replace(config, **options)
 
     model = skeleton(family, read_config(None), dtype)
     if is_tracing(None):
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
-    tensors = Tensors(weight_files(repository), family.prefix)
+    tensors = Tensors(weight_files(repository), family)
     if (config := read_config(set(tensors.shapes))) != model.config:
         model = skeleton(family, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}
@@ -100,19 +101,22 @@ def _unread(shape: jax.ShapeDtypeStruct) -> Array:
     return jax.pure_callback(refuse, shape)
 
 
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
-
-
 def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) -> None:
     wanted = {name: entry for entry in table for _, name in entry.pieces()}
     short = {name.removeprefix(family.prefix): name for name in wanted}
+    tied = {
+        copy.removeprefix(family.prefix): original.removeprefix(family.prefix)
+        for copy, original in family.tied.items()
+        if copy not in wanted
+    }
     extra = [n for n in tensors.shapes if n not in short and not re.fullmatch(family.ignored, n)]
     dropped = [name for name in extra if re.fullmatch(family.dropped, name)]
-    extra = [tensors.where[n][1] for n in extra if n not in dropped and n != family.tied]
-    missing = [name for key, name in short.items() if key not in tensors.shapes]
-    faults = [f"lacks {_listed(missing)}"] * bool(missing)
-    faults += [f"has extra tensors, {_listed(extra)}"] * bool(extra)
+    extra = [tensors.where[n][1] for n in extra if n not in dropped and n not in tied]
+    faults = []
+    if missing := [name for key, name in short.items() if key not in tensors.shapes]:
+        faults.append(f"lacks {first_few(missing)}")
+    if extra:
+        faults.append(f"has extra tensors, {first_few(extra)}")
     if faults:
         raise UsageError(f"{source} {' and '.join(faults)}. Is its config.json the right one?")
     for key, name in short.items():
@@ -123,15 +127,14 @@ def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) ->
             )
         if tensors.dtypes[key] not in ("F64", "F32", "F16", "BF16"):
             raise UsageError(f"In {source}, {name} is quantised to {tensors.dtypes[key]}.")
-    if family.tied in tensors.shapes and family.tied not in short:
-        embedding = next(e for e in table if e.rows).name(()).removeprefix(family.prefix)
-        if not tensors.equal(family.tied, embedding):
+    for copy, original in tied.items():
+        if copy in tensors.shapes and not tensors.equal(copy, original):
             raise UsageError(
-                f"In {source}, {family.tied} differs from {embedding}, but config.json ties them. "
+                f"In {source}, {copy} differs from {original}, but config.json ties them. "
                 "Set tie_word_embeddings to false to keep both."
             )
     if dropped:
-        warnings.warn(f"Left out a head that zoo does not have: {_listed(dropped)}.", stacklevel=3)
+        warnings.warn(f"Left out a head that zoo lacks: {first_few(dropped)}.", stacklevel=3)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -151,11 +154,10 @@ def _load(entry: Entry, tensors: Tensors, prefix: str, sharding: Sharding | None
             slice(span.start, min(span.stop, size))
             for span, size in zip(spans[stacked:], entry.shape, strict=True)
         )
-        if (rows := inner[0].stop - inner[0].start) > 0:  # else the shard is all padding
-            for at in np.ndindex(shard.shape[:stacked]):
-                name = entry.name(tuple(span[i] for span, i in zip(spans, at, strict=False)))
-                into = entry.as_stored(shard[at][:rows])
-                tensors.read(name.removeprefix(prefix), entry.stored_index(inner), into)
+        for at in np.ndindex(shard.shape[:stacked]):
+            name = entry.name(tuple(span[i] for span, i in zip(spans, at, strict=False)))
+            for where, into in entry.locate(inner, shard[at]):
+                tensors.read(name.removeprefix(prefix), where, into)
         return shard
 
     if sharding is None:

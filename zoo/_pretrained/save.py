@@ -1,25 +1,32 @@
 """Exporting checkpoints."""
 
+import collections
+import inspect
 import json
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
 from zoo import lora
-from zoo._errors import UsageError
+from zoo._errors import UsageError, first_few
+from zoo._inspection import inherits
 from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import skeleton
 from zoo._pretrained.table import Entry, entries
+from zoo._sharding.annotations import parts_of
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.placement import to_host
+from zoo._storage import local_path
 from zoo.models._family import Family
-from zoo.models._registry import FAMILIES
+from zoo.models._registry import family_of
 
 
 def save_pretrained(
@@ -29,22 +36,27 @@ def save_pretrained(
 
     A checkpoint already there is replaced once the new one is complete. With several hosts,
     each makes the call and the first one writes.
+
+    Args:
+        model: of a registered family, on any mesh.
+        directory: the folder to write into.
+        max_file_bytes: larger checkpoints are cut into several files.
     """
-    family = next((family for family in FAMILIES if isinstance(model, family.model)), None)
+    family = family_of(model)
     if family is None:
         raise UsageError(
             f"{type(model).__name__} has no Hugging Face form. Use zoo.save_checkpoint, which "
-            "takes any model."
+            "takes any model, or give it one with zoo.models.register_family."
         )
-    model = lora.merge(model)
+    directory, model = local_path(directory), lora.merge(model)
     table = entries(model, family)
     stored = family.write_config(model.config) | {"torch_dtype": table[0].leaf.value.dtype.name}
-    _check(table, stored, family, model.config)
-    groups = _groups(_tensors(table), max_file_bytes)
+    _check(model, table, stored, family)
+    groups = _groups(_tensors(table, family), max_file_bytes)
     if jax.process_index() != 0:
         for _ in groups:  # the first host needs the others' shards
             pass
-    on_first_host(lambda: _replace(Path(directory).expanduser(), groups, stored))
+    on_first_host(lambda: _replace(directory, groups, stored))
 
 
 def _replace(directory: Path, groups: Iterator[dict[str, Any]], stored: dict[str, Any]) -> None:
@@ -64,35 +76,56 @@ def _replace(directory: Path, groups: Iterator[dict[str, Any]], stored: dict[str
         path.unlink(missing_ok=True)
 
 
-def _check(table: list[Entry], stored: dict[str, Any], family: Family, config: Any) -> None:
+def _check(model: Any, table: list[Entry], stored: dict[str, Any], family: Family) -> None:
     """Reads back the config that we are about to write, and compares the model it describes."""
 
     def shapes(table: list[Entry]) -> set[tuple[str, tuple[int, ...]]]:
         return {(entry.leaf.path, entry.leaf.shape) for entry in table}
 
-    names = {entry.tensor.name.removeprefix(family.prefix) for entry in table}
+    names = {entry.stored.name.removeprefix(family.prefix) for entry in table}
     read = family.read_config(json.loads(json.dumps(stored)), names)
-    if different := shapes(table) ^ shapes(entries(skeleton(family, read), family)):
+    described = skeleton(family, read)
+    if different := shapes(table) ^ shapes(entries(described, family)):
         raise UsageError(
             f"{min(different)[0]} does not fit a {stored['model_type']} checkpoint with this "
             "model's config. Either transformers has no such combination of options, or a layer "
             "was replaced: build the model from a config that describes it."
         )
+    if changed := list(_with_other_code(model, described, "")):
+        warnings.warn(
+            f"The code of {first_few(changed)} is not that of a {family.model.__name__}. Only "
+            "weights are exported, so the checkpoint may compute something else than this model.",
+            stacklevel=3,
+        )
 
 
-def _tensors(table: list[Entry]) -> Iterator[tuple[str, np.ndarray]]:
+def _with_other_code(part: Any, described: Any, path: str) -> Iterator[str]:
+    """The paths of the modules that override a method of the class that the config describes."""
+    methods = inspect.getmembers_static(type(described), inspect.isfunction)
+    names = [name for name, _ in methods if name == "__call__" or not name.startswith("__")]
+    if not inherits(part, type(described), *names):
+        yield path or "the model"
+        return
+    own = parts_of(vars(part), eqx.Module)
+    for name, child in parts_of(vars(described), eqx.Module).items():
+        yield from _with_other_code(own.get(name), child, f"{path}.{name}".lstrip("."))
+
+
+def _tensors(table: list[Entry], family: Family) -> Iterator[tuple[str, np.ndarray]]:
+    """Each tensor, as soon as all the weights that it fuses are in it."""
+    waiting = collections.Counter(name for entry in table for _, name in entry.pieces())
     fused: dict[str, np.ndarray] = {}
     for entry in table:
         whole = to_host(entry.leaf.value)
         for at, name in entry.pieces():
             # Copied into place: safetensors would silently scramble a transposed view.
-            tensor = fused.setdefault(name, np.empty(entry.stored_shape, whole.dtype))
-            index = entry.stored_index(tuple(slice(0, size) for size in entry.shape))
-            tensor[index] = entry.as_stored(whole[at][: entry.shape[0]])
-            if entry.tensor.part[0] == entry.tensor.part[1] - 1:
+            tensor = fused.setdefault(name, np.zeros(entry.stored_shape, whole.dtype))
+            for where, part in entry.locate(tuple(slice(0, n) for n in entry.shape), whole[at]):
+                tensor[where] = part
+            waiting[name] -= 1
+            if not waiting[name]:
                 yield name, fused.pop(name)
-            if name.endswith(".running_mean"):  # PyTorch expects this counter beside it
-                yield name.replace("running_mean", "num_batches_tracked"), np.zeros((), np.int64)
+    yield from family.constants(list(waiting)).items()
 
 
 def _groups(tensors: Iterator[tuple[str, np.ndarray]], limit: float) -> Iterator[dict[str, Any]]:

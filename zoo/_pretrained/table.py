@@ -7,21 +7,24 @@ from typing import Any
 import numpy as np
 
 from zoo._errors import UsageError
-from zoo._sharding.annotations import Leaf, weights_in
-from zoo.models._family import Family, Tensor
+from zoo._sharding.annotations import Leaf, parts_of, weights_in
+from zoo.models._family import Family, StoredWeight
+from zoo.nn._vocabulary import AbstractVocabulary
+
+Index = tuple[slice, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One weight, as one stored tensor for each position along its `stacked` leading axes."""
+    """One weight, as one stored piece for each position along its `stacked` leading axes."""
 
     leaf: Leaf
-    tensor: Tensor
+    stored: StoredWeight
     rows: int | None  # how many of its rows are not padding
 
     @property
     def stacked(self) -> int:
-        return self.tensor.name.count("{}")
+        return self.stored.name.count("{}")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,38 +34,66 @@ class Entry:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        fused = (self.shape[0] * self.tensor.part[1], *self.shape[1:])
-        return (1,) * self.tensor.leading + (fused[::-1] if self.tensor.transposed else fused)
+        fused = (self._rows_of(sum(self.stored.parts)), *self.shape[1:])
+        return (1,) * self.stored.leading + (fused[::-1] if self.stored.transposed else fused)
+
+    def _rows_of(self, size: int) -> int:
+        """The rows that a size in `parts` stands for."""
+        return self.shape[0] * size // self.stored.parts[self.stored.part]
 
     def name(self, position: tuple[int, ...]) -> str:
-        return self.tensor.name.format(*(i + self.tensor.first for i in position))
+        return self.stored.name.format(*(i + self.stored.first for i in position))
 
     def pieces(self) -> Iterator[tuple[tuple[int, ...], str]]:
         return ((at, self.name(at)) for at in np.ndindex(self.leaf.shape[: self.stacked]))
 
-    def stored_index(self, index: tuple[slice, ...]) -> tuple[slice, ...]:
-        """Where a part of one piece lies in the stored tensor."""
-        offset = self.tensor.part[0] * self.shape[0]
-        index = (slice(index[0].start + offset, index[0].stop + offset), *index[1:])
-        return (slice(0, 1),) * self.tensor.leading + (
-            index[::-1] if self.tensor.transposed else index
-        )
+    def locate(self, index: Index, part: np.ndarray) -> Iterator[tuple[Index, np.ndarray]]:
+        """Where `part`, which is `piece[index]`, lies in the stored tensor.
 
-    def as_stored(self, piece: np.ndarray) -> np.ndarray:
-        """A view of a piece, or of part of one, with the stored tensor's dimensions."""
-        return (piece.T if self.tensor.transposed else piece)[(None,) * self.tensor.leading]
+        Each result is an index into that tensor, and a view of `part` with the same dimensions.
+        """
+        stored, (rows, *rest) = self.stored, index
+        run = self.shape[0] // stored.interleave  # of our rows, in each turn
+        turn = self._rows_of(sum(stored.parts)) // stored.interleave
+        before = self._rows_of(sum(stored.parts[: stored.part])) // stored.interleave
+        for i in range(stored.interleave):
+            start, stop = max(rows.start, i * run), min(rows.stop, (i + 1) * run)
+            if start >= stop:
+                continue
+            shift = i * (turn - run) + before
+            where = (slice(start + shift, stop + shift), *rest)
+            view = part[start - rows.start : stop - rows.start]
+            if stored.transposed:
+                where, view = where[::-1], view.T
+            yield (slice(0, 1),) * stored.leading + where, view[(None,) * stored.leading]
 
 
 def entries(model: Any, family: Family) -> list[Entry]:
-    names, found = family.names(model.config), []
+    names, tables, found = family.names(model.config), parts_of(model, AbstractVocabulary), []
     for leaf in weights_in(model):
-        if ".index.init." in leaf.path:  # a BatchNorm's second copy of its statistics
+        if leaf.is_initial_state:  # a BatchNorm's second copy of its statistics
             continue
         layer, _, field = leaf.path.rpartition(".")
         if (row := names.get(leaf.path) or names.get(layer)) is None:
-            raise UsageError(f"{leaf.path} has no place in a {family.model.__name__} checkpoint.")
-        tensor = Tensor(row) if isinstance(row, str) else row
+            raise UsageError(
+                f"{leaf.path} has no place in a {family.model.__name__} checkpoint: the family's "
+                f"names have neither it nor {layer or 'its layer'}."
+            )
+        stored = StoredWeight(name=row) if isinstance(row, str) else row
         if leaf.path not in names:
-            tensor = dataclasses.replace(tensor, name=f"{tensor.name}.{field}")
-        found.append(Entry(leaf, tensor, getattr(getattr(model, layer, None), "vocab_size", None)))
+            stored = dataclasses.replace(stored, name=f"{stored.name}.{field}")
+        if stored.name.count("{}") < leaf.stacks or stored.name.count("{}") >= len(leaf.shape):
+            raise UsageError(
+                f"{leaf.path} has shape {leaf.shape} with {leaf.stacks} layer axes, but is named "
+                f"{stored.name}. Write one {{}} in the name for each such axis."
+            )
+        found.append(Entry(leaf, stored, tables[layer].vocab_size if layer in tables else None))
+    places: dict[tuple[str, int], str] = {}
+    for entry in found:
+        place = entry.stored.name, entry.stored.part
+        if (other := places.setdefault(place, entry.leaf.path)) != entry.leaf.path:
+            raise UsageError(
+                f"{other} and {entry.leaf.path} have one place in a checkpoint, {place[0]}. Give "
+                "each its own name, or its own part of a StoredWeight."
+            )
     return found

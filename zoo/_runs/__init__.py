@@ -1,1 +1,1 @@
-"""Recipes, and the run directories that they write."""
+"""A recipe, its run directory, and a finished run loaded again."""

@@ -7,17 +7,26 @@ import equinox as eqx
 import jax
 
 from zoo import lora, models, nn
-from zoo._sharding.annotations import path_name
-from zoo.models._family import ACTIVATIONS
+from zoo._sharding.annotations import parts_of
+from zoo.models._config import ACTIVATIONS
+
+# By the names that run.json has for them.
+_WITH_CONFIG: dict[str, tuple[type, type]] = {
+    "BERT": (models.BERT, models.BERTConfig),
+    "CNN": (models.CNN, models.CNNConfig),
+    "GPT2": (models.GPT2, models.GPT2Config),
+    "Llama": (models.Llama, models.LlamaConfig),
+    "Mixtral": (models.Mixtral, models.MixtralConfig),
+    "ResNet": (models.ResNet, models.ResNetConfig),
+    "ViT": (models.ViT, models.ViTConfig),
+}
 
 
 def describe_model(model: Any) -> dict[str, Any] | None:
     """None for a model that `model_from` would not rebuild exactly."""
-    nodes = jax.tree.leaves_with_path(model, is_leaf=lambda x: isinstance(x, lora.Adapted))
     adapters = {
-        path_name(keys): {"rank": node.a.shape[-2], "alpha": node.scale * node.a.shape[-2]}
-        for keys, node in nodes
-        if isinstance(node, lora.Adapted)
+        path: {"rank": layer.a.shape[-2], "alpha": layer.scale * layer.a.shape[-2]}
+        for path, layer in parts_of(model, lora.Adapted).items()
     }
     if type(model) is models.MLP and not adapters:
         first = model.layers[0]
@@ -30,7 +39,7 @@ def describe_model(model: Any) -> dict[str, Any] | None:
             "use_bias": first.bias is not None,
             "split_bias": first.split_bias,
         }
-    elif type(model).__name__ in models.__all__ and hasattr(model, "config"):
+    elif (type(model), type(getattr(model, "config", None))) in _WITH_CONFIG.values():
         settings = dataclasses.asdict(model.config)
     else:
         return None
@@ -50,7 +59,8 @@ def model_from(description: dict[str, Any]) -> Any:
         else:
             if "rotary" in settings:
                 settings["rotary"] = nn.Rotary(**settings["rotary"])
-            model = getattr(models, family)(getattr(models, f"{family}Config")(**settings), key=key)
+            model_class, config_class = _WITH_CONFIG[family]
+            model = model_class(config_class(**settings), key=key)
         for path, options in description["adapters"].items():
             model = lora.apply(model, path, **options, key=key)
         return model

@@ -2,26 +2,17 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from zoo._checkpoint.load import steps_in
 from zoo._errors import UsageError, changes
+from zoo._storage import write_whole
+from zoo._text import read_text
 from zoo._train.fit import Report
 from zoo.data import Tokenizer
 
 FORMAT = 1
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A kill or a full disk leaves the old file, never a part of the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def as_json(value: Any) -> Any:
@@ -29,7 +20,7 @@ def as_json(value: Any) -> Any:
 
 
 def _differs(stored: Path, text: str) -> bool:
-    return stored.exists() and stored.read_text("utf-8") != text
+    return stored.exists() and read_text(stored) != text
 
 
 def _stem(recipe: str) -> str:
@@ -84,7 +75,7 @@ class RunDirectory:
                 "use the same flags to resume, or another --out."
             )
         copy = self.path / "recipe.py"
-        if recipe.endswith(".py") and _differs(copy, Path(recipe).read_text("utf-8")):
+        if recipe.endswith(".py") and _differs(copy, read_text(Path(recipe))):
             raise UsageError(
                 f"{recipe} has changed since {self.path} was started. To go on with the new code, "
                 f"copy it over {copy}, which holds the old. Or choose another --out."
@@ -93,7 +84,7 @@ class RunDirectory:
     def start(self, record: dict[str, Any], tokenizer: Tokenizer | None) -> None:
         record, files = as_json({"format": FORMAT, **record}), {}
         if record["recipe"].endswith(".py"):
-            files["recipe.py"] = Path(record["recipe"]).read_text("utf-8")
+            files["recipe.py"] = read_text(Path(record["recipe"]))
         if tokenizer is not None:
             files["tokenizer.json"] = tokenizer.definition
             files["tokenizer_config.json"] = json.dumps(tokenizer.settings, indent=2)
@@ -115,7 +106,7 @@ class RunDirectory:
 
     def reports(self) -> list[Report]:
         path = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return [json.loads(line) for line in read_text(path).splitlines()] if path.exists() else []
 
     def log(self, report: Report) -> None:
         """Replaces any later lines, which a run that was killed wrote after its last checkpoint."""

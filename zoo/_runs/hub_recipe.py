@@ -13,6 +13,9 @@ from zoo._errors import check_count
 from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
 from zoo._runs.recipe import Recipe
+from zoo._sharding.annotations import parts_of
+from zoo.models._config import image_shape
+from zoo.models._registry import family_of
 
 MESH = "fsdp=-1"
 
@@ -41,19 +44,19 @@ def _classify(model: Any, batch: Any, key: Any, state: Any = None) -> Any:
 def build_for(name: str, config: Config) -> Recipe:
     check_count("--batch-size", config.batch_size)
     shapes = eqx.filter_eval_shape(from_pretrained, name)
-    if hasattr(shapes.config, "vocab_size"):
-        blank = np.zeros(config.length or min(shapes.config.max_length, 2048), np.int32)
+    family: Any = family_of(shapes)
+    if family.kind == "image":
+        blank = np.zeros(image_shape(shapes.config, config.length, 224), np.float32)
     else:
-        side = config.length or getattr(shapes.config, "image_size", 224)
-        blank = np.zeros((shapes.config.in_channels, side, side), np.float32)
-    causal = hasattr(shapes, "features_and_loss")
+        blank = np.zeros(config.length or min(shapes.config.max_length, 2048), np.int32)
+    causal = family.kind == "decoder"
     batch = np.broadcast_to(blank, (config.batch_size, *blank.shape))
 
     def make_model(key: Any, model: Any) -> Any:
         model = eqx.nn.inference_mode(model, False)
         if config.lora_rank:
             model = lora.apply(model, "**.attention.*", config.lora_rank, key=key)
-        return (model, eqx.nn.State(model)) if hasattr(model, "stem") else model
+        return (model, eqx.nn.State(model)) if parts_of(model, eqx.nn.StateIndex) else model
 
     return Recipe(
         make_model,

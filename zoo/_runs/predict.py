@@ -1,7 +1,6 @@
-"""Classifying images into CSV rows."""
+"""Classifying images with a trained model."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,8 @@ import jax
 import numpy as np
 
 from zoo._errors import UsageError
+from zoo._inspection import takes
 from zoo._parallel.batched import batched
-from zoo._parallel.inspection import takes
 from zoo._runs.trained import Trained
 from zoo._sharding.batch import shard_batch
 from zoo._sharding.placement import to_host
@@ -21,19 +20,9 @@ from zoo.data._find import find_splits
 from zoo.data._folders import Photos, files_under, photos_in
 from zoo.data._images import ImageSource
 from zoo.data._load import open_source
+from zoo.models._registry import family_of
 
 _BATCH = 32
-_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_CONVERTED = re.compile(
-    rf"[\s']*[=+\-@].*|[\t\r'].*|true|false|(?=.*\d)([\d\s.,:/()%$€£+\-et]|[ap]m|{_MONTH})+",
-    re.I | re.S,
-)
-
-
-def as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from reading a formula, a date or a changed number."""
-    unchanged = re.fullmatch(r"0|[1-9]\d{0,10}", cell)
-    return f"'{cell}" if _CONVERTED.fullmatch(cell) and not unchanged else cell
 
 
 @dataclasses.dataclass
@@ -48,7 +37,7 @@ class _Inputs:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         which = int(np.searchsorted(self.firsts, index, "right")) - 1
-        example = self.sources[which].identified(index - self.firsts[which])
+        example = self.sources[which]._with_id(index - self.firsts[which])
         return {"image": example["image"], "id": example["id"]}
 
 
@@ -77,20 +66,19 @@ def _best(
     return probabilities.argmax(-1), probabilities.max(-1)
 
 
-def predict(trained: Trained, inputs: Sequence[str], raw: bool) -> Iterator[tuple[str, str, str]]:
-    """A header, and then the id, label and probability of each image."""
-    images, classes, protect = trained.images, trained.classes, str if raw else as_text
-    source, model = _Inputs([_open(name, images) for name in inputs]), trained.model
-    if getattr(model, "head", True) is None:
+def predict(trained: Trained, inputs: Sequence[str]) -> Iterator[tuple[str, str, float]]:
+    """The id, label and probability of each image. Mistakes are raised before the first."""
+    images, classes = trained.images, trained.classes
+    source = _Inputs([_open(name, images) for name in inputs])
+    if family_of(trained.model) is not None and vars(trained.model).get("head", True) is None:
         raise UsageError(f"{trained.source} has no classifier head.")
-    yield "id", "label", "probability"
-    for batch in batches(source, _BATCH, shuffle=False, workers=4):
-        with jax.set_mesh(trained.mesh):
-            pixels = shard_batch(batch["image"], trained.mesh)
-            found = to_host(_best(*trained.with_state, images, pixels))
-        for name, label, probability in zip(batch["id"], *found, strict=True):
-            yield (
-                protect(str(name)),
-                protect(classes[label] if classes else str(label)),
-                f"{probability:.4f}",
-            )
+
+    def rows() -> Iterator[tuple[str, str, float]]:
+        for batch in batches(source, _BATCH, shuffle=False, workers=4):
+            with jax.set_mesh(trained.mesh):
+                pixels = shard_batch(batch["image"], trained.mesh)
+                found = to_host(_best(*trained.with_state, images, pixels))
+            for name, label, probability in zip(batch["id"], *found, strict=True):
+                yield str(name), classes[label] if classes else str(label), float(probability)
+
+    return rows()

@@ -28,14 +28,24 @@ from zoo.data import ImageFormat, Tokenizer
 class Recipe:
     """Everything that a run needs but the mesh.
 
-    Attributes:
+    Args:
         make_model: from a key to a model, or to a model and its `eqx.nn.State`.
+        loss_fn: as in `Trainer`.
+        optimizer: any optax optimizer.
+        batches: to train on.
+        eval_batches: to evaluate on.
+        seed: of the initial weights and of the steps' randomness.
+        steps: as in `Trainer.fit`.
+        eval_every: as in `Trainer.fit`.
+        checkpoint_every: as in `Trainer.fit`.
+        accumulation_steps: as in `Trainer`.
+        compute_dtype: as in `Trainer`.
+        trainable: from the model to the `Trainer`'s filter.
         pretrained: a checkpoint, which `make_model` then gets as its second argument.
         pretrained_options: for `from_pretrained`.
-        trainable: from the model to the `Trainer`'s filter.
-        images, classes, tokenizer: kept with the run, for `zoo predict` and `zoo generate`.
-
-    The others mean what they do in `Trainer` and `Trainer.fit`.
+        images: how images are prepared, kept with the run for `zoo predict`.
+        classes: the names of the labels, likewise.
+        tokenizer: kept with the run for `zoo generate`.
     """
 
     make_model: Callable[..., Any]
@@ -94,6 +104,13 @@ def abstract_model(recipe: Recipe) -> tuple[PyTree, PyTree]:
     return eqx.filter_eval_shape(lambda: model_for(recipe, mesh_from({})))
 
 
+def abstract_step(recipe: Recipe, mesh: Mesh) -> dict[str, Any]:
+    """The arguments that `explain` and `plan` need."""
+    model, model_state = abstract_model(recipe)
+    trainer, batch = trainer_for(recipe, mesh, model), first_batch(recipe)
+    return {"trainer": trainer, "model": model, "batch": batch, "model_state": model_state}
+
+
 def first_batch(recipe: Recipe) -> PyTree:
     for batch in recipe.batches:
         return batch
@@ -105,22 +122,27 @@ def recipe_names() -> list[str]:
     return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules([str(folder)]))
 
 
+def import_file(name: str) -> ModuleType | None:
+    """Runs a Python file as `python file.py` would find its imports. None if there is none."""
+    path = Path(name).resolve()
+    spec = importlib.util.spec_from_file_location(f"zoo_recipe_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        return None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    spec.loader.exec_module(module)
+    return module
+
+
 def load_recipe(name: str) -> ModuleType:
     """A recipe of ours by name, or the user's own file."""
     if name.replace("_", "-") in recipe_names():
         return importlib.import_module(f"zoo.recipes.{name.replace('-', '_')}")
-    path = Path(name).resolve()
-    spec = importlib.util.spec_from_file_location(f"zoo_recipe_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if (module := import_file(name)) is None:
         raise UsageError(
             f"{name} is neither a recipe ({', '.join(recipe_names())}) nor an existing .py file."
         )
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # as `python file.py` does
-    spec.loader.exec_module(module)
-    if not dataclasses.is_dataclass(getattr(module, "Config", None)) or not hasattr(
-        module, "build"
-    ):
+    if not dataclasses.is_dataclass(vars(module).get("Config")) or "build" not in vars(module):
         raise UsageError(
             f"{name} must define a dataclass Config and a function build(config) -> zoo.Recipe."
         )

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import sys
 import typing
 from pathlib import Path
@@ -17,17 +16,14 @@ from zoo import lora
 from zoo._analysis.explain import abstract_state
 from zoo._checkpoint.load import load_checkpoint
 from zoo._errors import UsageError
-from zoo._generation import generate
+from zoo._generation.generate import generate
 from zoo._pretrained.load import from_pretrained
-from zoo._pretrained.save import save_pretrained
 from zoo._runs.description import model_from
 from zoo._runs.directory import RunDirectory
 from zoo._runs.recipe import abstract_model, build_recipe, load_recipe, trainer_for
 from zoo._train.state import TrainState
 from zoo._train.step import cast_weights
 from zoo.data import ImageFormat, Tokenizer
-from zoo.models import ViT
-from zoo.models._vit import at_size
 
 
 def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
@@ -57,14 +53,6 @@ def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
     if model_state is None:
         return model
     return abstract_state(trainer_for(recipe, mesh, model)._step, model, model_state)
-
-
-def _tokenizer_settings(tokenizer: Tokenizer, config: Any) -> dict[str, Any]:
-    """Some checkpoints leave their special tokens to a class; the model's config has them too."""
-    added = json.loads(tokenizer.definition).get("added_tokens") or []
-    ids = {f"{kind}_token": getattr(config, f"{kind}_id", None) for kind in ("bos", "eos")}
-    named = {name: token["content"] for token in added for name in ids if ids[name] == token["id"]}
-    return {"tokenizer_class": "PreTrainedTokenizerFast", **named, **tokenizer.settings}
 
 
 @dataclasses.dataclass
@@ -120,29 +108,12 @@ class Trained:
         """The prompt and its continuation."""
         tokenizer, config = self.tokenizer, getattr(self.model, "config", None)
         eos, bos = getattr(config, "eos_id", None), getattr(config, "bos_id", None)
-        ids = tokenizer.encode(prompt) or [bos or 0] * (bos is not None)
+        ids = tokenizer.encode(prompt)
+        if not ids and bos is not None:
+            ids = [bos]
         new = generate(self.model, [ids], eos_id=eos, key=jax.random.key(seed), **options)[
             0
         ].tolist()
         stops = eos if isinstance(eos, tuple) else (eos,)
         end = next((i for i, token in enumerate(new) if token in stops), len(new))
         return tokenizer.decode(ids + new[:end])
-
-    def export(self, directory: Path) -> None:
-        """Writes the run's model in Hugging Face's format, with what prepares its input."""
-        if self.run is None:
-            raise UsageError(f"{self.source} is not a run directory: it has no run.json.")
-        if directory.exists() and any(directory.iterdir()):
-            raise UsageError(f"{directory} is not empty, and nothing is overwritten.")
-        sized = isinstance(self.model, ViT) and self.run.record()["images"] is not None
-        save_pretrained(at_size(self.model, self.images.height) if sized else self.model, directory)
-        if (self.run.path / "tokenizer.json").exists():
-            (directory / "tokenizer.json").write_text(self.tokenizer.definition, "utf-8")
-            settings = _tokenizer_settings(self.tokenizer, self.model.config)
-            (directory / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
-        if self.run.record()["images"] is not None:
-            images = self.images
-            mean, std = ((values * 3)[: images.channels] for values in (images.mean, images.std))
-            settings = {"image_processor_type": "ViTImageProcessor", "image_mean": mean}
-            settings |= {"image_std": std, "size": {"height": images.height, "width": images.width}}
-            (directory / "preprocessor_config.json").write_text(json.dumps(settings, indent=2))

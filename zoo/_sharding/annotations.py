@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, first_few
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
 
 T = TypeVar("T")
@@ -21,10 +21,15 @@ _SPLIT, _NDIM, _STACKED, _STATISTIC = "zoo.split", "zoo.ndim", "zoo.stacked", "z
 def param(
     split: Split | Callable[[Any], Split] = REPLICATED, *, ndim: int | None = None, **kwargs: Any
 ) -> Any:
-    """Declares a module's field as a weight that splits as `split`, or as `split(module)`.
+    """Declares a module's field as a weight, and says how it splits.
 
-    `ndim` is the weight's own rank, for telling layer axes apart when the split does not show
-    it (`REPLICATED`). Other arguments go to `eqx.field`.
+    Args:
+        split: a `Split`, or a function from the module to one.
+        ndim: the weight's own rank, for telling layer axes apart where the split is `REPLICATED`.
+        kwargs: go to `eqx.field`.
+
+    Example:
+        `weight: jax.Array = zoo.param(zoo.COLUMN)`
     """
     if not callable(split):
         check_split(split, "The argument of zoo.param")
@@ -58,7 +63,13 @@ class Leaf:
     stacks: int = 0  # how many of the layer axes belong to a Stack
     uses: tuple[str, ...] = ()  # the axes that its modules work along: a class's `_mesh_axes`
     follows: str | None = None  # in optimizer state: the path of the weight it belongs to
-    is_state: bool = False  # a stored statistic, or the stored value of an eqx.nn.StateIndex
+    is_statistic: bool = False  # measured rather than trained
+    is_initial_state: bool = False  # the stored value of an eqx.nn.StateIndex
+    is_bias: bool = False
+
+    @property
+    def is_state(self) -> bool:
+        return self.is_statistic or self.is_initial_state
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -112,11 +123,11 @@ def _join(prefix: str, name: str) -> str:
 def _walk(node: Any, at: Leaf, owner: eqx.Module | None, local: str) -> Iterator[Leaf]:
     if isinstance(node, eqx.Module):
         owner, local = node, ""
-        is_state = at.is_state or isinstance(node, eqx.nn.StateIndex)
+        is_initial = at.is_initial_state or isinstance(node, eqx.nn.StateIndex)
         uses = [
             axis for axis in getattr(node, "_mesh_axes", ()) if axis != "pipeline" or not at.stacks
         ]
-        at = dataclasses.replace(at, is_state=is_state, uses=(*at.uses, *uses))
+        at = dataclasses.replace(at, is_initial_state=is_initial, uses=(*at.uses, *uses))
     # optax keeps copies of the model's structure in the fields of its named tuples.
     from_optax = _is_boundary(node) and type(node).__module__.startswith("optax")
     for keys, child in _children(node, _is_boundary)[0]:
@@ -131,7 +142,7 @@ def _walk(node: Any, at: Leaf, owner: eqx.Module | None, local: str) -> Iterator
             path=_join(at.path, name),
             follows=follows,
             stacks=at.stacks + (_STACKED in marks),
-            is_state=at.is_state or _STATISTIC in marks,
+            is_statistic=_STATISTIC in marks,
         )
         if _is_boundary(child):
             yield from _walk(child, leaf, owner, _join(local, name))
@@ -149,7 +160,9 @@ def _describe(leaf: Leaf, owner: eqx.Module, name: str) -> Leaf:
             raise rank_error(leaf.path, leaf.shape[leaf.stacks :], split)
         split = REPLICATED  # factored optimizer state, such as Adafactor's
     rank = len(split.axes) or own_rank or ndim - leaf.stacks
-    return dataclasses.replace(leaf, split=split, layer_axes=max(ndim - rank, 0))
+    return dataclasses.replace(
+        leaf, split=split, layer_axes=max(ndim - rank, 0), is_bias=name == "bias"
+    )
 
 
 def weights_in(tree: PyTree) -> list[Leaf]:
@@ -157,8 +170,18 @@ def weights_in(tree: PyTree) -> list[Leaf]:
     return [leaf for leaf in walk(tree) if is_shaped(leaf.value)]
 
 
+def parts_of(tree: PyTree, cls: Any) -> dict[str, Any]:
+    """The outermost instances of `cls`, by their paths."""
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, cls))
+    return {path_name(keys): node for keys, node in nodes if isinstance(node, cls)}
+
+
 def splits_of(model: PyTree) -> dict[str, Split]:
-    """Each array's split, by its attribute path."""
+    """Each array's split, by its attribute path.
+
+    Args:
+        model: any tree of modules and arrays, real or abstract.
+    """
     return {leaf.path: leaf.split for leaf in weights_in(model)}
 
 
@@ -169,12 +192,11 @@ def matching(pattern: str, paths: Iterable[str], what: str = "weight") -> list[s
         r"(?:[^.]+\.)*" if part == "**" else re.escape(part).replace(r"\*", "[^.]*") + r"\."
         for part in pattern.split(".")
     )
-    found = [path for path in paths if re.fullmatch(regex, path + "." * bool(path))]
+    found = [path for path in paths if re.fullmatch(regex, f"{path}." if path else "")]
     if not found:
-        listed = ", ".join(paths[:12]) + ", ..." * (len(paths) > 12)
         raise UsageError(
             f"The pattern {pattern!r} matches no {what}. In a pattern, * is one segment and ** "
-            f"any number. The paths are: {listed or 'none'}"
+            f"any number. The paths are: {first_few(paths, 12) or 'none'}"
         )
     return found
 
@@ -182,7 +204,13 @@ def matching(pattern: str, paths: Iterable[str], what: str = "weight") -> list[s
 def annotate(model: T, splits: Mapping[str, Split]) -> T:
     """A copy of any Equinox model in which the weights matching each pattern split as given.
 
-    In a pattern `*` is one segment and `**` any number. The last match wins.
+    Args:
+        model: the model, whose arrays the copy shares.
+        splits: maps patterns of attribute paths to splits. In a pattern `*` is one segment and
+            `**` any number. The last match wins.
+
+    Example:
+        `zoo.annotate(model, {"**.up.weight": zoo.COLUMN, "**.down.weight": zoo.ROW})`
     """
     paths = [leaf.path for leaf in weights_in(model) if not leaf.is_state]
     chosen = {

@@ -89,6 +89,10 @@ def shard_batch(batch: T, mesh: Mesh) -> T:
     """Splits the leading axis of every field over the mesh's data, fsdp and expert axes.
 
     Outside `jit`, a batch that does not divide is replicated; inside, any size is split.
+
+    Args:
+        batch: a tree of arrays with a row for each example.
+        mesh: from `zoo.make_mesh`.
     """
     spec = to_spec([batch_axes(sizes_of(mesh))])
     batch = as_arrays(batch)

@@ -31,8 +31,10 @@ _constrained = jax.jit(jax.lax.with_sharding_constraint, static_argnums=1, inlin
 def constrain(x: Shaped[Array, "*shape"], split: Split) -> Shaped[Array, "*shape"]:
     """Splits one array over the mesh that `jax.set_mesh` set.
 
-    `split` describes the last dimensions; the compiler decides any before them. A dimension
-    that does not divide is left whole.
+    Args:
+        x: the array.
+        split: describes its last dimensions; the compiler decides any before them. A dimension
+            that does not divide is left whole.
     """
     if len(check_split(split, "The second argument of zoo.constrain").axes) > x.ndim:
         raise rank_error("The array", x.shape, split)

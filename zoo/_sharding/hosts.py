@@ -20,8 +20,13 @@ def init_distributed(
 ) -> None:
     """Joins the other hosts. Call it on each, before anything makes an array.
 
-    With no arguments, JAX detects TPU pods, Slurm and Open MPI. Otherwise give all three:
-    `coordinator` is the "host:port" of process 0. `options` go to `jax.distributed.initialize`.
+    With no arguments, JAX detects TPU pods, Slurm and Open MPI. Otherwise give the first three.
+
+    Args:
+        coordinator: the "host:port" of process 0.
+        num_processes: how many there are.
+        process_id: this one's, from 0.
+        options: go to `jax.distributed.initialize`.
     """
     if jax.distributed.is_initialized():
         return

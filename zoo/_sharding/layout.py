@@ -1,5 +1,6 @@
 """Annotation + mesh -> where each array goes."""
 
+import collections
 import dataclasses
 import math
 import warnings
@@ -58,9 +59,11 @@ def resolve(
     for dim, named in enumerate(split.groups, start=len(groups)):
         group = tuple(axis for axis in named if axis in sizes)
         if group and shape[dim] % (count_of(group, sizes) * split.unit):
-            blocks = f", or {shape[dim] / split.unit:g} blocks of {split.unit}" * (split.unit > 1)
+            size = f"{shape[dim]}"
+            if split.unit > 1:
+                size += f", or {shape[dim] / split.unit:g} blocks of {split.unit}"
             problems.append(
-                f"dimension {dim} has size {shape[dim]}{blocks}, which "
+                f"dimension {dim} has size {size}, which "
                 f"{describe({axis: sizes[axis] for axis in group})} does not divide"
             )
             group = ()
@@ -91,21 +94,24 @@ def _place(leaf: Leaf, sizes: Mapping[str, int]) -> Placement:
 def layout(tree: PyTree, sizes: Mapping[str, int]) -> list[Placement]:
     """A placement for each array of `tree`, in order."""
     placed = [_place(leaf, sizes) for leaf in walk(tree) if is_shaped(leaf.value)]
-    by_ending: dict[str, Placement] = {}
+    by_ending: dict[str, list[Placement]] = collections.defaultdict(list)
     weights = [p for p in placed if p.leaf.follows is None]
     for weight in sorted(weights, key=lambda p: p.leaf.path.count(".")):
         parts = weight.leaf.path.split(".")
         for start in range(len(parts)):
-            by_ending.setdefault(".".join(parts[start:]), weight)
+            by_ending[".".join(parts[start:])].append(weight)
 
     def follow(placement: Placement) -> Placement:
-        # Optimizer state inherits annotations but not always shapes, as with Adafactor.
+        # Optimizer state inherits annotations but not always shapes, as with Adafactor. With
+        # several models, its path may end as those of several weights do.
         leaf = placement.leaf
         if leaf.follows is None:
             return placement
-        weight = by_ending.get(leaf.follows, placement)
-        same = weight.leaf.shape == leaf.shape
-        return Placement(leaf, weight.groups if same else [()] * len(leaf.shape))
+        alike = [p for p in by_ending.get(leaf.follows, [placement]) if p.leaf.shape == leaf.shape]
+        if not alike:
+            return Placement(leaf, [()] * len(leaf.shape))
+        weight = next((p for p in alike if p.leaf.split == leaf.split), alike[0])
+        return Placement(leaf, weight.groups)
 
     return [follow(placement) for placement in placed]
 
@@ -176,6 +182,11 @@ def with_arrays(tree: PyTree, arrays: list[Any]) -> PyTree:
 
 
 def shardings_of(model: PyTree, mesh: Mesh) -> PyTree[NamedSharding | None]:
-    """A tree like `model` with a `NamedSharding` for each array, and None for other leaves."""
+    """A tree like `model` with a `NamedSharding` for each array, and None for other leaves.
+
+    Args:
+        model: any tree of modules and arrays, real or abstract.
+        mesh: from `zoo.make_mesh`.
+    """
     shardings = iter(array_shardings(model, mesh, warn=True))
     return jax.tree.map(lambda x: next(shardings) if is_shaped(x) else None, model)

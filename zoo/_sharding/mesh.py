@@ -9,6 +9,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
+from zoo._allocator import keep_freed_memory
 from zoo._errors import UsageError, check_count
 from zoo._sharding.split import AXES
 
@@ -16,8 +17,16 @@ COMMON_AXES = ("data", "fsdp", "tensor")
 
 
 def use_cpu_devices(count: int) -> None:
-    """Makes JAX run on `count` virtual CPU devices. Call it before any array is made."""
+    """Makes JAX run on virtual CPU devices. Call it before any array is made.
+
+    This sets up the whole process. It also asks glibc to keep freed memory, which makes steps
+    faster, unless `GLIBC_TUNABLES`, `LD_PRELOAD` or a `MALLOC_*` variable is set.
+
+    Args:
+        count: the number of devices.
+    """
     check_count("The number of devices", count)
+    keep_freed_memory()
     try:
         # The setting refuses to change once JAX has started, and nothing else public tells.
         jax.config.update("jax_num_cpu_devices", count + 1)
@@ -48,8 +57,20 @@ def make_mesh(
 ) -> Mesh:
     """A mesh with all six axes, laid out for the physical network.
 
-    One size may be -1 and takes the remaining devices; `data` does when it is not given and no
-    other size is -1. Sizes that need fewer devices than exist take the first ones.
+    One size may be -1, and takes the remaining devices. Sizes that need fewer devices than exist
+    take the first ones.
+
+    Args:
+        data: splits the batch. By default it takes the remaining devices, unless another size does.
+        fsdp: splits the batch, and every large weight until it is used.
+        tensor: splits weights as they are annotated.
+        context: splits each sequence.
+        expert: splits the batch, and a mixture's experts.
+        pipeline: splits a `Stack`'s layers into stages.
+        devices: by default, all of them.
+
+    Example:
+        `zoo.make_mesh(data=2, tensor=4)`
     """
     sizes = dict(fsdp=fsdp, tensor=tensor, context=context, expert=expert, pipeline=pipeline)
     if data is None:
@@ -109,9 +130,15 @@ def _auto_mesh(devices: np.ndarray, names: Sequence[str]) -> Mesh:
 
 
 def adopt_mesh(mesh: Mesh, **roles: str) -> Mesh:
-    """Renames another mesh's axes, as in `adopt_mesh(mesh, data="batch", tensor="features")`.
+    """Another mesh with zoo's names for its axes. Every device keeps its position.
 
-    Every device keeps its position. Axes that already have one of our names need no mention.
+    Args:
+        mesh: any `jax.sharding.Mesh`.
+        roles: for each of zoo's axes, the mesh's name for it. Axes that already have one of zoo's
+            names need no mention.
+
+    Example:
+        `zoo.adopt_mesh(mesh, data="batch", tensor="features")`
     """
     for role, name in roles.items():
         if role not in AXES:

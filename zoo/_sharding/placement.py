@@ -90,6 +90,10 @@ def shard(model: T, mesh: Mesh) -> T:
     """Splits a model, its gradients or its optimizer state as the annotations say.
 
     Outside `jit` this returns a placed copy. Inside, it applies `with_sharding_constraint`.
+
+    Args:
+        model: any tree of those, from any devices.
+        mesh: from `zoo.make_mesh`.
     """
     if is_tracing(model):
         return constrain_tree(model, mesh, warn=True)
@@ -98,7 +102,13 @@ def shard(model: T, mesh: Mesh) -> T:
 
 
 def init_sharded(make: Callable[[PRNGKeyArray], T], mesh: Mesh, *, key: PRNGKeyArray) -> T:
-    """`make(key)`, with each device computing only its own part of each weight."""
+    """`make(key)`, with each device computing only its own part of each weight.
+
+    Args:
+        make: from a key to a model.
+        mesh: from `zoo.make_mesh`.
+        key: gives the same weights on every mesh.
+    """
     return init_from(make, mesh, key)
 
 
@@ -122,6 +132,9 @@ def to_host(tree: T) -> T:
     """Every array as a whole NumPy copy; random keys as their raw data.
 
     With several hosts, each of them must make the call.
+
+    Args:
+        tree: any tree. Leaves that are not JAX arrays stay as they are.
     """
 
     def fetch(x: Any) -> Any:

@@ -40,7 +40,11 @@ def _ids(ids: list[int]) -> str:
         for _, run in itertools.groupby(enumerate(sorted(ids)), lambda pair: pair[1] - pair[0])
     ]
     parts = [f"{r[0]}-{r[-1]}" if len(r) > 2 else ",".join(map(str, r)) for r in runs]
-    return ",".join(parts[:4]) + ",…" * (len(parts) > 4)
+    return ",".join(_shortened(parts, 4, "…"))
+
+
+def _shortened(items: list[Any], most: int, ellipsis: Any) -> list[Any]:
+    return items if len(items) <= most else [*items[:most], ellipsis]
 
 
 def _holders(x: Any) -> dict[tuple[int, ...], list[int]]:
@@ -57,8 +61,8 @@ def _tiles(x: Any) -> list[list[str]]:
         return [["host" if not isinstance(x, jax.ShapeDtypeStruct) else "nowhere"]]
     rows = itertools.groupby(sorted(_holders(x).items()), lambda item: item[0][:-1])
     tiles = [[_ids(ids) for _, ids in row] for _, row in rows]
-    tiles = [row[:_MOST_TILES] + ["…"] * (len(row) > _MOST_TILES) for row in tiles]
-    return tiles[:_MOST_TILES] + [["…"] * len(tiles[0])] * (len(tiles) > _MOST_TILES)
+    tiles = [_shortened(row, _MOST_TILES, "…") for row in tiles]
+    return _shortened(tiles, _MOST_TILES, ["…"] * len(tiles[0]))
 
 
 def _picture(tiles: list[list[str]]) -> Text:
@@ -127,7 +131,11 @@ def mesh_picture(mesh: Mesh) -> Table:
 
 
 def show(model_or_array: PyTree) -> None:
-    """Prints which device holds which part of an array, or of each weight of a model."""
+    """Prints which device holds which part of an array, or of each weight of a model.
+
+    Args:
+        model_or_array: either of those, or a mesh.
+    """
     x: Any = model_or_array
     picture: RenderableType
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from zoo._errors import UsageError, check_count
+from zoo._errors import UsageError, check_count, plural
 
 # Outermost first: the later an axis, the more it communicates, so the closer its devices lie.
 AXES = ("pipeline", "data", "fsdp", "expert", "context", "tensor")
@@ -19,8 +19,12 @@ Axis = str | tuple[str, ...] | None
 class Split:
     """Names a mesh axis, a tuple of them, or None for each dimension of a weight.
 
-    A split dimension is cut only at multiples of `unit`, such as the size of an attention
-    head. Dimensions that precede the described ones are layer axes.
+    Args:
+        axes: one for each dimension. Dimensions that precede the described ones are layer axes.
+        unit: a split dimension is cut only at multiples of this, such as a head's size.
+
+    Example:
+        `zoo.Split("tensor", None)` is `zoo.COLUMN`.
     """
 
     axes: tuple[Axis, ...]
@@ -49,7 +53,9 @@ class Split:
         if self in _NAMES:
             return _NAMES[self]
         parts = [repr(axis).replace("'", '"') for axis in self.axes]
-        return f"Split({', '.join(parts + [f'unit={self.unit}'] * (self.unit != 1))})"
+        if self.unit != 1:
+            parts.append(f"unit={self.unit}")
+        return f"Split({', '.join(parts)})"
 
 
 COLUMN = Split("tensor", None)
@@ -72,6 +78,6 @@ def rank_error(name: str, shape: tuple[int, ...], split: Split) -> UsageError:
     axes = (split.axes + (None,) * len(shape))[: len(shape)]
     remedy = Split(*axes, unit=split.unit) if any(axes) else REPLICATED
     return UsageError(
-        f"{name} has shape {shape}, but {split} describes {rank} dimension{'s' * (rank != 1)}.\n"
+        f"{name} has shape {shape}, but {split} describes {plural(rank, 'dimension')}.\n"
         f"Name an axis or None for each of its {len(shape)}, as in {remedy}."
     )

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
@@ -16,6 +16,14 @@ from zoo._sharding.hosts import rows_of_this_host
 from zoo._sharding.placement import is_key
 from zoo._train.program import batch_signature
 from zoo.data._batches import Batches
+
+
+@runtime_checkable
+class HasEpochs(Protocol):
+    """Batches that say how many of them make an epoch."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
 
 
 class Chunk(NamedTuple):

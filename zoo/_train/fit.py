@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, PyTree
@@ -20,6 +21,7 @@ from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics
 from zoo._train.stopping import StopRequest, exit_for
+from zoo.data._batches import Batches
 
 Report = dict[str, float]
 Callback = Callable[[TrainState, Report], bool | None]
@@ -53,9 +55,13 @@ class Fit:
     def state(self) -> TrainState:
         return self.program.unflatten(self.arrays)
 
+    @property
+    def _order(self) -> dict[str, Any] | None:
+        return self.batches.order if isinstance(self.batches, Batches) else None
+
     def resume(self, writer: Writer) -> None:
         """Goes on from the newest checkpoint, unless the state is already past it."""
-        self.writer, order = writer, getattr(self.batches, "order", None)
+        self.writer, order = writer, self._order
         if not (steps := steps_in(writer.directory)) or steps[-1] < self.step:
             return
         if steps[-1] == self.step:
@@ -165,17 +171,23 @@ class Fit:
             report |= {f"eval_{name}": value for name, value in self.evaluate(self.state).items()}
         self.reported, self.sums = self.step, {}
         answers = [callback(self.state, report) for callback in self.callbacks]
-        return any(answer is True for answer in answers)
+        return any(map(_is_true, answers))
 
     def _save(self, exhausted: bool = False) -> None:
         if self.writer is None:
             return
         self._collect(keep=0)  # so that no state after a non-finite loss is saved
-        exhausted |= self.position == getattr(self.batches, "steps", None)
+        exhausted |= isinstance(self.batches, Batches) and self.position == self.batches.steps
         progress = {
             "first": self.origin,
             "position": self.position,
-            "order": getattr(self.batches, "order", None),
+            "order": self._order,
         }
         progress |= {"exhausted": exhausted, "sums": dict(self.sums), "reported": self.reported}
         self.writer.save(self.state, progress)
+
+
+def _is_true(answer: Any) -> bool:
+    """True as Python, NumPy or JAX spell it. What else a callback happens to return is not."""
+    is_boolean = isinstance(answer, bool) or (eqx.is_array(answer) and answer.dtype == bool)
+    return is_boolean and bool(answer)

@@ -4,14 +4,15 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax
 from jax.extend import core
+
+from zoo._kernels.primitives import jaxprs_in
 
 
 class Product(NamedTuple):
     """A matrix product or convolution, with its operations over all `runs` and devices."""
 
-    primitive: str
+    is_convolution: bool
     shapes: list[tuple[int, ...]]  # of its two operands and its result
     flops: float
     runs: int
@@ -29,17 +30,12 @@ def products(jaxpr: core.Jaxpr, runs: int = 1) -> Iterator[Product]:
             else:
                 summed = math.prod(right) / right[params["dimension_numbers"].rhs_spec[0]]
                 summed /= math.prod(params["lhs_dilation"])
-            yield Product(name, shapes, 2.0 * math.prod(out) * summed * runs, runs)
+            yield Product(name != "dot_general", shapes, 2.0 * math.prod(out) * summed * runs, runs)
         times = params["length"] if name == "scan" else 1
         if name == "shard_map":
             manual = params.get("newly_manual_axes") or params.get("manual_axes", ())
             times = math.prod(params["mesh"].shape[axis] for axis in manual)
-        inside = list(core.jaxprs_in_params(params))
-        if name == "zoo_leading":
-            avals: list[Any] = [variable.aval for variable in equation.invars]
-            shaped = (jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
-            inside = [jax.make_jaxpr(params["function"])(*shaped).jaxpr]
-        for inner in inside:
+        for inner in jaxprs_in(equation):
             yield from products(inner, runs * times)
 
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
 
+from zoo._kernels.loops import step_loop
 from zoo._sharding.annotations import is_shaped
 from zoo._sharding.batch import batch_sharding
 from zoo._sharding.layout import array_shardings
@@ -22,12 +23,11 @@ from zoo._train.flops import products
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
 
-# One dispatch takes up to this many steps, bytes of input and (about a fifth of a second's)
-# operations. The choice rests on shapes, not clocks, so that every host and run makes the same.
+# One dispatch takes up to this many steps and bytes of input, and a limited amount of arithmetic.
+# The choice rests on shapes, not clocks, so that every host and run makes the same.
 _MOST_STEPS = 64
 _MOST_BYTES = 2**23
-_MOST_FLOPS = {"cpu": 2e10, "per accelerator": 1e13}
-_FLOPS_PER_ELEMENT = 50  # what reading and writing the state costs, in the same coin
+_FLOPS_PER_ELEMENT = 50  # what reading and writing the state costs
 
 
 def flatten(state: TrainState) -> tuple[list[Any], Hashable]:
@@ -98,12 +98,12 @@ class Program:
             found = list(products(self.trace(arrays, batch).jaxpr.jaxpr))
             flops = sum(product.flops for product in found)
             flops += _FLOPS_PER_ELEMENT * sum(math.prod(x.shape) for x in arrays)
-            cpu = self.mesh.devices.flat[0].platform == "cpu"
-            budget = _MOST_FLOPS["cpu"] if cpu else _MOST_FLOPS["per accelerator"] * self.mesh.size
+            with jax.set_mesh(self.mesh):
+                loop = step_loop(self.mesh.size)
             size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch))
-            most = min(_MOST_STEPS, _MOST_BYTES // max(size, 1), int(budget / flops))
-            if cpu and any(product.primitive != "dot_general" for product in found):
-                most = 1  # in a loop, most convolutions lose their fast CPU kernel
+            most = min(_MOST_STEPS, _MOST_BYTES // max(size, 1), int(loop.flops / flops))
+            if not loop.convolutions and any(product.is_convolution for product in found):
+                most = 1
             self._capacities[signature] = most if most >= 4 else 1
         return self._capacities[signature]
 

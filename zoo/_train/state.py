@@ -7,7 +7,15 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
 
 class TrainState(eqx.Module):
-    """All that changes in training. A step's randomness is `fold_in(key, step)`."""
+    """All that changes in training. `Trainer.init` makes the first.
+
+    Args:
+        model: the weights.
+        opt_state: the optimizer's state.
+        step: how many steps have been taken.
+        key: a step's randomness is `fold_in(key, step)`.
+        model_state: the model's `eqx.nn.State`, if it has one.
+    """
 
     model: Any
     opt_state: Any

@@ -12,9 +12,9 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
+from zoo._inspection import needs
+from zoo._kernels.loops import before_update
 from zoo._loss import Loss
-from zoo._parallel.cpu import on_cpu
-from zoo._parallel.inspection import needs
 from zoo._sharding.annotations import walk
 from zoo._sharding.batch import batch_size, constrain_batch
 from zoo._sharding.placement import constrain_tree
@@ -93,8 +93,7 @@ class Step:
             return self._accumulate(measure, params, batch, key, state.model_state)
 
         (_, metrics, grads), model_state = over_batch(params)
-        if on_cpu():  # else the compiler copies each weight that the backward pass still reads
-            params, grads = jax.lax.optimization_barrier((params, grads))
+        params, grads = before_update((params, grads))
         with jax.named_scope("zoo_update"):  # explain tells the phases apart by this
             updates, opt_state = self.optimizer.update(
                 grads,

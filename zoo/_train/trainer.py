@@ -15,14 +15,13 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from zoo._checkpoint.save import writing
 from zoo._errors import UsageError, check_count
-from zoo._parallel.inspection import takes
+from zoo._inspection import takes
 from zoo._sharding.batch import place_batch
 from zoo._sharding.layout import warn_idle_axes
 from zoo._sharding.mesh import sizes_of
 from zoo._sharding.placement import shard
-from zoo._train.feed import batches_from, check_iterable, checked_batch
+from zoo._train.feed import HasEpochs, batches_from, check_iterable, checked_batch
 from zoo._train.fit import Callback, Fit
-from zoo._train.memory import keep_memory_while
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
@@ -74,7 +73,13 @@ class Trainer:
         return self._step.mesh
 
     def init(self, model: PyTree, *, key: PRNGKeyArray, model_state: PyTree = None) -> TrainState:
-        """Places a copy of the model, so that the caller's outlives donation."""
+        """The state before the first step, on the mesh.
+
+        Args:
+            model: is copied, so that the caller's outlives donation.
+            key: the source of every step's randomness.
+            model_state: the model's `eqx.nn.State`, if it has one.
+        """
         if model_state is not None and not takes(self._step.loss_fn, "state"):
             raise UsageError(
                 "With a model_state, the loss must take it: def loss_fn(model, batch, key, state)."
@@ -89,7 +94,15 @@ class Trainer:
         return program.unflatten(arrays)
 
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
-        """One optimizer step. Returns without waiting for it; the batch is never donated."""
+        """One optimizer step. Returns without waiting for it.
+
+        Args:
+            state: from `init` or an earlier step. It is donated, so use the one that comes back.
+            batch: a tree of arrays with a row for each example. It is never donated.
+
+        Returns:
+            The new state, and the `loss` and the other metrics by name.
+        """
         batch = place_batch(checked_batch(batch), self.mesh)
         program, arrays = self._prepare(state)
         with jax.set_mesh(self.mesh):
@@ -110,16 +123,21 @@ class Trainer:
         checkpoint_every: int | None = None,
         progress: Callable[[int, float], None] | None = None,
     ) -> TrainState:
-        """Steps through `batches`, or the first `steps` of them, as a loop of `step` would.
+        """Steps through batches as a loop of `step` would, but faster. Returns the last state.
 
-        Every `eval_every` steps (by default each epoch of `zoo.data.batches`) and at the end, it
-        evaluates on `eval_batches` and calls each `callback(state, report)`. The report holds
-        `step`, `train_loss`, `eval_loss` and so on; a callback that returns True ends training.
-        `progress(step, loss)` is called as results arrive.
-
-        With a `checkpoint_dir` it saves after each evaluation, every `checkpoint_every` steps, and
-        before exiting on SIGTERM or Ctrl-C. Making the same call again goes on from the newest
-        checkpoint there, and ends as if never interrupted.
+        Args:
+            state: where to start. It is donated.
+            batches: any iterable of batches.
+            steps: how many of them to take; by default all.
+            eval_batches: are evaluated on, every `eval_every` steps and at the end.
+            checkpoint_dir: where to save: after each evaluation, every `checkpoint_every` steps,
+                and before exiting on SIGTERM or Ctrl-C. Making the same call again goes on from
+                the newest checkpoint there, and ends as if never interrupted.
+            callbacks: each is called as `callback(state, report)` after each evaluation. The report
+                holds `step`, `train_loss`, `eval_loss` and so on. Returning True ends training.
+            eval_every: in steps; by default each epoch of `zoo.data.batches`.
+            checkpoint_every: in steps.
+            progress: is called as `progress(step, loss)` as results arrive.
 
         A non-finite loss raises `FloatingPointError`. Since `state` is donated, any exception
         carries the newest state as its attribute `state`.
@@ -128,7 +146,7 @@ class Trainer:
         if steps is not None:
             check_count("steps", steps, 0)
         if eval_every is None:
-            eval_every = getattr(batches, "steps_per_epoch", None)
+            eval_every = batches.steps_per_epoch if isinstance(batches, HasEpochs) else None
         else:
             check_count("eval_every", eval_every)
         if checkpoint_every is not None:
@@ -156,7 +174,12 @@ class Trainer:
         return fit.state
 
     def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, float]:
-        """The loss and metrics in inference mode, as exact means over all of `batches`."""
+        """The loss and metrics in inference mode, as exact means.
+
+        Args:
+            state: is left as it is.
+            batches: any iterable of batches.
+        """
         check_iterable(batches, "batches")
         program, arrays = self._prepare(state)
         results = []
@@ -185,8 +208,6 @@ class Trainer:
         arrays, signature = flatten(state)
         if (program := self._programs.get(signature)) is None:
             program = self._programs[signature] = Program(self._step, state, self._donate)
-            if self.mesh.devices.flat[0].platform == "cpu":
-                keep_memory_while(self)
         return program, arrays
 
     def _prepare(self, state: TrainState) -> tuple[Program, list[Array]]:

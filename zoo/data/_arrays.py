@@ -1,13 +1,11 @@
 """IDX and npz files."""
 
 import contextlib
-import gzip
 import io
 import math
 import re
 import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from zoo._errors import UsageError
+from zoo._storage import is_gzipped, naming_damage, open_bytes
 from zoo.data._images import ArrayRecords
 from zoo.data._photos import MAX_PIXELS
 from zoo.data._rows import IN_MEMORY, FileRows, Rows, collect
@@ -22,23 +21,6 @@ from zoo.data._rows import IN_MEMORY, FileRows, Rows, collect
 IDX_IMAGES = re.compile(r"(.*)images[-.]idx[34]-ubyte(\.gz)?", re.I)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _MOST_DEFLATED = 1032  # no deflate stream expands by more
-
-
-@contextlib.contextmanager
-def readable(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile) as error:
-        raise UsageError(f"{path} is truncated or corrupt ({error}). Fetch it again.") from error
-
-
-def is_gzipped(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(3) == b"\x1f\x8b\x08"
-
-
-def open_bytes(path: Path) -> Any:
-    return gzip.open(path) if is_gzipped(path) else path.open("rb")
 
 
 def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
@@ -82,7 +64,8 @@ class _Stream:
             if self.dtype != np.uint8 and self.dtype.kind != "b":
                 with np.errstate(all="ignore"):
                     bad = ~((block >= 0) & (block <= np.int64(most)) & (block == np.floor(block)))
-                for at in np.argwhere(bad)[:1]:
+                if bad.any():
+                    at = np.argwhere(bad)[0]
                     raise UsageError(
                         f"{self.name}, record {start + at[0]}, has the {what} {block[tuple(at)]}, "
                         f"but {what}s must be whole numbers from 0 to {most}."
@@ -117,7 +100,7 @@ class _Stream:
 
 @contextlib.contextmanager
 def _idx(path: Path) -> Iterator[_Stream]:
-    with readable(path), open_bytes(path) as file:
+    with open_bytes(path) as file:
         magic = file.read(4)
         if len(magic) < 4 or any(magic[:2]) or magic[2] not in _IDX_TYPES:
             raise UsageError(f"{path} is empty or not an IDX file: it starts with {magic!r}.")
@@ -165,7 +148,7 @@ def _members(archive: zipfile.ZipFile) -> dict[str, dict[str, str]]:
 
 @contextlib.contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    with readable(path):
+    with naming_damage(path):
         try:
             with zipfile.ZipFile(path) as archive:
                 yield archive

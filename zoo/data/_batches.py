@@ -12,8 +12,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from zoo._errors import UsageError, check_count, without_orbax_deprecations
-from zoo.data._images import ImageSource
-from zoo.data._source import ArraySource, Source
+from zoo.data._source import AbstractSource, ArraySource, Source
 
 # From a batch's size to the rows of it that this host's devices need.
 Share = Callable[[int], np.ndarray]
@@ -74,20 +73,24 @@ class Batches:
         workers = self._workers()
         return _in_parallel(read, steps, workers) if workers and steps else map(read, steps)
 
+    @property
+    def _in_memory(self) -> bool:
+        return isinstance(self.source, AbstractSource) and self.source.in_memory
+
     def _workers(self) -> int:
         if self.workers is not None:
             return self.workers
-        if isinstance(self.source, list | tuple) or getattr(self.source, "in_memory", False):
+        if isinstance(self.source, list | tuple) or self._in_memory:
             return 0
         # Others' sources may not be safe to share among threads.
-        return min(os.cpu_count() or 1, 16) if isinstance(self.source, ImageSource) else 1
+        return min(os.cpu_count() or 1, 16) if isinstance(self.source, AbstractSource) else 1
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         # Unlike Generator's, RandomState's stream is the same in every NumPy release.
         return np.random.RandomState([self.seed, epoch]).permutation(len(self.source))
 
     def _read(self, rows: np.ndarray) -> PyTree:
-        if getattr(self.source, "in_memory", False):
+        if self._in_memory:
             return self.source[rows]
 
         def stack(*fields: Any) -> np.ndarray:
@@ -137,11 +140,17 @@ def batches(
     drop_remainder: bool = False,
     workers: int | None = None,
 ) -> Batches:
-    """Batches of NumPy arrays from anything with `__len__` and `__getitem__`, or a dict of arrays.
+    """Batches of NumPy arrays, which can be iterated again, and resumed with `.from_step(n)`.
 
-    The result can be iterated again, and resumed with `.from_step(n)`. Each epoch has its own
-    order and ends with a short batch, unless `drop_remainder`. `epochs=None` never ends.
-    `workers` threads read ahead: by default one per core for our images, and one for others'.
+    Args:
+        source: anything with `__len__` and `__getitem__`, or a dict of arrays.
+        batch_size: the number of examples in a batch, over all devices and hosts.
+        shuffle: whether each epoch has a random order of its own.
+        seed: alone decides those orders.
+        epochs: how often to go through the source. None never ends.
+        drop_remainder: whether to leave out the short batch that ends an epoch.
+        workers: how many threads read ahead. By default there are none for what is in memory, one
+            a core, up to 16, for files that zoo reads, and one for any other source.
     """
     check_count("batch_size", batch_size)
     check_count("seed", seed, 0)

@@ -1,9 +1,8 @@
 """CSV files with one image a row."""
 
 import array
-import codecs
+import contextlib
 import csv
-import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -12,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from zoo._errors import UsageError
-from zoo.data._arrays import image_shape, open_bytes, readable
+from zoo._text import text_lines
+from zoo.data._arrays import image_shape
 from zoo.data._images import MAX_CLASSES, ArrayRecords
 from zoo.data._rows import collect
 
@@ -25,26 +25,24 @@ Row = tuple[int, list[str]]
 
 def _rows(path: Path) -> Iterator[Row]:
     """Rows that are not blank, with their line numbers, less trailing empty cells."""
-    with readable(path), open_bytes(path) as file:
-        wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        # Only names can be other than ASCII, so a wrong guess at the encoding changes no number.
-        with io.TextIOWrapper(file, "utf-16" if wide else "utf-8-sig", "replace", "") as text:
-            head = list(itertools.islice(text, _PREAMBLE + 5))
-            last = next((line for line in reversed(head) if line.strip(" \t\r\n,;|")), "")
-            delimiter = max(";\t|", key=last.count)
-            if 2 * last.count(delimiter) <= last.count(","):  # else the commas are decimal
-                delimiter = ","
-            reader = csv.reader(
-                itertools.chain(head, text), delimiter=delimiter, skipinitialspace=True
-            )
-            try:
-                for cells in reader:
-                    while cells and not cells[-1].strip(" \t\x1a\xa0"):
-                        cells.pop()
-                    if cells and not (len(cells) < 3 and cells[0].startswith("#")):
-                        yield reader.line_num, cells
-            except csv.Error as error:
-                raise UsageError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from error
+    # Only names can be other than ASCII, so a byte that is not UTF-8 changes no number.
+    with contextlib.closing(text_lines(path, errors="replace")) as lines:  # type: ignore[type-var]
+        head = list(itertools.islice(lines, _PREAMBLE + 5))
+        last = next((line for line in reversed(head) if line.strip(" \t\n,;|")), "")
+        delimiter = max(";\t|", key=last.count)
+        if 2 * last.count(delimiter) <= last.count(","):  # else the commas are decimal
+            delimiter = ","
+        reader = csv.reader(
+            itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=True
+        )
+        try:
+            for cells in reader:
+                while cells and not cells[-1].strip(" \t\x1a\xa0"):
+                    cells.pop()
+                if cells and not (len(cells) < 3 and cells[0].startswith("#")):
+                    yield reader.line_num, cells
+        except csv.Error as error:
+            raise UsageError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from error
 
 
 def _number(cell: str) -> float:
@@ -154,9 +152,9 @@ def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
         every = (row for row in itertools.chain(head, rows) if row[1] != header)
         while block := list(itertools.islice(every, max(2**17 // width, 1))):
             values = _values(path, block, width, columns)
-            for row, at in np.argwhere(
-                ~((values >= 0) & (values <= most) & (values == np.floor(values)))
-            ):
+            valid = (values >= 0) & (values <= most) & (values == np.floor(values))
+            if not valid.all():
+                row, at = np.argwhere(~valid)[0]
                 what = "pixel" if at < len(pixels) else "label"
                 raise UsageError(
                     f"{path}, line {block[row][0]}, has the {what} "

@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from zoo._errors import UsageError
+from zoo._storage import local_path
 from zoo.data import _arrays, _folders, _tfds, _tfrecords
 from zoo.data._csv import read_csv
 from zoo.data._images import Records
-from zoo.data._text import TextSource, read_text
+from zoo.data._text import TextSource, read_texts
 
 Reader = Callable[[], Records | TextSource]
 _SPLITS = dict.fromkeys(("train", "training"), "train")
@@ -47,7 +48,7 @@ def find_splits(name: str | os.PathLike[str]) -> dict[str, Reader]:
         return _in_folder(Path(__file__).parent / "mnist")
     if isinstance(name, str) and name.startswith("tfds:"):
         return _in_tfds(name.removeprefix("tfds:"))
-    path = Path(name).expanduser()
+    path = local_path(name)
     if path.is_dir():
         return _in_folder(path)
     if path.exists():
@@ -78,8 +79,8 @@ def _in_folder(folder: Path) -> dict[str, Reader]:
     # "train" full of photographs beside "bus" is a class; one that holds class folders is not.
     nested = any(all(map(Path.is_dir, _folders.children(path))) for path in splits.values())
     if nested or len(splits) > 1 or (splits and len(inside) == 1):
-        for other in (path for _, path in named if path not in splits.values()):
-            raise UsageError(f"{other} and a folder beside it name the same split. Merge them.")
+        if others := [path for _, path in named if path not in splits.values()]:
+            raise UsageError(f"{others[0]} and a folder beside it name the same split. Merge them.")
         train = splits.get("train")
         return {
             split: functools.partial(_read_split, path, train) for split, path in splits.items()
@@ -140,7 +141,7 @@ def _read(kind: str, files: Sequence[str]) -> Records | TextSource:
     if kind == "photo":
         return _folders.Photos(list(files))
     if kind == "text":
-        return read_text([Path(file) for file in files])
+        return read_texts([Path(file) for file in files])
     # The same file may lie there both gzipped and not, or under both spellings.
     copies = {re.sub(r"[-.]|gz$", "", Path(file).name) for file in files}
     if len(files) > 1 and (kind != "idx" or len(copies) > 1):

@@ -11,6 +11,7 @@ import numpy as np
 from zoo._errors import UsageError
 from zoo.data._photos import decode
 from zoo.data._rows import Rows
+from zoo.data._source import AbstractSource
 
 MAX_CLASSES = 100_000
 
@@ -45,9 +46,10 @@ class Records(abc.ABC):
         return np.fromiter((-1 if label is None else label for label in found), np.int64, len(self))
 
     def check_labels(self, limit: int) -> None:
-        if self.labels is not None:
-            for index in np.flatnonzero((self.labels < 0) | (self.labels >= limit))[:1]:
-                raise label_error(self.where(index), self.read(index).label, limit)
+        if self.labels is None:
+            return
+        if len(bad := np.flatnonzero((self.labels < 0) | (self.labels >= limit))):
+            raise label_error(self.where(bad[0]), self.read(bad[0]).label, limit)
 
 
 def label_error(where: str, label: int | None, limit: int) -> UsageError:
@@ -86,8 +88,13 @@ class ArrayRecords(Records):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class ImageSource:
-    """Examples `{"image", "label"}`, or `{"image", "id"}` where there are no labels."""
+class ImageSource(AbstractSource):
+    """What `load` gives for images: examples `{"image", "label"}`, or else `{"image", "id"}`.
+
+    Attributes:
+        classes: the name of each label.
+        shape: `(height, width, channels)`, or None where each photograph keeps its own size.
+    """
 
     records: Records
     size: tuple[int, int] | None = None
@@ -125,7 +132,6 @@ class ImageSource:
 
     @property
     def in_memory(self) -> bool:
-        """Whether an array of indices reads a whole batch at once."""
         records = self.records
         ready = isinstance(records, ArrayRecords) and isinstance(records.images, np.ndarray)
         return ready and self.labelled and self.shape == records.shape
@@ -133,7 +139,7 @@ class ImageSource:
     def __getitem__(self, index: Any) -> dict[str, Any]:
         index = np.arange(len(self))[index] if isinstance(index, slice) else index
         if not np.ndim(index):
-            example = self.identified(index)
+            example = self._with_id(index)
             del example["id" if self.labelled else "label"]
             return example
         if not self.in_memory:
@@ -143,7 +149,7 @@ class ImageSource:
         index = index if self.rows is None else self.rows[index]
         return {"image": records.images[index], "label": records.labels[index].astype(np.int32)}
 
-    def identified(self, index: int) -> dict[str, Any]:
+    def _with_id(self, index: int) -> dict[str, Any]:
         index = range(len(self))[index]
         index = index if self.rows is None else int(self.rows[index])
         image, label, name = self.records.read(index)

@@ -20,12 +20,14 @@ def load(
     channels: int | None = None,
     num_classes: int | None = None,
 ) -> Any:
-    """One split of "mnist", "tfds:NAME", or a file, folder or glob; see docs/data.md.
+    """One split of a data set, as an `ImageSource` or a `TextSource`.
 
-    Images give `{"image": uint8 (height, width, channels), "label": int}`, with an `id` in place
-    of a label where there is none. `size` scales and crops each to (height, width), `channels`
-    makes it grey (1) or RGB (3), and a label from `num_classes` up is an error. The source's
-    `classes` names the labels. Text gives passages, `{"text": str}`.
+    Args:
+        name: "mnist", "tfds:NAME", or a file, folder or glob. docs/data.md lists the formats.
+        split: "train", "val" or "test".
+        size: scales each image's short side, and crops its centre to this `(height, width)`.
+        channels: makes images grey (1) or RGB (3).
+        num_classes: a label from this up is an error.
     """
     splits = find_splits(name)
     if split_name(split) not in splits:
@@ -62,6 +64,13 @@ def load_splits(
 
     Evaluation takes the validation split, else a labelled test split, else the share `held_out`
     of the training data: the end of a text, or a fixed random choice of images.
+
+    Args:
+        name: as in `load`.
+        held_out: that share.
+        size: scales each image's short side, and crops its centre to this `(height, width)`.
+        channels: makes images grey (1) or RGB (3).
+        num_classes: a label from this up is an error.
     """
     splits = find_splits(name)
     if "train" not in splits:
@@ -75,7 +84,7 @@ def load_splits(
         num_classes = len(train.classes)
     for split in filter(splits.__contains__, ("val", "test")):
         other = open_source(splits[split], f"{name} ({split})", size, channels, num_classes)
-        if getattr(other, "labelled", True):
+        if not isinstance(other, ImageSource) or other.labelled:
             return train, other
     count = train.stop if isinstance(train, TextSource) else len(train)
     if not 0 < (kept := int(count * (1 - held_out))) < count:

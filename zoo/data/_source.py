@@ -1,5 +1,6 @@
 """Sources: anything with a length and an index."""
 
+import abc
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +12,22 @@ class Source(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-class ArraySource:
+class AbstractSource(abc.ABC):
+    """A source of ours. Any other is read one example at a time, by one thread."""
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether an array of indices reads a whole batch at once."""
+        return False
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+class ArraySource(AbstractSource):
     """Examples held in memory. An array of indices reads a whole batch at once."""
 
     in_memory = True

@@ -1,9 +1,7 @@
 """Text files, and windows of their tokens."""
 
-import codecs
 import dataclasses
 import functools
-import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,40 +10,28 @@ from typing import Any
 import numpy as np
 
 from zoo._errors import UsageError, check_count
-from zoo.data._arrays import open_bytes, readable
+from zoo._text import text_blocks
 from zoo.data._rows import Rows, collect
-from zoo.data._source import Source
+from zoo.data._source import AbstractSource, Source
 from zoo.data._tokenizer import Tokenizer
 
 _PASSAGE = 2**16  # characters
 
 
-def _blocks(path: Path) -> Iterator[str]:
-    """The text without a byte-order mark, and with every line ending as a newline."""
-    with readable(path), open_bytes(path) as file:
-        wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        decoder = codecs.getincrementaldecoder("utf-16" if wide else "utf-8")()
-        newlines, line, first = io.IncrementalNewlineDecoder(None, translate=True), 1, True
-        while True:
-            data = file.read(2**18)
-            try:
-                text = newlines.decode(decoder.decode(data, not data), not data)
-            except UnicodeDecodeError as error:
-                line += error.object[: error.start].count(b"\n")
-                raise UsageError(
-                    f"{path}, line {line}, is not UTF-8. Save the file as UTF-8."
-                ) from error
-            if "\0" in text:
-                raise UsageError(f"{path} holds NUL characters, so it is not UTF-8 text.")
-            yield text.removeprefix("\ufeff") if first else text
-            line, first = line + text.count("\n"), False
-            if not data:
-                return
+def _code_points(path: Path) -> Iterator[np.ndarray]:
+    for text in text_blocks(path):
+        if "\0" in text:
+            raise UsageError(f"{path} holds NUL characters, so it is not UTF-8 text.")
+        yield np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class TextSource:
-    """Examples `{"text": str}`: consecutive passages which, joined, are the whole text."""
+class TextSource(AbstractSource):
+    """What `load` gives for text: passages `{"text": str}` which, joined, are the whole of it.
+
+    Attributes:
+        characters: the set of those that occur.
+    """
 
     points: Rows
     start: int
@@ -74,16 +60,13 @@ class TextSource:
         return frozenset().union(*(self[i]["text"] for i in range(len(self))))
 
 
-def read_text(files: Sequence[Path]) -> TextSource:
-    blocks = (
-        np.frombuffer(text.encode("utf-32-le"), "<u4") for path in files for text in _blocks(path)
-    )
-    points = collect(blocks, (), "<u4")
+def read_texts(files: Sequence[Path]) -> TextSource:
+    points = collect((block for path in files for block in _code_points(path)), (), "<u4")
     return TextSource(points, 0, len(points))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Windows:
+class Windows(AbstractSource):
     tokens: Rows
     length: int
     stride: int
@@ -107,8 +90,14 @@ def token_windows(
 ) -> Source:
     """Examples `{"tokens", "targets"}` for `zoo.losses.language_modeling`, from ones with `text`.
 
-    A window starts every `stride` tokens; by default `length`, so that each token is a target
-    once. The last one is filled up with targets of -1, which the loss skips.
+    The last one is filled up with targets of -1, which the loss skips.
+
+    Args:
+        source: of consecutive passages.
+        tokenizer: turns them into tokens.
+        length: the number of tokens in a window.
+        stride: how far each starts after the last; by default `length`, so that each token is a
+            target once.
     """
     check_count("length", length)
     check_count("stride", stride := length if stride is None else stride)

@@ -81,8 +81,8 @@ class TFDSRecords(Records):
         if self.label and isinstance(self.features[self.label], kinds.ClassLabel):
             self.class_names = tuple(self.features[self.label].names or ()) or None
         files, self.frames = [str(path) for path in info.splits[split].filepaths], None
-        for missing in (file for file in files if not Path(file).is_file()):
-            raise UsageError(f"{missing} is missing. Prepare the data set again.")
+        if missing := [file for file in files if not Path(file).is_file()]:
+            raise UsageError(f"{missing[0]} is missing. Prepare the data set again.")
         if (kind := getattr(info.file_format, "value", "tfrecord")) == "tfrecord":
             self.records = self.frames = Frames(files)
         elif kind == "array_record":

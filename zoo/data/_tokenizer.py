@@ -7,15 +7,18 @@ from typing import Any, Self
 
 from zoo._errors import UsageError
 from zoo._hub import Repository
+from zoo._text import read_text
 
 _KEPT = {f"{kind}_token" for kind in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")}
 _KEPT |= {"chat_template", "clean_up_tokenization_spaces", "model_max_length", "padding_side"}
 
 
 class Tokenizer:
-    """A Hugging Face `tokenizer.json`, given as text. It never pads or truncates.
+    """A Hugging Face tokenizer. It never pads or truncates.
 
-    `settings` are the special tokens and the like of `tokenizer_config.json`, kept for export.
+    Args:
+        definition: the text of a `tokenizer.json`.
+        settings: those of `tokenizer_config.json`, such as the special tokens, kept for export.
     """
 
     def __init__(self, definition: str, settings: Mapping[str, Any] | None = None):
@@ -37,13 +40,19 @@ class Tokenizer:
     def from_pretrained(
         cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
     ) -> Self:
+        """A checkpoint's tokenizer.
+
+        Args:
+            name_or_dir: a name on the hub, or a folder.
+            revision: a branch, tag or commit on the hub.
+        """
         files = Repository(name_or_dir, revision)
         found: dict[str, Any] = {}
-        definition = files.need("tokenizer.json").read_text("utf-8")
+        definition = read_text(files.need("tokenizer.json"))
         for name in filter(files.find, ("special_tokens_map.json", "tokenizer_config.json")):
             found |= files.json(name)
         if template := files.find("chat_template.jinja"):
-            found["chat_template"] = template.read_text("utf-8")
+            found["chat_template"] = read_text(template)
         settings = {
             name: value.get("content", value) if isinstance(value, dict) else value
             for name, value in found.items()
@@ -53,7 +62,7 @@ class Tokenizer:
 
     @classmethod
     def of_characters(cls, characters: Iterable[str]) -> Self:
-        """One token for each distinct character, in sorted order."""
+        """One token for each of the distinct `characters`, in sorted order."""
         vocab = {character: i for i, character in enumerate(sorted(set(characters)))}
         absent = dict.fromkeys(("normalizer", "pre_tokenizer", "post_processor"))
         parts = {
@@ -63,7 +72,7 @@ class Tokenizer:
         return cls(json.dumps({"version": "1.0", "added_tokens": [], **absent, **parts}))
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
-        """`special_tokens` adds those that the model expects around a text."""
+        """The tokens of `text`. `special_tokens` adds those that the model expects around it."""
         if self._characters is not None and (unknown := set(text) - self._characters):
             raise UsageError(
                 f"The tokenizer has no {min(unknown)!r}: it was not in the training text."
@@ -71,4 +80,5 @@ class Tokenizer:
         return list(self._compiled.encode(text, add_special_tokens=special_tokens).ids)
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """The text of `tokens`, without special ones."""
         return self._compiled.decode([int(token) for token in tokens])

@@ -10,17 +10,38 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo import nn
-from zoo._sharding.constraints import gathered
 from zoo.models import _encoder
-from zoo.models import _family as hf
-from zoo.models._decoder import look_up, positions_for
+from zoo.models import _hugging_face as hf
+from zoo.models._family import Family, StoredWeight
 from zoo.nn._keys import split_key
-from zoo.nn._linear import scaled_normal
+from zoo.nn._parts import call_part
+from zoo.nn._positions import look_up, positions_for
+from zoo.nn._weights import scaled_normal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BERTConfig(_encoder.EncoderConfig):
-    """With `num_classes` it is a classifier. An encoder has a `pooler` only to keep its weights."""
+    """The sizes of a `BERT`. The defaults are BERT-base's, without dropout.
+
+    Args:
+        vocab_size: the number of tokens.
+        max_length: the number of positions.
+        num_token_types: the number of token types, which mark the texts of a pair.
+        num_classes: if given, the model is a classifier of sequences.
+        pooler: whether a model that is no classifier keeps the pooler's weights.
+        hidden_size: the width of the residual stream.
+        num_layers: the number of blocks.
+        num_heads: the number of attention heads.
+        intermediate_size: the feed-forward layers' width.
+        activation: "gelu", "gelu_new", "relu" or "silu".
+        norm_eps: is added to the norms' variances.
+        dropout: of the embeddings and of each part's output.
+        labels: the names of the classes.
+        init_std: of the normal distribution that weights are drawn from.
+        remat: whether the backward pass computes each block again, to save memory.
+        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
+        split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+    """
 
     vocab_size: int = 30522
     max_length: int = 512
@@ -30,7 +51,12 @@ class BERTConfig(_encoder.EncoderConfig):
 
 
 class BERT(eqx.Module):
-    """A bidirectional text encoder, or a classifier of sequences."""
+    """A bidirectional text encoder, or a classifier of sequences.
+
+    Args:
+        config: a `BERTConfig`.
+        key: for the initial values.
+    """
 
     embedding: nn.Embedding
     position_embedding: Float[Array, "max_length dim"]
@@ -66,12 +92,22 @@ class BERT(eqx.Module):
         token_types: Int[Array, " time"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "time dim"]:
-        """The last hidden states. `segment_ids` packs sequences; `token_types` marks pairs."""
+        """The last hidden states of one sequence.
+
+        Args:
+            tokens: the sequence.
+            mask: False at padding.
+            positions: by default they count from the first unmasked token, and anew in each
+                segment.
+            segment_ids: for packed sequences. A token sees only its own segment.
+            token_types: which text of a pair each token belongs to; by default the first.
+            key: for dropout.
+        """
         positions = positions_for(tokens, mask, positions, segment_ids, self.config.max_length)
         types = jnp.zeros_like(positions) if token_types is None else token_types
-        x = self.embedding(tokens) + look_up(gathered(self.type_embedding), types)
-        x, keys = x + look_up(gathered(self.position_embedding), positions), split_key(key, 2)
-        x = self.dropout(self.norm(x), key=keys[0])
+        x = call_part(self.embedding, tokens) + look_up(self.type_embedding, types)
+        x, keys = x + look_up(self.position_embedding, positions), split_key(key, 2)
+        x = self.dropout(call_part(self.norm, x), key=keys[0])
         return self.blocks(x, mask=mask, segment_ids=segment_ids, key=keys[1])
 
     def __call__(
@@ -84,7 +120,10 @@ class BERT(eqx.Module):
         token_types: Int[Array, " time"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, " classes"] | Float[Array, "time dim"]:
-        """A classifier's logits, from the first unmasked token; an encoder's `features`."""
+        """A classifier's logits, from the first unmasked token; an encoder's `features`.
+
+        `tokens`, `mask`, `positions`, `segment_ids`, `token_types` and `key` are as in `features`.
+        """
         keys = split_key(key, 2)
         x = self.features(
             tokens, mask, positions, segment_ids, token_types=token_types, key=keys[0]
@@ -125,7 +164,7 @@ def _write(config: BERTConfig) -> dict[str, Any]:
     }
 
 
-def _names(config: BERTConfig) -> dict[str, str | hf.Tensor]:
+def _names(config: BERTConfig) -> dict[str, str | StoredWeight]:
     base = "bert." if config.num_classes else ""
     block = {
         **_encoder.NAMES,
@@ -144,13 +183,16 @@ def _names(config: BERTConfig) -> dict[str, str | hf.Tensor]:
     }
 
 
-FAMILY = hf.Family(
-    BERT,
-    ("bert",),
-    _read,
-    _write,
-    _names,
+FAMILY = Family(
+    model=BERT,
+    model_types=("bert",),
+    read_config=_read,
+    write_config=_write,
+    names=_names,
+    kind="encoder",
+    example=lambda n: BERTConfig(**_encoder.example_sizes(n), vocab_size=53, max_length=64),
     prefix="bert.",
+    renamed={"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"},
     ignored=r"embeddings\.position_ids",
     dropped=r"cls\.(predictions|seq_relationship)\..*",
 )

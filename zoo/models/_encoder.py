@@ -1,12 +1,13 @@
 """What BERT and ViT share."""
 
 import dataclasses
+from typing import Any
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _family as hf
+from zoo.models._config import ACTIVATIONS, check_config
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,9 +23,10 @@ class EncoderConfig:
     labels: tuple[str, ...] | None = None
     remat: bool = False
     sequence_parallel: bool = False
+    split_bias: bool = False
 
     def __post_init__(self) -> None:
-        hf.check_config(self)
+        check_config(self)
 
 
 KEYS = {
@@ -45,16 +47,15 @@ NAMES = {
 
 
 def blocks(c: EncoderConfig, *, post_norm: bool, qkv_bias: bool, key: PRNGKeyArray) -> nn.Stack:
-    dim, std = c.hidden_size, c.init_std
+    dim = c.hidden_size
+    options: dict[str, Any] = {"init_std": c.init_std, "split_bias": c.split_bias}
 
     def block(key: PRNGKeyArray) -> nn.Block:
         k1, k2 = jax.random.split(key)
-        activation = hf.ACTIVATIONS[c.activation]
+        activation = ACTIVATIONS[c.activation]
         return nn.Block(
-            nn.Attention(
-                dim, c.num_heads, use_bias=qkv_bias, output_bias=True, init_std=std, key=k1
-            ),
-            nn.FeedForward(dim, c.intermediate_size, activation, init_std=std, key=k2),
+            nn.Attention(dim, c.num_heads, use_bias=qkv_bias, output_bias=True, **options, key=k1),
+            nn.FeedForward(dim, c.intermediate_size, activation, **options, key=k2),
             nn.LayerNorm(dim, c.norm_eps),
             nn.LayerNorm(dim, c.norm_eps),
             post_norm=post_norm,
@@ -63,3 +64,8 @@ def blocks(c: EncoderConfig, *, post_norm: bool, qkv_bias: bool, key: PRNGKeyArr
         )
 
     return nn.Stack(block, c.num_layers, remat=c.remat, key=key)
+
+
+def example_sizes(n: int) -> dict[str, Any]:
+    widths = {"hidden_size": 4 * n, "intermediate_size": 6 * n}
+    return {**widths, "num_layers": n, "num_heads": n, "num_classes": 3, "dropout": 0.1}

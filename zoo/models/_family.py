@@ -1,129 +1,100 @@
-"""What a family tells the loader about its Hugging Face form."""
+"""What a family tells zoo about its model and its Hugging Face form."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, get_args
 
-import jax
-from jaxtyping import Array
+import numpy as np
 
 from zoo._errors import UsageError, check_count
 
-
-def exact_gelu(x: Array) -> Array:
-    return jax.nn.gelu(x, approximate=False)
+Kind = Literal["decoder", "encoder", "image"]
 
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "gelu": exact_gelu,
-    "gelu_new": jax.nn.gelu,
-    "gelu_pytorch_tanh": jax.nn.gelu,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class StoredWeight:
+    """Where a weight lies in a checkpoint, if a name alone does not say.
 
-
-def check_config(config: Any) -> None:
-    """Checks the fields that configs have in common, and makes lists hashable."""
-    for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
-        if isinstance(value, list):
-            object.__setattr__(config, field.name, tuple(value))
-        if field.type in (int, int | None) and value is not None and not field.name.endswith("_id"):
-            check_count(field.name, value)
-    if (activation := getattr(config, "activation", "relu")) not in ACTIVATIONS:
-        raise UsageError(f"The activation {activation!r} is not one of {', '.join(ACTIVATIONS)}.")
-    if (labels := getattr(config, "labels", None)) and len(labels) != config.num_classes:
-        raise UsageError(f"There are {len(labels)} labels, but num_classes={config.num_classes}.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Tensor:
-    """Where a weight lies in a checkpoint.
-
-    In `name`, each `{}` stands for one of the weight's leading axes, such as a stack's layers,
-    numbered from `first`. The stored tensor may be `transposed`, have `leading` dimensions of
-    size 1, or fuse several weights along their first dimension: `part` is (which, of how many).
+    Args:
+        name: the tensor's. Each `{}` stands for one of the weight's leading axes, such as a
+            stack's layers or a mixture's experts.
+        transposed: whether a matrix is stored as `(in, out)`.
+        parts: the relative sizes of the weights that the tensor fuses along their first
+            dimension. For Phi-3's queries, keys and values: `(heads, kv_heads, kv_heads)`.
+        part: which of `parts` this weight is.
+        interleave: how often the parts take turns. For GPT-NeoX's: the number of heads.
+        leading: how many dimensions of size 1 precede the weight's own.
+        first: the number of the first layer, if not 0.
     """
 
     name: str
     transposed: bool = False
-    part: tuple[int, int] = (0, 1)
+    parts: tuple[int, ...] = (1,)
+    part: int = 0
+    interleave: int = 1
     leading: int = 0
     first: int = 0
 
+    def __post_init__(self) -> None:
+        check_count("interleave", self.interleave)
+        if not 0 <= self.part < len(self.parts):
+            raise UsageError(
+                f"{self.name} has part={self.part}, but parts={self.parts}. List the relative size "
+                "of every fused weight in parts, as in parts=(1, 1, 1)."
+            )
 
-@dataclasses.dataclass(frozen=True)
+
+def _no_constants(names: Sequence[str]) -> Mapping[str, np.ndarray]:
+    return {}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """`names(config)` maps the path of a weight, or of a layer, to its name in a checkpoint.
+    """A model class with its Hugging Face form. `register_family` makes it known to zoo.
 
-    The one table drives import and export. Checkpoints may have or lack `prefix`. Tensors that
-    match `ignored` are constants, not weights. `tied` names a tensor that a model with tied
-    embeddings may repeat, and `dropped` matches the weights of a head that we do not have.
+    Args:
+        model: the class. It is built as `model(config, key=key)`, and keeps `config`, a frozen
+            dataclass, as a static field of that name.
+        model_types: the values of `model_type` in the `config.json` files that it reads.
+        read_config: from the contents of `config.json` to the config. Its second argument is the
+            set of the tensors' names without `prefix`, or None before those are known. It raises
+            `UsageError` for a setting that the model does not implement.
+        write_config: from the config to the contents of `config.json`, with `model_type`.
+        names: from the config to a table that drives both import and export. A key is the path of
+            a weight, or of a layer whose `weight` and `bias` keep those names. A value is the name
+            in a checkpoint, or a `StoredWeight`.
+        kind: a "decoder" maps tokens to the logits of the next ones. An "encoder" maps tokens, and
+            an "image" model one image, to anything else.
+        example: from a number `n` to a tiny config in which `n` divides all that a mesh could
+            split: heads, widths, layers and experts. `zoo.testing` draws its models from this.
+        prefix: the start of the tensors' names, which some checkpoints leave out.
+        tied: maps the name of a tensor that a checkpoint may hold, though the model has no weight
+            for it, to the name of the one that it repeats.
+        renamed: maps the ends of names in older checkpoints to those in `names`.
+        ignored: a regular expression for the tensors that are constants, not weights.
+        dropped: one for the weights of a head that the model lacks. They give a warning.
+        constants: from the names of an export's tensors to further ones that it must hold.
     """
 
     model: type
     model_types: tuple[str, ...]
     read_config: Callable[[Mapping[str, Any], set[str] | None], Any]
     write_config: Callable[[Any], dict[str, Any]]
-    names: Callable[[Any], Mapping[str, str | Tensor]]
-    prefix: str
+    names: Callable[[Any], Mapping[str, str | StoredWeight]]
+    kind: Kind = "decoder"
+    example: Callable[[int], Any] | None = None
+    prefix: str = ""
+    tied: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     ignored: str = "(?!)"
     dropped: str = "(?!)"
-    tied: str | None = None
+    constants: Callable[[Sequence[str]], Mapping[str, np.ndarray]] = _no_constants
 
-
-def require(stored: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
-    """Refuses a setting that we would otherwise only approximate. An absent one is fine."""
-    for name, values in allowed.items():
-        if (value := stored.get(name)) not in (None, *values):
+    def __post_init__(self) -> None:
+        if isinstance(self.model_types, str) or not self.model_types:
             raise UsageError(
-                f"config.json has {name}={value!r}, which zoo does not implement"
-                + (f"; it supports {' or '.join(map(repr, values))}." if values else ".")
+                f'model_types must be a tuple of names, such as ("llama",), but is '
+                f"{self.model_types!r}."
             )
-
-
-def read_keys(stored: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
-    """Config fields from a table of field -> key. Our defaults are those of transformers."""
-    return {field: stored[key] for field, key in keys.items() if key in stored}
-
-
-def write_keys(config: Any, keys: Mapping[str, str]) -> dict[str, Any]:
-    return {key: getattr(config, field) for field, key in keys.items()}
-
-
-def read_labels(stored: Mapping[str, Any], classifier: bool) -> dict[str, Any]:
-    if not classifier:
-        return {"num_classes": None}
-    names = stored.get("id2label") or {}
-    count = len(names) or stored.get("num_labels", 2)
-    labels = tuple(str(names.get(str(i), f"LABEL_{i}")) for i in range(count))
-    return {"num_classes": count, "labels": None if labels == _unnamed(count) else labels}
-
-
-def write_labels(config: Any) -> dict[str, Any]:
-    if config.num_classes is None:
-        return {}
-    labels = config.labels or _unnamed(config.num_classes)
-    return {"id2label": dict(enumerate(labels)), "label2id": {n: i for i, n in enumerate(labels)}}
-
-
-def _unnamed(count: int) -> tuple[str, ...]:
-    return tuple(f"LABEL_{i}" for i in range(count))
-
-
-def architecture(stored: Mapping[str, Any], *known: str) -> str:
-    """Which of `known` a checkpoint is; the first, if it does not say."""
-    require(stored, architectures=([], *([name] for name in known)))
-    return (stored.get("architectures") or known)[0]
-
-
-def in_blocks(theirs: str, names: Mapping[str, str | Tensor]) -> dict[str, str | Tensor]:
-    """Rows of a table for the layers of the stack `blocks`."""
-    return {
-        f"blocks.layers.{path}": theirs + name
-        if isinstance(name, str)
-        else dataclasses.replace(name, name=theirs + name.name)
-        for path, name in names.items()
-    }
+        if self.kind not in get_args(Kind):
+            raise UsageError(f"kind is {self.kind!r}. Choose from {', '.join(get_args(Kind))}.")

@@ -9,21 +9,42 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._sharding.constraints import gathered
-from zoo.models import _family as hf
-from zoo.models._decoder import AbstractDecoder, look_up
-from zoo.nn._linear import scaled_normal
+from zoo.models import _hugging_face as hf
+from zoo.models._config import ACTIVATIONS, check_config
+from zoo.models._family import Family, StoredWeight
+from zoo.nn._language_model import AbstractLanguageModel
+from zoo.nn._positions import look_up
+from zoo.nn._weights import scaled_normal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GPT2Config:
-    """The defaults are the smallest GPT-2's, without dropout."""
+    """The sizes of a `GPT2`. The defaults are the smallest GPT-2's, without dropout.
+
+    Args:
+        vocab_size: the number of tokens.
+        hidden_size: the width of the residual stream.
+        num_layers: the number of blocks.
+        num_heads: the number of attention heads.
+        intermediate_size: the feed-forward layers' width; by default four times `hidden_size`.
+        max_length: the number of positions.
+        activation: "gelu", "gelu_new", "relu" or "silu".
+        norm_eps: is added to the norms' variances.
+        dropout: of the embeddings and of each part's output.
+        tie_embeddings: whether the embedding's table also gives the logits.
+        bos_id: the token that starts a text.
+        eos_id: the token that ends one, or several.
+        init_std: of the normal distribution that weights are drawn from.
+        remat: whether the backward pass computes each block again, to save memory.
+        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
+        split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+    """
 
     vocab_size: int = 50257
     hidden_size: int = 768
     num_layers: int = 12
     num_heads: int = 12
-    intermediate_size: int | None = None  # four times hidden_size
+    intermediate_size: int | None = None
     max_length: int = 1024
     activation: str = "gelu_new"
     norm_eps: float = 1e-5
@@ -34,13 +55,19 @@ class GPT2Config:
     eos_id: int | tuple[int, ...] | None = None
     remat: bool = False
     sequence_parallel: bool = False
+    split_bias: bool = False
 
     def __post_init__(self) -> None:
-        hf.check_config(self)
+        check_config(self)
 
 
-class GPT2(AbstractDecoder):
-    """A causal language model with learned positions and LayerNorm."""
+class GPT2(AbstractLanguageModel):
+    """A causal language model with learned positions and LayerNorm.
+
+    Args:
+        config: a `GPT2Config`.
+        key: for the initial values.
+    """
 
     position_embedding: Float[Array, "max_length dim"]
     dropout: eqx.nn.Dropout
@@ -50,12 +77,16 @@ class GPT2(AbstractDecoder):
 
         def block(key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            hidden, activation = c.intermediate_size or 4 * dim, hf.ACTIVATIONS[c.activation]
+            hidden, activation = c.intermediate_size or 4 * dim, ACTIVATIONS[c.activation]
             # The residual stream sums 2 * num_layers outputs, so each starts that much smaller.
-            stds: dict[str, Any] = {"init_std": std, "output_std": std / (2 * c.num_layers) ** 0.5}
+            options: dict[str, Any] = {
+                "init_std": std,
+                "output_std": std / (2 * c.num_layers) ** 0.5,
+                "split_bias": c.split_bias,
+            }
             return nn.Block(
-                nn.Attention(dim, c.num_heads, causal=True, use_bias=True, **stds, key=k1),
-                nn.FeedForward(dim, hidden, activation, **stds, key=k2),
+                nn.Attention(dim, c.num_heads, causal=True, use_bias=True, **options, key=k1),
+                nn.FeedForward(dim, hidden, activation, **options, key=k2),
                 nn.LayerNorm(dim, c.norm_eps),
                 nn.LayerNorm(dim, c.norm_eps),
                 dropout=c.dropout,
@@ -78,9 +109,10 @@ class GPT2(AbstractDecoder):
     def _position_limit(self) -> int:
         return self.config.max_length
 
-    def _embed(self, rows: Array, positions: Array, key: PRNGKeyArray | None) -> Array:
-        x = rows + look_up(gathered(self.position_embedding), positions)
-        return self.dropout(x, key=key)
+    def embed_rows(
+        self, rows: Array, positions: Array, *, key: PRNGKeyArray | None = None
+    ) -> Array:
+        return self.dropout(rows + look_up(self.position_embedding, positions), key=key)
 
 
 _KEYS = {
@@ -111,17 +143,21 @@ def _write(config: GPT2Config) -> dict[str, Any]:
     return {**fixed, "embd_pdrop": config.dropout, **hf.write_keys(config, _KEYS)}
 
 
-def _names(config: GPT2Config) -> dict[str, str | hf.Tensor]:
+def _names(config: GPT2Config) -> dict[str, str | StoredWeight]:
     # The checkpoints' matrices are (in, out), with queries, keys and values side by side.
-    block: dict[str, str | hf.Tensor] = {
+    block: dict[str, str | StoredWeight] = {
         "attention_norm": "ln_1",
-        "attention.query": hf.Tensor("attn.c_attn", transposed=True, part=(0, 3)),
-        "attention.key": hf.Tensor("attn.c_attn", transposed=True, part=(1, 3)),
-        "attention.value": hf.Tensor("attn.c_attn", transposed=True, part=(2, 3)),
-        "attention.output": hf.Tensor("attn.c_proj", transposed=True),
+        "attention.query": StoredWeight(
+            name="attn.c_attn", transposed=True, parts=(1, 1, 1), part=0
+        ),
+        "attention.key": StoredWeight(name="attn.c_attn", transposed=True, parts=(1, 1, 1), part=1),
+        "attention.value": StoredWeight(
+            name="attn.c_attn", transposed=True, parts=(1, 1, 1), part=2
+        ),
+        "attention.output": StoredWeight(name="attn.c_proj", transposed=True),
         "feed_forward_norm": "ln_2",
-        "feed_forward.up": hf.Tensor("mlp.c_fc", transposed=True),
-        "feed_forward.down": hf.Tensor("mlp.c_proj", transposed=True),
+        "feed_forward.up": StoredWeight(name="mlp.c_fc", transposed=True),
+        "feed_forward.down": StoredWeight(name="mlp.c_proj", transposed=True),
     }
     return {
         "embedding": "transformer.wte",
@@ -132,13 +168,18 @@ def _names(config: GPT2Config) -> dict[str, str | hf.Tensor]:
     }
 
 
-FAMILY = hf.Family(
-    GPT2,
-    ("gpt2",),
-    _read,
-    _write,
-    _names,
+def _example(n: int) -> GPT2Config:
+    return GPT2Config(vocab_size=53, hidden_size=4 * n, num_layers=n, num_heads=n, dropout=0.1)
+
+
+FAMILY = Family(
+    model=GPT2,
+    model_types=("gpt2",),
+    read_config=_read,
+    write_config=_write,
+    names=_names,
+    example=_example,
     prefix="transformer.",
+    tied={"lm_head.weight": "transformer.wte.weight"},
     ignored=r".*\.attn\.(masked_)?bias",
-    tied="lm_head.weight",
 )

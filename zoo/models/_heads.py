@@ -5,31 +5,50 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from zoo._errors import UsageError
-from zoo._sharding.annotations import weights_in
-from zoo._sharding.layout import with_arrays
+from zoo._sharding.annotations import annotate, splits_of
+from zoo._sharding.layout import arrays_in
 
 
 def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any:
-    """A ResNet, ViT or BERT with a new head of zeros for `labels`, in training mode."""
-    if not hasattr(getattr(model, "config", None), "labels"):
-        raise UsageError(f"Only ResNet, ViT and BERT take a new head, not {type(model).__name__}.")
-    config = dataclasses.replace(model.config, num_classes=len(labels), labels=tuple(labels))
-    old = {leaf.path: leaf.value for leaf in weights_in(model) if not leaf.path.startswith("head.")}
+    """A copy of a classifier with a new head of zeros, in training mode. All else is kept.
 
-    def make(key: PRNGKeyArray) -> Any:
-        return type(model)(config, key=key)
+    Args:
+        model: a ResNet, ViT or BERT, or your own model with a `head` and with `num_classes` and
+            `labels` in its config.
+        labels: the names of the new classes.
+        key: for any other layer that the head needs, such as BERT's pooler.
+    """
+    try:
+        config = dataclasses.replace(model.config, num_classes=len(labels), labels=tuple(labels))
+    except (AttributeError, TypeError) as error:
+        raise UsageError(
+            f"{type(model).__name__} takes no new head: that needs a config with num_classes and "
+            "labels, as a ResNet, ViT or BERT has."
+        ) from error
+    absent = [name for name, part in vars(model).items() if part is None]
+    dtype = arrays_in(model)[0].dtype
 
-    def missing(key: PRNGKeyArray) -> dict[str, Any]:  # compiled, so the rest is never computed
-        return {leaf.path: leaf.value for leaf in weights_in(make(key)) if leaf.path not in old}
+    @eqx.filter_jit  # so that the other layers are never computed
+    def new_parts(key: PRNGKeyArray) -> dict[str, Any]:
+        fresh = type(model)(config, key=key)
+        parts = {name: getattr(fresh, name) for name in absent}
+        parts["head"] = jax.tree.map(jnp.zeros_like, fresh.head)
+        return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, parts)
 
-    shapes = eqx.filter_eval_shape(make, key)
-    for path in old.keys() - {leaf.path for leaf in weights_in(shapes)}:
-        raise UsageError(f"{path} would be lost. Give the model its new head before any adapters.")
-    dtype = next(iter(old.values())).dtype
-    for path, x in eqx.filter_jit(missing)(key).items():
-        old[path] = (jnp.zeros_like(x) if path.startswith("head.") else x).astype(dtype)
-    return with_arrays(shapes, [old[leaf.path] for leaf in weights_in(shapes)])
+    parts, old_splits = new_parts(key), splits_of(model.head)
+    parts["head"] = annotate(
+        parts["head"],
+        {
+            path: old_splits[path]
+            for path, split in splits_of(parts["head"]).items()
+            if old_splits.get(path, split) != split
+        },
+    )
+    copy = jax.tree.map(lambda leaf: leaf, eqx.nn.inference_mode(model, False))
+    vars(copy).update(parts, config=config)  # eqx.tree_at cannot replace a static field
+    return copy

@@ -9,13 +9,41 @@ from jaxtyping import PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
-from zoo.models import _family as hf
-from zoo.models._decoder import AbstractDecoder
+from zoo.models import _hugging_face as hf
+from zoo.models._config import ACTIVATIONS, check_config
+from zoo.models._family import Family, StoredWeight
+from zoo.nn._language_model import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LlamaConfig:
-    """Mistral adds a `sliding_window`, Qwen2 `qkv_bias`, and Qwen3 `qk_norm`."""
+    """The sizes of a `Llama`. Mistral adds a `sliding_window`, Qwen2 `qkv_bias`, Qwen3 `qk_norm`.
+
+    Args:
+        vocab_size: the number of tokens.
+        hidden_size: the width of the residual stream.
+        num_layers: the number of blocks.
+        num_heads: the number of attention heads.
+        num_kv_heads: the number of key and value heads; by default `num_heads`.
+        head_size: by default `hidden_size // num_heads`.
+        intermediate_size: the feed-forward layers' width.
+        max_length: the longest text that `zoo.generate` will make.
+        activation: "gelu", "gelu_new", "relu" or "silu".
+        norm_eps: is added to the norms' variances.
+        rotary: the rotary embedding of positions.
+        sliding_window: a token sees only those fewer than this many before it.
+        qk_norm: whether each head's queries and keys are normalised.
+        qkv_bias: whether queries, keys and values have biases.
+        output_bias: whether the attention's output has one.
+        feed_forward_bias: whether the feed-forward layers do.
+        tie_embeddings: whether the embedding's table also gives the logits.
+        bos_id: the token that starts a text.
+        eos_id: the token that ends one, or several.
+        init_std: of the normal distribution that weights are drawn from.
+        remat: whether the backward pass computes each block again, to save memory.
+        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
+        split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+    """
 
     vocab_size: int = 32000
     hidden_size: int = 4096
@@ -39,9 +67,10 @@ class LlamaConfig:
     eos_id: int | tuple[int, ...] | None = None
     remat: bool = False
     sequence_parallel: bool = False
+    split_bias: bool = False
 
     def __post_init__(self) -> None:
-        hf.check_config(self)
+        check_config(self)
 
 
 def build_parts(
@@ -62,6 +91,7 @@ def build_parts(
             qk_norm_eps=c.norm_eps if c.qk_norm else None,
             use_bias=c.qkv_bias,
             output_bias=c.output_bias,
+            split_bias=c.split_bias,
             init_std=std,
             key=k1,
         )
@@ -76,17 +106,23 @@ def build_parts(
     )
 
 
-class Llama(AbstractDecoder):
-    """A causal language model with rotary positions, RMSNorm and gated feed-forward layers."""
+class Llama(AbstractLanguageModel):
+    """A causal language model with rotary positions, RMSNorm and gated feed-forward layers.
+
+    Args:
+        config: a `LlamaConfig`.
+        key: for the initial values.
+    """
 
     def __init__(self, config: LlamaConfig, *, key: PRNGKeyArray):
         def feed_forward(key: PRNGKeyArray) -> nn.FeedForward:
             return nn.FeedForward(
                 config.hidden_size,
                 config.intermediate_size,
-                hf.ACTIVATIONS[config.activation],
+                ACTIVATIONS[config.activation],
                 gated=True,
                 use_bias=config.feed_forward_bias,
+                split_bias=config.split_bias,
                 init_std=config.init_std,
                 key=key,
             )
@@ -187,8 +223,12 @@ def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> LlamaConfig:
 
 
 def _write(c: LlamaConfig) -> dict[str, Any]:
-    kind = "mistral" if c.sliding_window else "llama"
-    kind = "qwen3" if c.qk_norm else "qwen2" if c.qkv_bias and not c.output_bias else kind
+    if c.qk_norm:
+        kind = "qwen3"
+    elif c.qkv_bias and not c.output_bias:
+        kind = "qwen2"
+    else:
+        kind = "mistral" if c.sliding_window else "llama"
     stored = write_common(c, kind)
     stored |= {"attention_bias": c.output_bias, "mlp_bias": c.feed_forward_bias}
     if kind.startswith("qwen"):
@@ -196,7 +236,7 @@ def _write(c: LlamaConfig) -> dict[str, Any]:
     return stored
 
 
-def common_names(feed_forward: Mapping[str, str]) -> dict[str, str | hf.Tensor]:
+def common_names(feed_forward: Mapping[str, str]) -> dict[str, str | StoredWeight]:
     block = {
         "attention_norm": "input_layernorm",
         "attention.query": "self_attn.q_proj",
@@ -216,13 +256,19 @@ def common_names(feed_forward: Mapping[str, str]) -> dict[str, str | hf.Tensor]:
     }
 
 
-FAMILY = hf.Family(
-    Llama,
-    ("llama", "mistral", "qwen2", "qwen3"),
-    _read,
-    _write,
-    lambda _: common_names({name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}),
+def example_sizes(n: int) -> dict[str, Any]:
+    widths = {"vocab_size": 53, "hidden_size": 8 * n, "intermediate_size": 6 * n}
+    return {**widths, "num_layers": n, "num_heads": 2 * n, "num_kv_heads": n}
+
+
+FAMILY = Family(
+    model=Llama,
+    model_types=("llama", "mistral", "qwen2", "qwen3"),
+    read_config=_read,
+    write_config=_write,
+    names=lambda _: common_names({name: f"mlp.{name}_proj" for name in ("gate", "up", "down")}),
+    example=lambda n: LlamaConfig(**example_sizes(n), qk_norm=True, tie_embeddings=True),
     prefix="model.",
+    tied={"lm_head.weight": "model.embed_tokens.weight"},
     ignored=r".*rotary_emb\.inv_freq",
-    tied="lm_head.weight",
 )

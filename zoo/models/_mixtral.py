@@ -8,14 +8,22 @@ from jaxtyping import PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
-from zoo.models import _family as hf
+from zoo.models import _hugging_face as hf
 from zoo.models import _llama
-from zoo.models._decoder import AbstractDecoder
+from zoo.models._config import ACTIVATIONS
+from zoo.nn._language_model import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MixtralConfig(_llama.LlamaConfig):
-    """`zoo.losses.language_modeling` adds the balancing loss, times `balancing_weight`."""
+    """The sizes of a `Mixtral`: those of a `LlamaConfig`, and these.
+
+    Args:
+        num_experts: in each block.
+        top_k: how many of them each token goes to.
+        capacity_factor: as in `zoo.nn.MixtureOfExperts`.
+        balancing_weight: `zoo.losses.language_modeling` adds the balancing loss times this.
+    """
 
     num_experts: int = 8
     top_k: int = 2
@@ -23,8 +31,13 @@ class MixtralConfig(_llama.LlamaConfig):
     balancing_weight: float = 0.001
 
 
-class Mixtral(AbstractDecoder):
-    """Llama with a mixture of experts in each block."""
+class Mixtral(AbstractLanguageModel):
+    """Llama with a mixture of experts in each block.
+
+    Args:
+        config: a `MixtralConfig`.
+        key: for the initial values.
+    """
 
     def __init__(self, config: MixtralConfig, *, key: PRNGKeyArray):
         if config.feed_forward_bias:
@@ -36,7 +49,7 @@ class Mixtral(AbstractDecoder):
                 config.intermediate_size,
                 config.num_experts,
                 config.top_k,
-                hf.ACTIVATIONS[config.activation],
+                ACTIVATIONS[config.activation],
                 capacity_factor=config.capacity_factor,
                 init_std=config.init_std,
                 key=key,
@@ -75,4 +88,5 @@ FAMILY = dataclasses.replace(
     read_config=_read,
     write_config=lambda c: _llama.write_common(c, "mixtral") | hf.write_keys(c, _KEYS),
     names=lambda _: _llama.common_names(_EXPERTS),
+    example=lambda n: MixtralConfig(**_llama.example_sizes(n), num_experts=2 * n),
 )

@@ -10,13 +10,23 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo._errors import UsageError, check_function
 from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
 from zoo.nn import Linear
+from zoo.nn._parts import call_part
 
 
 class MLP(eqx.Module):
-    """Dense layers between the given `sizes`, input first.
+    """A multi-layer perceptron.
 
-    `splits` has one entry per layer. By default layers pair up as column then row, which costs
-    one all-reduce a pair, and an unpaired last layer stays whole. An image is flattened.
+    Args:
+        sizes: the width of the input, of each hidden layer and of the output. An image with as
+            many values as the input's width is flattened.
+        activation: an elementwise function, applied after each hidden layer.
+        splits: one for each layer. By default layers pair up as column then row, which costs one
+            all-reduce a pair, and an unpaired last layer stays whole.
+        dropout: the share of each hidden layer's output that is dropped in training.
+        use_bias: whether the layers have biases.
+        split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+        dtype: of the weights; by default float32.
+        key: for the initial values.
     """
 
     layers: tuple[Linear, ...]
@@ -56,15 +66,15 @@ class MLP(eqx.Module):
     def features(
         self, x: Float[Array, "..."], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, " hidden"]:
-        """The input of the last layer."""
+        """The input of the last layer, for one example `x`. `key` is for dropout."""
         if x.size == self.layers[0].in_features:
             x = x.reshape(-1)
         for i, layer in enumerate(self.layers[:-1]):
             layer_key = None if key is None else jax.random.fold_in(key, i)
-            x = self.dropout(self.activation(layer(x)), key=layer_key)
+            x = self.dropout(self.activation(call_part(layer, x)), key=layer_key)
         return x
 
     def __call__(
         self, x: Float[Array, "..."], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, " outputs"]:
-        return self.layers[-1](self.features(x, key=key))
+        return call_part(self.layers[-1], self.features(x, key=key))

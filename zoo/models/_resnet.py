@@ -2,17 +2,20 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
 from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
-from zoo.models import _family as hf
+from zoo.models import _hugging_face as hf
+from zoo.models._config import check_config
+from zoo.models._family import Family, StoredWeight
 from zoo.nn._norm import name_statistics
 
 State = eqx.nn.State | None
@@ -20,7 +23,18 @@ State = eqx.nn.State | None
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ResNetConfig:
-    """The defaults are ResNet-50's. With `num_classes=None` there is no head."""
+    """The sizes of a `ResNet`. The defaults are ResNet-50's.
+
+    Args:
+        num_classes: with None, there is no head.
+        in_channels: of the images.
+        stem_size: the channels after the first convolution.
+        hidden_sizes: the channels of each stage.
+        depths: the number of residual blocks in each stage.
+        block: "basic" has two convolutions, and "bottleneck" three.
+        labels: the names of the classes.
+        remat: whether the backward pass computes each block again, to save memory.
+    """
 
     num_classes: int | None = 1000
     in_channels: int = 3
@@ -32,7 +46,7 @@ class ResNetConfig:
     remat: bool = False
 
     def __post_init__(self) -> None:
-        hf.check_config(self)
+        check_config(self)
         if len(self.hidden_sizes) != len(self.depths) or min(self.depths) < 1:
             raise UsageError(f"Give one positive depth for each of {self.hidden_sizes}.")
         if self.block not in ("basic", "bottleneck"):
@@ -53,10 +67,10 @@ class ConvNorm(eqx.Module):
         self.norm = nn.BatchNorm(out)
 
     def __call__(self, x: Array, state: State) -> tuple[Array, State]:
-        return _threaded(self.norm, self.convolution(x), state)
+        return _with_state(self.norm, self.convolution(x), state)
 
 
-def _threaded(layer: Any, x: Array, state: State) -> tuple[Array, State]:
+def _with_state(layer: Any, x: Array, state: State) -> tuple[Array, State]:
     return (layer(x), None) if state is None else layer(x, state)
 
 
@@ -98,7 +112,12 @@ class Stage(eqx.Module):
 
 
 class ResNet(eqx.Module):
-    """`model(image)` uses the stored statistics. To train them, pass an `eqx.nn.State`."""
+    """A residual network. `model(image)` uses the stored statistics.
+
+    Args:
+        config: a `ResNetConfig`.
+        key: for the initial values.
+    """
 
     stem: ConvNorm
     stages: tuple[Stage, ...]
@@ -121,13 +140,19 @@ class ResNet(eqx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Any:
-        """The last stage's mean over the image; with a `state`, that and the new state."""
+        """The last stage's mean over the image; with a `state`, that and the new state.
+
+        Args:
+            image: one image, channels first.
+            state: from `eqx.nn.State(model)`, to train the statistics.
+            key: unused.
+        """
         x, state = self.stem(image, state)
         x = eqx.nn.MaxPool2d(3, 2, 1)(jax.nn.relu(x))
         for stage in self.stages:
-            x, state = _threaded(stage.first, x, state)
+            x, state = _with_state(stage.first, x, state)
             if stage.rest is not None:
-                x, state = _threaded(stage.rest, x, state)
+                x, state = _with_state(stage.rest, x, state)
         return x.mean((1, 2)) if state is None else (x.mean((1, 2)), state)
 
     def __call__(
@@ -137,8 +162,8 @@ class ResNet(eqx.Module):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Any:
-        """The logits; with a `state`, those and the new state."""
-        x, state = _threaded(self.features, image, state)
+        """The logits, and any new state. `image`, `state` and `key` are as in `features`."""
+        x, state = _with_state(self.features, image, state)
         x = x if self.head is None else self.head(x)
         return x if state is None else (x, state)
 
@@ -166,7 +191,7 @@ def _write(config: ResNetConfig) -> dict[str, Any]:
     return fixed | hf.write_keys(config, _KEYS) | hf.write_labels(config)
 
 
-def _names(config: ResNetConfig) -> dict[str, str | hf.Tensor]:
+def _names(config: ResNetConfig) -> dict[str, str | StoredWeight]:
     base = "resnet." if config.num_classes else ""
     units = {"stem": "embedder.embedder"}
     for i in range(len(config.depths)):
@@ -181,12 +206,31 @@ def _names(config: ResNetConfig) -> dict[str, str | hf.Tensor]:
         "norm.variance": "normalization.running_var",
     }
     return {"head": "classifier.1"} | {
-        f"{unit}.{ours}": hf.Tensor(f"{base}{name}.{theirs}", first=1)
+        f"{unit}.{ours}": StoredWeight(name=f"{base}{name}.{theirs}", first=1)
         for unit, name in units.items()
         for ours, theirs in parts.items()
     }
 
 
-FAMILY = hf.Family(
-    ResNet, ("resnet",), _read, _write, _names, prefix="resnet.", ignored=r".*num_batches_tracked"
+def _batch_counters(names: Sequence[str]) -> dict[str, np.ndarray]:
+    """PyTorch expects one beside each norm's statistics."""
+    norms = [name.removesuffix("running_mean") for name in names if name.endswith(".running_mean")]
+    return {norm + "num_batches_tracked": np.zeros((), np.int64) for norm in norms}
+
+
+def _example(n: int) -> ResNetConfig:
+    return ResNetConfig(num_classes=3, stem_size=2 * n, hidden_sizes=(8 * n,), depths=(3,))
+
+
+FAMILY = Family(
+    model=ResNet,
+    model_types=("resnet",),
+    read_config=_read,
+    write_config=_write,
+    names=_names,
+    kind="image",
+    example=_example,
+    prefix="resnet.",
+    ignored=r".*num_batches_tracked",
+    constants=_batch_counters,
 )

@@ -12,14 +12,35 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo import nn
 from zoo._errors import UsageError
 from zoo.models import _encoder
-from zoo.models import _family as hf
+from zoo.models import _hugging_face as hf
+from zoo.models._family import Family, StoredWeight
 from zoo.nn._keys import split_key
-from zoo.nn._linear import scaled_normal
+from zoo.nn._weights import scaled_normal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ViTConfig(_encoder.EncoderConfig):
-    """With `num_classes=None` there is no head."""
+    """The sizes of a `ViT`. The defaults are ViT-base's.
+
+    Args:
+        num_classes: with None, there is no head.
+        image_size: the side of the images that the positions are for.
+        patch_size: the side of the square that becomes one token.
+        in_channels: of the images.
+        qkv_bias: whether queries, keys and values have biases.
+        hidden_size: the width of the residual stream.
+        num_layers: the number of blocks.
+        num_heads: the number of attention heads.
+        intermediate_size: the feed-forward layers' width.
+        activation: "gelu", "gelu_new", "relu" or "silu".
+        norm_eps: is added to the norms' variances.
+        dropout: of the embeddings and of each part's output.
+        labels: the names of the classes.
+        init_std: of the normal distribution that weights are drawn from.
+        remat: whether the backward pass computes each block again, to save memory.
+        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
+        split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+    """
 
     num_classes: int | None = 1000
     image_size: int = 224
@@ -29,7 +50,12 @@ class ViTConfig(_encoder.EncoderConfig):
 
 
 class ViT(eqx.Module):
-    """A transformer over the patches of an image."""
+    """A transformer over the patches of an image.
+
+    Args:
+        config: a `ViTConfig`.
+        key: for the initial values.
+    """
 
     patches: nn.Conv2d
     class_token: Float[Array, " dim"]
@@ -59,7 +85,12 @@ class ViT(eqx.Module):
     def features(
         self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, " dim"]:
-        """The class token's last hidden state. Positions are interpolated for another size."""
+        """The class token's last hidden state. Positions are interpolated for another size.
+
+        Args:
+            image: one image, channels first.
+            key: for dropout.
+        """
         x, keys = self.patches(image), split_key(key, 2)
         tokens = jnp.concatenate([self.class_token[None], x.reshape(len(x), -1).T])
         x = self.dropout(tokens + self._positions(*x.shape[1:]), key=keys[0])
@@ -85,9 +116,7 @@ def at_size(model: ViT, image_size: int) -> ViT:
     side = image_size // model.config.patch_size
     resized = eqx.tree_at(lambda m: m.position_embedding, model, model._positions(side, side))
     config = dataclasses.replace(model.config, image_size=image_size)
-    object.__setattr__(
-        resized, "config", config
-    )  # tree_at has made a copy, and skips static fields
+    object.__setattr__(resized, "config", config)  # tree_at, which copied it, skips static fields
     return resized
 
 
@@ -114,7 +143,7 @@ def _write(config: ViTConfig) -> dict[str, Any]:
     return fixed | hf.write_keys(config, _KEYS) | hf.write_labels(config)
 
 
-def _names(config: ViTConfig) -> dict[str, str | hf.Tensor]:
+def _names(config: ViTConfig) -> dict[str, str | StoredWeight]:
     base = "vit." if config.num_classes else ""
     block = {
         **_encoder.NAMES,
@@ -126,12 +155,22 @@ def _names(config: ViTConfig) -> dict[str, str | hf.Tensor]:
     }
     return {
         "patches": base + "embeddings.patch_embeddings.projection",
-        "class_token": hf.Tensor(base + "embeddings.cls_token", leading=2),
-        "position_embedding": hf.Tensor(base + "embeddings.position_embeddings", leading=1),
+        "class_token": StoredWeight(name=base + "embeddings.cls_token", leading=2),
+        "position_embedding": StoredWeight(name=base + "embeddings.position_embeddings", leading=1),
         **hf.in_blocks(base + "encoder.layer.{}.", block),
         "norm": base + "layernorm",
         "head": "classifier",
     }
 
 
-FAMILY = hf.Family(ViT, ("vit",), _read, _write, _names, prefix="vit.", dropped=r"pooler\..*")
+FAMILY = Family(
+    model=ViT,
+    model_types=("vit",),
+    read_config=_read,
+    write_config=_write,
+    names=_names,
+    kind="image",
+    example=lambda n: ViTConfig(**_encoder.example_sizes(n), image_size=16, patch_size=4),
+    prefix="vit.",
+    dropped=r"pooler\..*",
+)

@@ -7,6 +7,7 @@ from zoo.nn._experts import MixtureOfExperts
 from zoo.nn._feed_forward import FeedForward
 from zoo.nn._linear import Linear
 from zoo.nn._norm import BatchNorm, LayerNorm, RMSNorm, store_statistics
+from zoo.nn._parts import HasAuxiliaryLoss
 from zoo.nn._rotary import Rotary
 from zoo.nn._stack import Stack
 from zoo.nn._vocabulary import Embedding, OutputHead
@@ -18,6 +19,7 @@ __all__ = [
     "Conv2d",
     "Embedding",
     "FeedForward",
+    "HasAuxiliaryLoss",
     "KVCache",
     "LayerNorm",
     "Linear",

@@ -6,18 +6,28 @@ import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
+from zoo._kernels.convolution import convolve
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
-from zoo.nn._convolve import convolve
-from zoo.nn._linear import bias_split, initial, output_split
+from zoo.nn._weights import bias_split, init_weight_and_bias, output_split
 
 
 class Conv2d(eqx.Module):
     """A convolution over one `(channels, height, width)` image.
 
-    `split=zoo.COLUMN` splits the output channels and `zoo.ROW` the input channels. `padding` is a
-    number of pixels, "SAME" or "VALID". The other options are those of `Linear`.
+    Args:
+        in_channels: of the input.
+        out_channels: of the output.
+        kernel_size: the side of the square window.
+        stride: how far the window moves, in pixels.
+        padding: a number of pixels on each side, "SAME" or "VALID".
+        use_bias: whether to add a bias to each channel.
+        dtype: of the weights; by default float32.
+        split: `zoo.COLUMN` splits the output channels, and `zoo.ROW` the input channels.
+        split_bias: splits a column layer's bias as its outputs are. Otherwise it is replicated.
+        init_std: if given, the weight is drawn from a normal distribution and the bias is zero.
+        key: for the initial values.
     """
 
     weight: Float[Array, "out in height width"] = param(lambda self: self.split, ndim=4)
@@ -51,7 +61,7 @@ class Conv2d(eqx.Module):
             split = Split(*split.axes, None, None, unit=split.unit)
         if len(split.axes) not in (0, 4):
             raise rank_error("The weight of a Conv2d", shape, split)
-        self.weight, self.bias = initial(key, shape, use_bias, init_std, dtype)
+        self.weight, self.bias = init_weight_and_bias(key, shape, use_bias, init_std, dtype)
         self.stride, self.padding = stride, padding
         self.split, self.split_bias = split, split_bias
 
@@ -63,11 +73,9 @@ class Conv2d(eqx.Module):
                 f"This Conv2d takes one image of shape ({self.weight.shape[1]}, height, width), "
                 f"but got {x.shape}. Put the channels first, and map batches with zoo.batched."
             )
-        return self._channels_last(x.transpose(1, 2, 0)).transpose(2, 0, 1)
-
-    def _channels_last(self, x: Float[Array, "height width in"]) -> Float[Array, "h w out"]:
         layer, split = gathered(self), split_of(self, "weight")
         y = convolve(x, layer.weight, self.stride, self.padding)
         if any(split.axes):
-            y = constrain(y, output_split(split))
-        return y if layer.bias is None else y + layer.bias[None, None]
+            channels = output_split(split)
+            y = constrain(y, Split(*channels.axes, None, None, unit=channels.unit))
+        return y if layer.bias is None else y + layer.bias[:, None, None]

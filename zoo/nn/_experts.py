@@ -10,19 +10,31 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count, check_function
-from zoo._parallel.experts import at_the_experts, experts_are_split
+from zoo._inspection import inherits
+from zoo._parallel.experts import dispatch_to_experts, experts_are_split
 from zoo._sharding.annotations import param
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
-from zoo.nn._linear import Linear, initial
+from zoo.nn._linear import Linear
+from zoo.nn._parts import call_part, is_tokenwise
+from zoo.nn._weights import init_weight_and_bias
 
 
 class MixtureOfExperts(eqx.Module):
     """Gated feed-forward experts, of which a router picks `top_k` for each token.
 
-    By default every expert has room for every token, so none is dropped and the work grows with
-    the number of experts. With a `capacity_factor`, an expert takes in training only that many
-    times its even share of each sequence, earliest tokens first, and the work grows with `top_k`.
+    Args:
+        dim: the size of the input's and the output's last dimension.
+        hidden: the width of each expert, which `tensor` splits.
+        num_experts: how many there are. The axis `expert` splits them.
+        top_k: how many of them each token goes to.
+        activation: an elementwise function.
+        capacity_factor: by default no token is dropped, and the work grows with the number of
+            experts. If given, an expert takes in training only this many times its even share of
+            each sequence, earliest tokens first, and the work grows with `top_k`.
+        init_std: as in `Linear`.
+        dtype: of the weights; by default float32.
+        key: for the initial values.
     """
 
     router: Linear
@@ -56,14 +68,21 @@ class MixtureOfExperts(eqx.Module):
         self.router = Linear(dim, num_experts, False, dtype, init_std=init_std, key=router_key)
 
         def experts(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
-            make = jax.vmap(lambda key: initial(key, shape, False, init_std, dtype)[0])
-            return make(jax.random.split(key, num_experts))
+            make = jax.vmap(lambda key: init_weight_and_bias(key, shape, False, init_std, dtype))
+            return make(jax.random.split(key, num_experts))[0]
 
         shapes = (hidden, dim), (hidden, dim), (dim, hidden)
         self.gate, self.up, self.down = map(experts, keys, shapes)
         check_function("activation", activation)
         self.top_k, self.activation = top_k, activation
         self.capacity_factor, self.inference = capacity_factor, False
+
+    @property
+    def tokenwise(self) -> bool:
+        dropless = self.capacity_factor is None or self.inference
+        return (
+            dropless and is_tokenwise(self.router) and inherits(self, MixtureOfExperts, "with_loss")
+        )
 
     def __call__(
         self,
@@ -72,6 +91,7 @@ class MixtureOfExperts(eqx.Module):
         mask: Bool[Array, " time"] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "time dim"]:
+        """The output for one sequence `x`. `mask` is False at padding, and `key` is unused."""
         return self.with_loss(x, mask=mask)[0]
 
     def with_loss(
@@ -81,12 +101,16 @@ class MixtureOfExperts(eqx.Module):
 
         The loss is the number of experts times the sum, over experts, of the share of tokens
         that chose each times its mean probability. Even routing gives `top_k`.
+
+        Args:
+            x: one sequence.
+            mask: False at padding.
         """
         if x.ndim != 2:
             raise UsageError(f"Experts take one sequence of shape (time, dim), but got {x.shape}.")
         valid = jnp.ones(len(x), bool) if mask is None else mask.astype(bool)
-        probabilities = jax.nn.softmax(self.router(x).astype(jnp.float32))
-        chosen = _top(probabilities, self.top_k)
+        probabilities = jax.nn.softmax(call_part(self.router, x).astype(jnp.float32))
+        chosen = _mark_top(probabilities, self.top_k)
         shares = jnp.where(chosen, probabilities, 0)
         shares = shares / shares.sum(-1, keepdims=True)
         x, shares = x.astype(self.up.dtype), shares.astype(self.up.dtype)
@@ -106,7 +130,7 @@ class MixtureOfExperts(eqx.Module):
     ) -> Float[Array, "time dim"]:
         if experts_are_split(len(self.up)):
             slots = jnp.where(shares.T[..., None] > 0, x[None], 0)
-            return (at_the_experts(self._experts, slots) * shares.T[..., None]).sum(0)
+            return (dispatch_to_experts(self._experts, slots) * shares.T[..., None]).sum(0)
         # With every expert at hand, mixing first leaves one sequence to all-reduce, not one each.
         layer = gathered(self)
         gate, up = (jnp.einsum("td,ehd->teh", x, weight) for weight in (layer.gate, layer.up))
@@ -124,7 +148,7 @@ class MixtureOfExperts(eqx.Module):
         slots = jnp.where(wanted, jnp.cumsum(wanted, 0) - 1, room)
         token, expert = jnp.indices(wanted.shape)
         tokens = jnp.full((len(self.up), room), len(x)).at[expert, slots].set(token, mode="drop")
-        results = at_the_experts(self._experts, x.at[tokens].get(mode="fill", fill_value=0))
+        results = dispatch_to_experts(self._experts, x.at[tokens].get(mode="fill", fill_value=0))
         shares = jnp.take_along_axis(shares.T, tokens, 1, mode="fill", fill_value=0)
         return jnp.zeros_like(x).at[tokens].add(results * shares[..., None], mode="drop")
 
@@ -135,7 +159,7 @@ class MixtureOfExperts(eqx.Module):
         return constrain(jnp.einsum("esh,edh->esd", hidden, layer.down), Split(None))
 
 
-def _top(scores: Float[Array, "time experts"], count: int) -> Bool[Array, "time experts"]:
+def _mark_top(scores: Float[Array, "time experts"], count: int) -> Bool[Array, "time experts"]:
     """Marks the highest scores. The compiler would gather a split batch for `lax.top_k`."""
     chosen = jnp.zeros(scores.shape, bool)
     for _ in range(count):

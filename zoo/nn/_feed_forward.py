@@ -8,13 +8,27 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import check_function
-from zoo._parallel.saving import saving_inputs_of
+from zoo._kernels.recompute import saving_only_products
 from zoo._sharding.split import COLUMN, ROW
 from zoo.nn._linear import Linear
+from zoo.nn._parts import call_part, is_tokenwise
 
 
 class FeedForward(eqx.Module):
-    """`down(activation(up(x)))`; if `gated`, `down(activation(gate(x)) * up(x))`."""
+    """`down(activation(up(x)))`; if `gated`, `down(activation(gate(x)) * up(x))`.
+
+    Args:
+        dim: the size of the input's and the output's last dimension.
+        hidden: the size between them, which `tensor` splits.
+        activation: an elementwise function.
+        gated: whether there is a `gate`.
+        use_bias: whether the layers have biases.
+        split_bias: splits the biases of `up` and `gate` too. Otherwise they are replicated.
+        init_std: as in `Linear`.
+        output_std: for `down`, if not `init_std`.
+        dtype: of the weights; by default float32.
+        key: for the initial values.
+    """
 
     gate: Linear | None
     up: Linear
@@ -29,31 +43,32 @@ class FeedForward(eqx.Module):
         *,
         gated: bool = False,
         use_bias: bool = True,
+        split_bias: bool = False,
         init_std: float | None = None,
         output_std: float | None = None,
         dtype: Any = None,
         key: PRNGKeyArray,
     ):
-        keys = jax.random.split(key, 3)
-        options: dict[str, Any] = {"dtype": dtype, "split_bias": True, "init_std": init_std}
-        self.gate = (
-            Linear(dim, hidden, use_bias, split=COLUMN, key=keys[0], **options) if gated else None
-        )
-        self.up = Linear(dim, hidden, use_bias, split=COLUMN, key=keys[1], **options)
-        options["init_std"] = init_std if output_std is None else output_std
-        self.down = Linear(hidden, dim, use_bias, split=ROW, key=keys[2], **options)
         check_function("activation", activation)
+        gate_key, up_key, down_key = jax.random.split(key, 3)
+        column: dict[str, Any] = {"split": COLUMN, "split_bias": split_bias, "init_std": init_std}
+        self.gate = Linear(dim, hidden, use_bias, dtype, **column, key=gate_key) if gated else None
+        self.up = Linear(dim, hidden, use_bias, dtype, **column, key=up_key)
+        down_std = init_std if output_std is None else output_std
+        self.down = Linear(hidden, dim, use_bias, dtype, split=ROW, init_std=down_std, key=down_key)
         self.activation = activation
+
+    @property
+    def tokenwise(self) -> bool:
+        return all(map(is_tokenwise, (self.gate, self.up, self.down)))
 
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        @saving_inputs_of(self.up, self.gate)
-        def widen(x: Array) -> tuple[Array, Array | None]:
-            return self.up(x), None if self.gate is None else self.gate(x)
+        def feed_forward(x: Array) -> Array:
+            up = call_part(self.up, x)
+            if self.gate is None:
+                return call_part(self.down, self.activation(up))
+            return call_part(self.down, self.activation(call_part(self.gate, x)) * up)
 
-        @saving_inputs_of(self.down)
-        def narrow(up: Array, gate: Array | None) -> Array:
-            return self.down(self.activation(up) if gate is None else self.activation(gate) * up)
-
-        return narrow(*widen(x))
+        return saving_only_products(feed_forward)(x) if self.tokenwise else feed_forward(x)

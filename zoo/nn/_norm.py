@@ -1,6 +1,5 @@
 """Normalisation. Statistics are computed in float32, whatever the input's precision."""
 
-import functools
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -9,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError
+from zoo._kernels.recompute import saving_only_inputs
 from zoo._parallel.batched import BATCH_AXIS, is_mapped
-from zoo._parallel.saving import saving_only_inputs
 from zoo._sharding.annotations import param, statistic_field
-from zoo.nn._linear import along_last
+from zoo.nn._weights import expand_to_rank
 
 T = TypeVar("T")
 
@@ -21,24 +20,36 @@ def _widened(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-@functools.partial(saving_only_inputs, static_argnums=(3, 4))
-def _normalised(x: Array, weight: Array, bias: Array | None, eps: float, centred: bool) -> Array:
+def _normalise(x: Array, weight: Array, bias: Array | None, eps: float, centre: bool) -> Array:
     if x.shape[-1:] != weight.shape:
         raise UsageError(
             f"This norm is over a last dimension of {len(weight)}, but got the shape {x.shape}."
         )
-    y = _widened(x)
-    y = y - y.mean(-1, keepdims=True) if centred else y
-    y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * along_last(weight, y)
-    return (y if bias is None else y + along_last(bias, y)).astype(x.dtype)
+
+    @saving_only_inputs
+    def normalise(x: Array, weight: Array, bias: Array | None) -> Array:
+        y = _widened(x)
+        y = y - y.mean(-1, keepdims=True) if centre else y
+        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * expand_to_rank(weight, y)
+        return (y if bias is None else y + expand_to_rank(bias, y)).astype(x.dtype)
+
+    return normalise(x, weight, bias)
 
 
 class LayerNorm(eqx.Module):
-    """Normalises the last dimension."""
+    """Gives the last dimension mean 0 and variance 1, then scales and shifts it.
+
+    Args:
+        dim: its size.
+        eps: is added to the variance.
+        use_bias: whether to shift.
+        dtype: of the weights; by default float32.
+    """
 
     weight: Float[Array, " dim"] = param(ndim=1)
     bias: Float[Array, " dim"] | None = param(ndim=1)
     eps: float = eqx.field(static=True)
+    tokenwise = True
 
     def __init__(self, dim: int, eps: float = 1e-5, use_bias: bool = True, dtype: Any = None):
         self.weight = jnp.ones(dim, dtype)
@@ -48,14 +59,21 @@ class LayerNorm(eqx.Module):
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        return _normalised(x, self.weight, self.bias, self.eps, True)
+        return _normalise(x, self.weight, self.bias, self.eps, centre=True)
 
 
 class RMSNorm(eqx.Module):
-    """Divides the last dimension by its root mean square."""
+    """Divides the last dimension by its root mean square, then scales it.
+
+    Args:
+        dim: its size.
+        eps: is added to the mean square.
+        dtype: of the weights; by default float32.
+    """
 
     weight: Float[Array, " dim"] = param(ndim=1)
     eps: float = eqx.field(static=True)
+    tokenwise = True
 
     def __init__(self, dim: int, eps: float = 1e-6, dtype: Any = None):
         self.weight, self.eps = jnp.ones(dim, dtype), eps
@@ -63,15 +81,17 @@ class RMSNorm(eqx.Module):
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        return _normalised(x, self.weight, None, self.eps, False)
+        return _normalise(x, self.weight, None, self.eps, centre=False)
 
 
 class BatchNorm(eqx.nn.StatefulLayer):
     """Normalises each channel of `(channels, ...)` over the global batch, on any mesh.
 
-    Without a state it uses the stored `mean` and `variance`, and returns the output. With one,
-    from `eqx.nn.State(model)`, it returns the output and the new state. In training the batch's
-    statistics are then used, and weigh `momentum` in the running ones.
+    Args:
+        channels: the size of the first dimension.
+        eps: is added to the variance.
+        momentum: the weight of a batch's statistics in the running ones.
+        dtype: of the scale and the bias. The statistics stay in float32.
     """
 
     weight: Float[Array, " channels"] = param(ndim=1)
@@ -96,6 +116,17 @@ class BatchNorm(eqx.nn.StatefulLayer):
         *,
         key: PRNGKeyArray | None = None,
     ) -> Any:
+        """Normalises one example.
+
+        Args:
+            x: the example, channels first.
+            state: from `eqx.nn.State(model)`. With it, training uses the batch's statistics and
+                updates the running ones. Without it, the stored `mean` and `variance` are used.
+            key: unused.
+
+        Returns:
+            The output; with a `state`, that and the new state.
+        """
         # Without a state, eqx.nn.Sequential passes a placeholder and expects it back.
         space, y = tuple(range(1, x.ndim)), _widened(x)
         mean, variance = (
@@ -130,8 +161,11 @@ def _is_norm(x: Any) -> bool:
 def store_statistics(model: T, state: eqx.nn.State | None = None) -> T:
     """The model with each `BatchNorm`'s running statistics from `state` as its stored ones.
 
-    The `Trainer` does this in every step. Afterwards, `eqx.nn.State(model)` starts from them too;
-    without `state`, that is all that changes.
+    The `Trainer` does this in every step. Afterwards, `eqx.nn.State(model)` starts from them too.
+
+    Args:
+        model: any model.
+        state: its state. Without one, the stored statistics stay as they are.
     """
 
     def store(norm: Any) -> Any:

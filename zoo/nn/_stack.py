@@ -6,25 +6,34 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError, check_count
+from zoo._inspection import takes
 from zoo._parallel.batched import BATCH_AXIS, is_mapped
-from zoo._parallel.inspection import takes
 from zoo._parallel.pipeline import pipelined, stage_count
 from zoo._sharding.annotations import stacked_field
 from zoo._sharding.constraints import gathered
 from zoo._sharding.layout import arrays_in, count_of
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
+from zoo.nn._parts import call_with_loss
 
 
 class Stack(eqx.nn.StatefulLayer):
-    """`depth` layers from `make_layer(key)`, applied in turn by a scan.
+    """Layers of one shape, applied in turn by a scan, and so compiled once.
 
-    `layers` is one layer whose arrays have a leading layer axis; `stack[i]` is layer `i`. With
-    `remat`, the backward pass keeps only each layer's input and computes the rest again.
-    Under `zoo.batched`, the `pipeline` axis cuts the layers into stages.
+    `layers` is one layer whose arrays have a leading layer axis; `stack[i]` is layer `i`. Under
+    `zoo.batched`, the `pipeline` axis cuts the layers into stages.
+
+    Args:
+        make_layer: from a key to one layer, whose output has the shape of its input.
+        depth: the number of layers.
+        remat: whether the backward pass keeps only each layer's input, and computes the rest again.
+        key: for the initial values.
+
+    Example:
+        `zoo.nn.Stack(lambda key: zoo.nn.FeedForward(64, 256, key=key), 12, key=key)`
     """
 
     layers: Any = stacked_field()
@@ -58,7 +67,17 @@ class Stack(eqx.nn.StatefulLayer):
         key: PRNGKeyArray | None = None,
         **kwargs: Any,
     ) -> Any:
-        """Every layer gets `kwargs` and its own key. With a `state`, returns `(output, state)`."""
+        """Applies the layers in turn.
+
+        Args:
+            x: the first layer's input.
+            state: the layers' state, if they have one.
+            key: is split among the layers.
+            kwargs: go to every layer.
+
+        Returns:
+            The output; with a `state`, that and the new state.
+        """
 
         def apply(layer: Any, x: PyTree, key: Any, each: Any = None, **kwargs: Any) -> Any:
             if key is not None and takes(layer, "key"):
@@ -71,6 +90,16 @@ class Stack(eqx.nn.StatefulLayer):
         x, each = self.scan(apply, x, each=state.substate(self.layers), key=key, **kwargs)
         return x, state.update(each)
 
+    def with_loss(
+        self, x: Float[Array, "time dim"], *, key: PRNGKeyArray | None = None, **kwargs: Any
+    ) -> tuple[Float[Array, "time dim"], Float[Array, ""]]:
+        """The output, and the mean of the layers' auxiliary losses, or 0 if they have none.
+
+        `x`, `key` and `kwargs` are as in a call.
+        """
+        x, losses = self.scan(call_with_loss, x, key=key, **kwargs)
+        return x, losses.mean()
+
     def scan(
         self,
         apply: Callable[..., tuple[PyTree, PyTree]],
@@ -80,15 +109,25 @@ class Stack(eqx.nn.StatefulLayer):
         key: PRNGKeyArray | None = None,
         **kwargs: Any,
     ) -> tuple[PyTree, PyTree]:
-        """Runs `x, out = apply(layer, x, key=key, **kwargs)`; returns `x` and the stacked `out`.
+        """Runs `x, out = apply(layer, x, key=key, **kwargs)` for each layer.
 
-        If `each` is given, such as a stack of caches, `apply` also gets its layer's slice of it.
+        Args:
+            apply: that function.
+            x: the first layer's input.
+            each: arrays with a leading layer axis, such as caches. If given, `apply` gets its
+                layer's slice of them as the keyword `each`.
+            key: is split among the layers.
+            kwargs: go to every call of `apply`.
+
+        Returns:
+            The last `x`, and every layer's `out`, stacked.
         """
         arrays, static = eqx.partition(self.layers, eqx.is_array)
         data, settings = eqx.partition(kwargs, eqx.is_array)
         # As raw data, since the pipeline moves them with operations that keys do not support.
         keys = None if key is None else jax.random.key_data(jax.random.split(key, self.depth))
         kind = None if key is None else jax.random.key_impl(key)
+        output_types: list[Any] = []
 
         def run(
             x: PyTree, arrays: PyTree, per_layer: PyTree, data: PyTree
@@ -98,13 +137,24 @@ class Stack(eqx.nn.StatefulLayer):
                 key = None if bits is None else jax.random.wrap_key_data(bits, impl=kind)
                 extra = eqx.combine(data, settings) | ({} if each is None else {"each": each})
                 y, out = apply(gathered(eqx.combine(arrays, static)), x, key=key, **extra)
-                return _like(y, x), out
+                _check_shapes(y, x)
+                output_types[:] = [jnp.result_type(a) for a in jax.tree.leaves(y)]
+                return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x), out
 
-            return jax.lax.scan(self._saving(body, x), x, (arrays, per_layer))
+            return jax.lax.scan(self._with_remat(body, x), x, (arrays, per_layer))
 
         if self._mesh_axes and stage_count(self.depth) > 1:
-            return pipelined(run, x, arrays, (keys, each), data)
-        return run(x, arrays, (keys, each), data)
+            result = pipelined(run, x, arrays, (keys, each), data)
+        else:
+            result = run(x, arrays, (keys, each), data)
+        # A scan carries one type. If the layers' is the wider, the input must take it first.
+        inputs, structure = jax.tree.flatten(x)
+        input_types = [jnp.result_type(a) for a in inputs]
+        wider = list(map(_common_type, input_types, output_types))
+        if wider == input_types:
+            return result
+        x = jax.tree.unflatten(structure, list(map(jnp.asarray, inputs, wider)))
+        return self.scan(apply, x, each=each, key=key, **kwargs)
 
     def is_stateful(self) -> bool:
         def is_index(x: Any) -> bool:
@@ -117,7 +167,7 @@ class Stack(eqx.nn.StatefulLayer):
         """Layers with state need the whole batch at once, which a pipeline never has."""
         return () if self.is_stateful() else ("pipeline",)
 
-    def _saving(self, body: Callable[..., Any], x: PyTree) -> Callable[..., Any]:
+    def _with_remat(self, body: Callable[..., Any], x: PyTree) -> Callable[..., Any]:
         if self.remat:
             return jax.checkpoint(body, prevent_cse=False)
         if "fsdp" not in (sizes := ambient_sizes()):
@@ -132,14 +182,17 @@ class Stack(eqx.nn.StatefulLayer):
         return jax.checkpoint(body, prevent_cse=False, policy=_all_but_constraints)
 
 
-def _like(y: PyTree, x: PyTree) -> PyTree:
+def _check_shapes(y: PyTree, x: PyTree) -> None:
     if (found := jax.tree.map(jnp.shape, y)) != (given := jax.tree.map(jnp.shape, x)):
         raise UsageError(
             f"A Stack's layer must return what the next one takes, but made {found} of {given}. "
             "Change the shape outside the Stack."
         )
-    return jax.tree.map(lambda new, old: new.astype(old.dtype), y, x)
 
 
 def _all_but_constraints(primitive: Any, *_: Any, **__: Any) -> bool:
-    return primitive.name != "sharding_constraint"
+    return primitive is not jax.lax.sharding_constraint_p
+
+
+def _common_type(first: Any, second: Any) -> Any:
+    return first if first == second else jnp.promote_types(first, second)  # keys do not promote

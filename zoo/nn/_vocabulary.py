@@ -7,13 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
-from zoo._parallel.cpu import project
+from zoo._kernels.dense import project
 from zoo._sharding.annotations import param, split_of
-from zoo._sharding.batch import constrain_batch
 from zoo._sharding.constraints import constrain, constrain_to, gathered
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import COLUMN, Split, check_split
-from zoo.nn._linear import scaled_normal
+from zoo.nn._weights import scaled_normal
 
 # Rows are padded with zeros to a multiple of this, which 2, 3, 4, 6, 8, 12 and 16 divide.
 PAD_TO = 48
@@ -31,12 +30,12 @@ class AbstractVocabulary(eqx.Module):
         return self._split_last(project(x, weight, jnp.promote_types(weight.dtype, jnp.float32)))
 
     def logits(self, x: Float[Array, "*any dim"]) -> Float[Array, "*any vocab_size"]:
-        """The product of `x` with every token's row, in float32, split by vocabulary."""
-        return self._split_last(self._padded_logits(x)[..., : self.vocab_size])
+        """The product with every token's row, in float32, split by vocabulary.
 
-    def _copies(self, ways: int) -> Float[Array, "ways padded dim"]:
-        weight = gathered(self).weight
-        return constrain_batch(jnp.broadcast_to(weight, (ways, *weight.shape)))
+        Args:
+            x: hidden states.
+        """
+        return self._split_last(self._padded_logits(x)[..., : self.vocab_size])
 
     def _split_last(self, y: Array) -> Array:
         # Unevenly if need be: zoo.constrain would gather 50,257 logits whole.
@@ -57,7 +56,17 @@ class Embedding(AbstractVocabulary):
     """Looks tokens up. For a tied output head, call `embedding.logits(x)`.
 
     A token outside the vocabulary gives NaN, which stops `fit`, instead of another's row.
+
+    Args:
+        vocab_size: the number of tokens.
+        dim: the size of each token's vector.
+        dtype: of the table; by default float32.
+        split: by default, `tensor` splits the vocabulary.
+        init_std: of the normal distribution that the table is drawn from.
+        key: for the initial values.
     """
+
+    tokenwise = True
 
     def __init__(
         self,
@@ -84,7 +93,18 @@ class Embedding(AbstractVocabulary):
 
 
 class OutputHead(AbstractVocabulary):
-    """An untied map from hidden states to exactly `vocab_size` logits."""
+    """An untied map from hidden states to exactly `vocab_size` logits.
+
+    Args:
+        dim: the size of a hidden state.
+        vocab_size: the number of tokens.
+        dtype: of the table; by default float32.
+        split: by default, `tensor` splits the vocabulary.
+        init_std: of the normal distribution that the table is drawn from.
+        key: for the initial values.
+    """
+
+    tokenwise = True
 
     def __init__(
         self,

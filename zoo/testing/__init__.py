@@ -4,11 +4,19 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from zoo.testing._equivalence import assert_same_outputs, assert_same_training
+from zoo.testing._family import assert_family_works
+from zoo.testing._weights import with_random_weights
 
 if TYPE_CHECKING:
     from zoo.testing import strategies
 
-__all__ = ["assert_same_outputs", "assert_same_training", "strategies"]
+__all__ = [
+    "assert_family_works",
+    "assert_same_outputs",
+    "assert_same_training",
+    "strategies",
+    "with_random_weights",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,19 +1,17 @@
-"""Comparing trees of arrays, and checking how they are split."""
+"""Comparing trees of arrays."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._sharding.annotations import matching, weights_in
-from zoo._sharding.layout import layout
-from zoo._sharding.mesh import describe, sizes_of
+from zoo._kernels.selector import Form, current_form
+from zoo._sharding.annotations import weights_in
+from zoo._sharding.mesh import describe
 from zoo._sharding.placement import to_host
 
 
@@ -26,6 +24,18 @@ class Difference:
     name: str
     error: float
     allowed: float
+    kernels: str
+
+
+class Trial(NamedTuple):
+    """A mesh, and the form of the kernels that runs on it."""
+
+    mesh: Mesh
+    kernels: Form
+
+    def describe(self, when: str = "") -> str:
+        other = "" if self.kernels == current_form() else f", with the {self.kernels} kernels"
+        return f"the mesh {describe(self.mesh)}{when}{other}"
 
 
 @dataclasses.dataclass
@@ -47,10 +57,12 @@ class Comparison:
         default_rtol, default_atol = (6e-2, 2e-3) if half else (1e-4, 1e-6)
         return cls(default_rtol if rtol is None else rtol, default_atol if atol is None else atol)
 
-    def check(self, kind: str, found: PyTree, expected: PyTree, mesh: Mesh, when: str = "") -> None:
+    def check(
+        self, kind: str, found: PyTree, expected: PyTree, trial: Trial, when: str = ""
+    ) -> None:
         pairs = zip(weights_in(to_host(found)), weights_in(to_host(expected)), strict=True)
         for leaf, reference in pairs:
-            subject = f"On the mesh {describe(mesh)}{when}, the {kind} {leaf.path}".rstrip()
+            subject = f"On {trial.describe(when)}, the {kind} {leaf.path}".rstrip()
             if leaf.shape != reference.shape:
                 raise AssertionError(
                     f"{subject} has shape {leaf.shape}, but {reference.shape} on one device."
@@ -72,30 +84,7 @@ class Comparison:
                     f"allowed (atol {self.atol:g} + rtol {self.rtol:g} x its largest value, "
                     f"{scale:.3g})."
                 )
-            self.differences.append(Difference(describe(mesh), kind, leaf.path, error, allowed))
-
-
-def check_shards(tree: PyTree, mesh: Mesh) -> None:
-    """Fails if a device holds more of an array than its annotation and the mesh allow."""
-    sizes = sizes_of(mesh)
-    for placement in layout(tree, sizes):
-        held = placement.leaf.value.addressable_shards[0].data.shape
-        if held != (expected := placement.shard_shape(sizes)):
-            raise AssertionError(
-                f"On the mesh {describe(mesh)}, {placement.leaf.path} {placement.leaf.shape} is "
-                f"not split as it could be: a device holds {held} instead of {expected}."
-            )
-
-
-def check_must_split(model: PyTree, mesh: Mesh, patterns: Sequence[str]) -> None:
-    sizes = sizes_of(mesh)
-    weights = {leaf.path: leaf for leaf in weights_in(model)}
-    for path in (path for pattern in patterns for path in matching(pattern, weights)):
-        x: jax.Array = weights[path].value
-        parts = x.size // math.prod(x.sharding.shard_shape(x.shape))
-        if parts < (wanted := sizes.get("tensor", 1) * sizes.get("fsdp", 1)):
-            raise AssertionError(
-                f"On the mesh {describe(mesh)}, {path} {x.shape} is not split as it must be: it "
-                f"is in {parts} part(s) instead of {wanted}. Its annotation is "
-                f"{weights[path].split}; check that, and that its sizes divide."
+            mesh = describe(trial.mesh)
+            self.differences.append(
+                Difference(mesh, kind, leaf.path, error, allowed, trial.kernels)
             )

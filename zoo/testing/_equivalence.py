@@ -14,13 +14,15 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._errors import ShardingWarning, UsageError, check_count
+from zoo._kernels.selector import Form, current_form, using
 from zoo._parallel.batched import batched
 from zoo._sharding.batch import as_arrays, place_batch
 from zoo._sharding.layout import arrays_in, usable_axes, warn_idle_axes
-from zoo._sharding.mesh import COMMON_AXES, describe, factorings, mesh_from, sizes_of
+from zoo._sharding.mesh import COMMON_AXES, factorings, mesh_from, sizes_of
 from zoo._sharding.placement import shard, to_host
 from zoo._train.trainer import Trainer
-from zoo.testing._compare import Comparison, Difference, check_must_split, check_shards
+from zoo.testing._compare import Comparison, Difference, Trial
+from zoo.testing._shards import check_must_split, check_shards
 
 Meshes = Mesh | Sequence[Mesh] | None
 
@@ -45,26 +47,39 @@ def _usual_meshes(model: PyTree) -> list[Mesh]:
     count = min(_device_count(), 8)
     candidates = [{"data": count}, {"fsdp": min(count, 4)}, {"tensor": 2}, {"tensor": 4}]
     candidates += [{"data": 2, "tensor": 3}, {"data": 2, "fsdp": 2, "tensor": 2}]
-    candidates += [{"data": 2, "tensor": 2}] * (count < 8)
+    if count < 8:
+        candidates.append({"data": 2, "tensor": 2})
     candidates += [{axis: 2} for axis in usable_axes(model) if axis not in COMMON_AXES]
     return [mesh_from(sizes) for sizes in candidates if math.prod(sizes.values()) <= count]
 
 
-def _listed(meshes: Meshes, model: PyTree) -> list[Mesh]:
+def _trials(meshes: Meshes, kernels: Sequence[Form] | None, model: PyTree) -> list[Trial]:
     if meshes is None:
-        return _usual_meshes(model)
+        meshes = _usual_meshes(model)
+    if kernels is None:
+        kernels = list(dict.fromkeys([current_form(), "accelerator"]))
     listed = [meshes] if isinstance(meshes, Mesh) else list(meshes)
-    if not listed:
+    if not listed or not kernels:
         raise UsageError(
-            "meshes is empty, so nothing would be checked. Leave it out for a default."
+            f"{'kernels' if listed else 'meshes'} is empty, so nothing would be checked. Leave it "
+            "out for a default."
         )
     for mesh in listed:
         sizes_of(mesh)
-    return listed
+    forms: Any = [kernels] if isinstance(kernels, str) else kernels
+    return [Trial(mesh, form) for mesh in listed for form in forms]
 
 
 @contextlib.contextmanager
-def _on(mesh: Mesh, quiet: bool) -> Iterator[None]:
+def _running(form: Form) -> Iterator[None]:
+    """By default, accelerators compute float32 products with fewer bits than the check allows."""
+    precision = None if jax.default_backend() == "cpu" else "highest"
+    with using(form), jax.default_matmul_precision(precision):
+        yield
+
+
+@contextlib.contextmanager
+def _naming(trial: Trial, quiet: bool) -> Iterator[None]:
     """Names the mesh in any error. Meshes that we chose are awkward on purpose: no warnings."""
     with warnings.catch_warnings():
         if quiet:
@@ -74,7 +89,7 @@ def _on(mesh: Mesh, quiet: bool) -> Iterator[None]:
         except AssertionError:
             raise
         except Exception as error:
-            error.add_note(f"This happened on the mesh {describe(mesh)}.")
+            error.add_note(f"This happened on {trial.describe()}.")
             raise
 
 
@@ -86,13 +101,27 @@ def assert_same_outputs(
     atol: float | None = None,
     key: PRNGKeyArray | None = None,
     must_split: Sequence[str] = (),
+    kernels: Sequence[Form] | None = None,
     **kwargs: Any,
 ) -> list[Difference]:
-    """Checks that `zoo.batched(model)(*batched_inputs, key=key, **kwargs)` is as on one device.
+    """Checks that a model's outputs on each mesh are those of one device with reference kernels.
 
-    Also fails on NaN, on a weight that is less split than its annotation and the mesh allow, and
-    on one that matches a pattern of `must_split` but is not split over all of tensor and fsdp.
-    Returns the largest difference of each array on each mesh.
+    It also fails on NaN, and on a weight that is not split as its annotation and the mesh say.
+
+    Args:
+        model: is called as `zoo.batched(model)(*batched_inputs, key=key, **kwargs)`.
+        batched_inputs: each with a row for every example.
+        meshes: one or several; by default a few that cover each axis that the model can use.
+        rtol: relative to an array's largest element; by default 1e-4, or 0.06 in half precision.
+        atol: by default 1e-6, or 0.002 in half precision.
+        must_split: patterns of weights that must be split over all of `tensor` and `fsdp`.
+        kernels: which forms of zoo's kernels run on the meshes: "cpu", "accelerator" or
+            "reference". By default those of these devices, and those that accelerators get.
+        key: for dropout.
+        kwargs: further arguments of the model.
+
+    Returns:
+        The largest difference of each array, on each mesh and with each form of the kernels.
     """
     arguments, static = eqx.partition((batched_inputs, kwargs), eqx.is_array)
     arguments = to_host(as_arrays(arguments))
@@ -105,21 +134,21 @@ def assert_same_outputs(
         inputs, kwargs = eqx.combine(arguments, static)
         return batched(model)(*inputs, key=key, **kwargs)
 
-    def run(mesh: Mesh) -> PyTree:
-        placed = shard(model, mesh)
-        check_shards(placed, mesh)
-        check_must_split(placed, mesh, must_split)
-        inputs = place_batch(arguments, mesh), shard(key, mesh)
-        with jax.set_mesh(mesh):
+    def run(trial: Trial) -> PyTree:
+        placed = shard(model, trial.mesh)
+        check_shards(placed, trial.mesh)
+        check_must_split(placed, trial.mesh, must_split)
+        inputs = place_batch(arguments, trial.mesh), shard(key, trial.mesh)
+        with jax.set_mesh(trial.mesh), _running(trial.kernels):
             return to_host(forward(placed, *inputs))
 
-    listed, expected = _listed(meshes, model), run(mesh_from({}))
+    trials, expected = _trials(meshes, kernels, model), run(Trial(mesh_from({}), "reference"))
     if not arrays_in(expected):
         raise UsageError("The model returns no array, so there is nothing to compare.")
-    for mesh in listed:
-        with _on(mesh, quiet=meshes is None):
-            warn_idle_axes(model, mesh)
-            comparison.check("output", run(mesh), expected, mesh)
+    for trial in trials:
+        with _naming(trial, quiet=meshes is None):
+            warn_idle_axes(model, trial.mesh)
+            comparison.check("output", run(trial), expected, trial)
     return comparison.differences
 
 
@@ -145,17 +174,36 @@ def assert_same_training(
     steps: int = 2,
     key: PRNGKeyArray | None = None,
     must_split: Sequence[str] = (),
+    kernels: Sequence[Form] | None = None,
     **trainer_options: Any,
 ) -> list[Difference]:
-    """Checks `steps` real `Trainer` steps on each mesh against one device.
+    """Checks real `Trainer` steps on each mesh against one device with reference kernels.
 
     It compares the loss and metrics, the gradients, the model's state, and the weights and
-    optimizer state that result. Splits are checked as in `assert_same_outputs`. The default
-    optimizer is AdamW; `trainer_options` are `accumulation_steps`, `compute_dtype` and `trainable`.
+    optimizer state that result. Splits are checked as in `assert_same_outputs`.
 
     One device repeats each step from the mesh's own state and then applies the mesh's gradients.
     Adam turns a gradient of pure rounding noise into a full-sized update, so comparing two
     separate runs would need a tolerance wide enough to hide real faults.
+
+    Args:
+        model: any Equinox model.
+        loss_fn: as in `Trainer`.
+        batch: every step is on this one.
+        optimizer: by default AdamW.
+        model_state: the model's `eqx.nn.State`, if it has one.
+        steps: how many to take.
+        key: the source of the steps' randomness.
+        meshes: one or several; by default a few that cover each axis that the model can use.
+        rtol: relative to an array's largest element; by default 1e-4, or 0.06 in half precision.
+        atol: by default 1e-6, or 0.002 in half precision.
+        must_split: patterns of weights that must be split over all of `tensor` and `fsdp`.
+        kernels: which forms of zoo's kernels run on the meshes: "cpu", "accelerator" or
+            "reference". By default those of these devices, and those that accelerators get.
+        trainer_options: `accumulation_steps`, `compute_dtype` and `trainable`.
+
+    Returns:
+        The largest difference of each array, on each mesh and with each form of the kernels.
     """
     check_count("steps", steps)
     optimizer = optax.adamw(1e-2) if optimizer is None else optimizer
@@ -168,16 +216,18 @@ def assert_same_training(
         return Trainer(loss_fn, chain, mesh, donate=False, **trainer_options)
 
     reference = trainer_on(mesh_from({}), swap=True)
-    for mesh in _listed(meshes, model):
-        with _on(mesh, quiet=meshes is None):
-            trainer = trainer_on(mesh, swap=False)
+    for trial in _trials(meshes, kernels, model):
+        with _naming(trial, quiet=meshes is None):
+            trainer = trainer_on(trial.mesh, swap=False)
             state = trainer.init(model, key=key, model_state=model_state)
             for step in range(1, steps + 1):
-                new, metrics = trainer.step(state, batch)
-                opt_state = (new.opt_state[0], state.opt_state[1])
-                same, expected = reference.step(
-                    dataclasses.replace(state, opt_state=opt_state), batch
+                with _running(trial.kernels):
+                    new, metrics = trainer.step(state, batch)
+                before = dataclasses.replace(
+                    state, opt_state=(new.opt_state[0], state.opt_state[1])
                 )
+                with _running("reference"):
+                    same, expected = reference.step(before, batch)
                 for kind, *pair in (
                     ("loss", metrics.pop("loss"), expected.pop("loss")),
                     ("metric", metrics, expected),
@@ -186,8 +236,8 @@ def assert_same_training(
                     ("weight", new.model, same.model),
                     ("optimizer state", *({"opt_state": s.opt_state[1]} for s in (new, same))),
                 ):
-                    comparison.check(kind, pair[0], pair[1], mesh, f" at step {step}")
-                check_shards(new, mesh)
-                check_must_split(new.model, mesh, must_split)
+                    comparison.check(kind, pair[0], pair[1], trial, f" at step {step}")
+                check_shards(new.model, trial.mesh, new.opt_state)
+                check_must_split(new.model, trial.mesh, must_split)
                 state = new
     return comparison.differences

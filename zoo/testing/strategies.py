@@ -22,7 +22,7 @@ __all__ = ["dtypes", "meshes", "optimizers", "sizes", "splits"]
 def meshes(
     min_devices: int = 1, max_devices: int = 8, axes: Sequence[str] = AXES
 ) -> st.SearchStrategy[Mesh]:
-    """Meshes of any number of the devices there are, shared among `axes` in any way."""
+    """Meshes of `min_devices` to `max_devices` devices, shared among `axes` in any way."""
 
     def choices() -> st.SearchStrategy[Mesh]:  # deferred: listing devices starts JAX
         counts = range(min_devices, min(max_devices, jax.device_count()) + 1)
@@ -41,7 +41,7 @@ def splits(ndim: int = 2) -> st.SearchStrategy[Split]:
 
 
 def sizes(max_size: int = 48) -> st.SearchStrategy[int]:
-    """Sizes of layers or batches: ones that many meshes divide, and awkward ones."""
+    """Sizes up to `max_size`: ones that many meshes divide, and awkward ones."""
     divisible = [n for n in (24, 48, 12, 16, 8, 6, 4, 2, 1) if n <= max_size]
     return st.sampled_from(divisible) | st.integers(1, max_size)
 

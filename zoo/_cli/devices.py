@@ -8,12 +8,12 @@ import math
 import os
 import platform
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax.sharding import Mesh
 
+from zoo._errors import plural
 from zoo._sharding.mesh import mesh_from, parse_sizes
 
 DEFAULT_MESH = "data=4"
@@ -26,24 +26,8 @@ def offer_cpu_devices(count: int) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
-def keep_compiled_programs() -> None:
-    """For the command only: the library changes no global setting."""
-    if not jax.config.jax_compilation_cache_dir:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shardzoo"
-        with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_compilation_cache_max_size", 2**30)
-
-
-def _has_tpu() -> bool:
+def has_tpu() -> bool:
     return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
-
-
-def skip_absent_tpu() -> None:
-    """Installed for compiling only, libtpu would ask a cloud metadata server for its chips."""
-    if not _has_tpu():
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 
 
 def in_cluster() -> bool:
@@ -55,7 +39,7 @@ def in_cluster() -> bool:
         return False
     if (workers := os.environ.get("TPU_WORKER_HOSTNAMES")) is not None:
         return "," in workers
-    return _has_tpu() and importlib.util.find_spec("libtpu") is not None
+    return has_tpu() and importlib.util.find_spec("libtpu") is not None
 
 
 def devices_needed(text: str) -> int:
@@ -84,11 +68,10 @@ def choose_mesh(asked: str | None, preferred: str, devices: Sequence[Any] | None
 
 def describe_devices(count: int) -> str:
     device = jax.devices()[0]
-    plural = "s" * (count != 1)
-    hosts = f" of {jax.process_count()} hosts" * (jax.process_count() > 1)
+    hosts = f" of {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     if device.platform != "cpu":
-        return f"{count} {device.device_kind} accelerator{plural}{hosts}"
-    return f"{count} virtual CPU device{plural}{hosts}, with no accelerator in use"
+        return plural(count, f"{device.device_kind} accelerator") + hosts
+    return f"{plural(count, 'virtual CPU device')}{hosts}, with no accelerator in use"
 
 
 def versions() -> dict[str, str]:

@@ -4,34 +4,25 @@ The forward pass keeps a running maximum and sum for each query. The backward pa
 block's scores again from those, so neither holds more than one block.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
-PADDING = jnp.iinfo(jnp.int32).min  # the segment of a key that nothing may see
+from zoo._kernels.gradient import with_gradient
+from zoo._kernels.visibility import PADDING, Pattern, Visibility
+
 _HIDDEN = -1e30
 
 
-@dataclasses.dataclass(frozen=True)
-class Pattern:
-    """Which keys a query sees, by their distance."""
+class Ring(NamedTuple):
+    """The devices that hold keys, and a function that passes a tree on to the next of them."""
 
-    causal: bool
-    window: int | None
-
-    def allows(self, distance: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
-        """`distance` is the query's index minus the key's."""
-        allowed = distance >= 0 if self.causal else jnp.ones(distance.shape, bool)
-        return allowed if self.window is None else allowed & (abs(distance) < self.window)
-
-    def allows_any(self, distance: Int[Array, ""], size: int) -> Bool[Array, ""]:
-        """For two blocks of `size` tokens whose first ones are `distance` apart."""
-        return self.allows(jnp.clip(0, distance - size + 1, distance + size - 1))
+    size: int = 1
+    pass_on: Callable[[PyTree], PyTree] = lambda tree: tree
 
 
 class Places(NamedTuple):
@@ -60,7 +51,7 @@ def _scores(
 
 def _sweep(
     pattern: Pattern,
-    ring: int,
+    ring: Ring,
     visit: Callable[..., tuple[PyTree, PyTree]],
     rows: tuple[Places, PyTree, PyTree],
     columns: tuple[Places, PyTree, PyTree],
@@ -82,18 +73,14 @@ def _sweep(
 
     def turn(both: Any, _: None) -> tuple[Any, None]:
         columns, sums = jax.lax.scan(one_row, both[1], both[0])
-        if ring > 1:
-            columns = jax.lax.ppermute(
-                columns, "context", [(i, (i + 1) % ring) for i in range(ring)]
-            )
-        return ((*both[0][:2], sums), columns), None
+        return ((*both[0][:2], sums), ring.pass_on(columns)), None
 
-    rows, columns = jax.lax.scan(turn, (rows, columns), length=ring)[0]
+    rows, columns = jax.lax.scan(turn, (rows, columns), length=ring.size)[0]
     return rows[2], columns[2]
 
 
 def _forward(
-    pattern: Pattern, ring: int, q: Queries, k: Keys, v: Keys, rows: Places, columns: Places
+    pattern: Pattern, ring: Ring, q: Queries, k: Keys, v: Keys, rows: Places, columns: Places
 ) -> Any:
     def visit(row: Any, column: Any) -> tuple[PyTree, None]:
         (at, q, (most, total, out)), (other, (k, v), _) = row, column
@@ -110,11 +97,21 @@ def _forward(
     (most, total, out), _ = _sweep(pattern, ring, visit, (rows, q, sums), (columns, (k, v), None))
     total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
     out = (out / total).astype(q.dtype)
-    return out, (q, k, v, rows, columns, out, most + jnp.log(total))
+    return out, (out, most + jnp.log(total))
 
 
-def _backward(pattern: Pattern, ring: int, saved: Any, d_out: Queries) -> Any:
-    q, k, v, rows, columns, out, log_total = saved
+def _backward(
+    pattern: Pattern,
+    ring: Ring,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    rows: Places,
+    columns: Places,
+    saved: tuple[Queries, Array],
+    d_out: Queries,
+) -> tuple[Queries, Keys, Keys]:
+    out, log_total = saved
 
     def visit(row: Any, column: Any) -> tuple[PyTree, PyTree]:
         (at, (q, d_out, log_total, mean), d_q), (other, (k, v), (d_k, d_v)) = row, column
@@ -135,17 +132,7 @@ def _backward(pattern: Pattern, ring: int, saved: Any, d_out: Queries) -> Any:
         (rows, (q, d_out, log_total, mean), d_q),
         (columns, (k, v), (d_k, d_v)),
     )
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), None, None
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(
-    pattern: Pattern, ring: int, q: Queries, k: Keys, v: Keys, rows: Places, columns: Places
-) -> Queries:
-    return _forward(pattern, ring, q, k, v, rows, columns)[0]
-
-
-_attend.defvjp(_forward, _backward)
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype)
 
 
 def block_size(length: int) -> int:
@@ -159,17 +146,36 @@ def attend_blocks(
     pattern: Pattern,
     rows: Places,
     columns: Places,
-    ring: int = 1,
+    ring: Ring,
 ) -> Float[Array, "time heads dim"]:
+    """For sequences that are already padded to whole blocks."""
     size, kv_heads, dim = rows.segments.shape[1], *k.shape[1:]
     blocks = q.reshape(-1, size, kv_heads, q.shape[1] // kv_heads, dim).transpose(0, 2, 3, 1, 4)
     k, v = (x.reshape(-1, size, kv_heads, dim).swapaxes(1, 2) for x in (k, v))
-    return (
-        _attend(pattern, ring, blocks, k, v, rows, columns)
-        .transpose(0, 3, 1, 2, 4)
-        .reshape(q.shape)
+    forward = functools.partial(_forward, pattern, ring)
+    backward = functools.partial(_backward, pattern, ring)
+    out = with_gradient(forward, backward, (blocks, k, v), (rows, columns))
+    return out.transpose(0, 3, 1, 2, 4).reshape(q.shape)
+
+
+def attend_blockwise(
+    q: Float[Array, "time heads dim"],
+    k: Float[Array, "keys kv_heads dim"],
+    v: Float[Array, "keys kv_heads dim"],
+    visibility: Visibility,
+) -> Float[Array, "time heads dim"]:
+    """On one device."""
+    size, segments = block_size(len(q)), visibility.segments_or_one(len(q), len(k))
+    rows = Places(
+        visibility.start + jnp.arange(0, len(q), size),
+        pad_to_multiple(segments.queries, size).reshape(-1, size),
     )
+    columns = Places(
+        jnp.arange(0, len(k), size), pad_to_multiple(segments.keys, size, PADDING).reshape(-1, size)
+    )
+    length, (q, k, v) = len(q), (pad_to_multiple(x, size) for x in (q, k, v))
+    return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring())[:length]
 
 
-def padded(x: Array, multiple: int, value: Any = 0) -> Array:
+def pad_to_multiple(x: Array, multiple: int, value: Any = 0) -> Array:
     return jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1), constant_values=value)

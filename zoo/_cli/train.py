@@ -13,17 +13,18 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from rich.console import Console
 
-from zoo._checkpoint.load import local_path, steps_in
+from zoo._checkpoint.load import steps_in
 from zoo._checkpoint.save import locked
+from zoo._cli.devices import describe_devices
+from zoo._cli.display import ProgressDisplay, draw_curves, format_report
 from zoo._runs.description import describe_model
-from zoo._runs.devices import describe_devices
 from zoo._runs.directory import RunDirectory
-from zoo._runs.display import ProgressDisplay, draw_curves, format_report
 from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import mesh_picture, weights_table
+from zoo._storage import local_path
 from zoo._train.fit import Report
 from zoo._train.state import TrainState
 
@@ -35,8 +36,7 @@ def _new_directory(name: str) -> Path:
 
 def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | None) -> None:
     """Trains, or goes on training. Only the first host prints and writes logs."""
-    local_path(out or ".")
-    run, started = RunDirectory(out or _new_directory(name)), time.monotonic()
+    run, started = RunDirectory(local_path(out or _new_directory(name))), time.monotonic()
     console = Console(highlight=False, markup=False, quiet=jax.process_index() != 0)
     on_first_host(lambda: run.check_usable(name, config))  # before anything is written there
     with locked(run.path):
@@ -88,10 +88,8 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
                 )
         except (KeyboardInterrupt, SystemExit):
             saved = max(steps_in(run.checkpoints), default=0)
-            display.say(
-                f"Stopped, and saved at step {saved}. To go on, repeat the command"
-                + f" with --out {run.path}" * (out is None)
-            )
+            flag = f" with --out {run.path}" if out is None else ""
+            display.say(f"Stopped, and saved at step {saved}. To go on, repeat the command{flag}")
             raise
         finally:
             if jax.process_index() == 0 and (reports := run.reports()):

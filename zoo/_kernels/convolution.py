@@ -1,0 +1,114 @@
+"""The convolution, and pooling.
+
+The tuned forms work with the channels last. The CPU compiler has a fast kernel only for that
+layout, and converts others to it only outside loops. Inside a scan, the gradients that JAX derives
+run about twenty times slower, so for CPUs they are written channels-last too.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from zoo._kernels.gradient import with_gradient
+from zoo._kernels.leading import Function, with_vmap_dimensions
+from zoo._kernels.selector import select
+
+Padding = tuple[tuple[int, int], ...]
+
+
+def convolve(
+    x: Float[Array, "in height width"],
+    weight: Float[Array, "out in k k"],
+    stride: int,
+    padding: int | str,
+) -> Float[Array, "out new_height new_width"]:
+    """In the weight's precision. `padding` is a number of pixels, "SAME" or "VALID"."""
+    if isinstance(padding, str):
+        pads = tuple(jax.lax.padtype_to_pads(x.shape[1:], weight.shape[2:], (stride,) * 2, padding))
+    else:
+        pads = ((padding, padding),) * 2
+    form = select(reference=_reference, cpu=_for_cpu, accelerator=_for_accelerator)
+    return form(jnp.asarray(x, weight.dtype), weight, stride, pads)
+
+
+def _reference(x: Array, weight: Array, stride: int, padding: Padding) -> Array:
+    return jax.lax.conv_general_dilated(x[None], weight, (stride, stride), padding)[0]
+
+
+def _for_accelerator(x: Array, weight: Array, stride: int, padding: Padding) -> Array:
+    y = _channels_last(x.transpose(1, 2, 0)[None], weight.transpose(2, 3, 1, 0), stride, padding)
+    return y[0].transpose(2, 0, 1)
+
+
+def _for_cpu(x: Array, weight: Array, stride: int, padding: Padding) -> Array:
+    if jax.sharding.get_abstract_mesh().manual_axes:  # there, a gradient may need a sum over them
+        return _for_accelerator(x, weight, stride, padding)
+    x, kernel = x.transpose(1, 2, 0), weight.transpose(2, 3, 1, 0)
+    return with_vmap_dimensions(_over_images(stride, padding), x, kernel).transpose(2, 0, 1)
+
+
+def _channels_last(x: Array, kernel: Array, stride: int, padding: Any, **dilations: Any) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), padding, dimension_numbers=layout, **dilations
+    )
+
+
+@functools.cache
+def _over_images(stride: int, padding: Padding) -> Function:
+    def forward(x: Array, kernel: Array) -> tuple[Array, None]:
+        return _channels_last(x, kernel, stride, padding), None
+
+    def backward(x: Array, kernel: Array, _: None, d_y: Array) -> tuple[Array, Array]:
+        return _gradients(x, kernel, d_y, stride, padding)
+
+    def convolution(x: Array, kernel: Array) -> Array:
+        y = with_gradient(forward, backward, (x.reshape(-1, *x.shape[-3:]), kernel))
+        return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+    return convolution
+
+
+def _gradients(
+    x: Array, kernel: Array, d_y: Array, stride: int, padding: Padding
+) -> tuple[Array, Array]:
+    gaps, x_padding, kernel_padding = (stride, stride), [], []
+    for dim, (before, _) in enumerate(padding):
+        size, taps, out = x.shape[1 + dim], kernel.shape[dim], d_y.shape[1 + dim]
+        overhang = (out - 1) * stride + taps - size - before  # of the last window
+        x_padding.append((taps - 1 - before, taps - 1 - overhang))
+        kernel_padding.append((before, overhang))
+    d_x = _channels_last(d_y, kernel[::-1, ::-1].swapaxes(2, 3), 1, x_padding, lhs_dilation=gaps)
+    if stride > 1 or len(kernel) > 3 or x.shape[-1] < 16:
+        d_kernel = _channels_last(
+            x.swapaxes(0, 3), d_y.transpose(1, 2, 0, 3), 1, kernel_padding, rhs_dilation=gaps
+        )
+        return d_x, d_kernel.transpose(1, 2, 0, 3)
+    # With few taps and many channels, a matrix product for each tap is twice as fast.
+    x, (_, height, width, _) = jnp.pad(x, [(0, 0), *padding, (0, 0)]), d_y.shape
+    shifted = (x[:, i : i + height, j : j + width] for i, j in np.ndindex(kernel.shape[:2]))
+    products = [
+        jnp.einsum("ni,no->io", a.reshape(-1, a.shape[-1]), d_y.reshape(-1, d_y.shape[-1]))
+        for a in shifted
+    ]
+    return d_x, jnp.stack(products).reshape(kernel.shape)
+
+
+def average_pool(x: Float[Array, "channels height width"]) -> Float[Array, "channels half half"]:
+    """The mean of each 2x2 square. An odd row or column is left out."""
+    form = select(reference=_pool_reference, cpu=_pool_last, accelerator=_pool_last)
+    return form(x, x.shape[1] // 2, x.shape[2] // 2)
+
+
+def _pool_reference(x: Array, rows: int, columns: int) -> Array:
+    return x[:, : 2 * rows, : 2 * columns].reshape(-1, rows, 2, columns, 2).mean((2, 4))
+
+
+def _pool_last(x: Array, rows: int, columns: int) -> Array:
+    """These transposes cancel those of the convolutions around it."""
+    x = x.transpose(1, 2, 0)[: 2 * rows, : 2 * columns]
+    return x.reshape(rows, 2, columns, 2, -1).mean((1, 3)).transpose(2, 0, 1)

@@ -1,0 +1,88 @@
+"""Cross-entropy, and its sum over more logits than should be held at once."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PyTree
+
+from zoo._errors import UsageError
+from zoo._kernels.selector import select
+from zoo._sharding.mesh import ambient_sizes
+
+Total = Callable[[Array, Array, PyTree], Float[Array, ""]]
+
+# How many logits a device holds at once. On a CPU, few enough to stay in its cache.
+_ACCELERATOR_LOGITS, _CPU_LOGITS = 2**27, 2**22
+
+
+def cross_entropy(
+    logits: Float[Array, "*any columns"], labels: Int[Array, "*any"], classes: int
+) -> Float[Array, "*any"]:
+    """Only sums and maxima run over the classes, so logits split by vocabulary stay split.
+
+    Columns from `classes` on are padding. A label out of range gives NaN.
+    """
+    if logits.shape[:-1] != labels.shape or not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise UsageError(
+            f"Logits of shape {logits.shape} need integer labels of shape {logits.shape[:-1]}, "
+            f"but got {labels.dtype} of shape {labels.shape}."
+        )
+    logits, labels = logits.astype(jnp.promote_types(logits.dtype, "f4")), labels.astype(jnp.int32)
+    column = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
+    if classes < logits.shape[-1]:
+        logits = jnp.where(column < classes, logits, -jnp.inf)
+    logits = logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    picked = jnp.where(column == labels[..., None], logits, 0).sum(-1)
+    loss = jnp.log(jnp.exp(logits).sum(-1)) - picked
+    return jnp.where((labels >= 0) & (labels < classes), loss, jnp.nan)
+
+
+def sum_in_chunks(
+    total: Total,
+    weight: Float[Array, "groups columns dim"],
+    x: Float[Array, "groups rows dim"],
+    data: PyTree,
+) -> Float[Array, ""]:
+    """`total(weight, x, data)`, from chunks of the rows of `x` and `data`. The reference takes one.
+
+    Rows of zeros must add nothing. Each chunk is differentiated while it is at hand, so unlike
+    rematerialisation this repeats no work.
+    """
+    (groups, rows, dim), columns = x.shape, weight.shape[1]
+    logits = select(reference=rows * columns, cpu=_CPU_LOGITS, accelerator=_ACCELERATOR_LOGITS)
+    # With fewer rows than `dim`, a chunk's gradient would be larger than its logits.
+    most = max(dim, logits * ambient_sizes().get("tensor", 1) // columns)
+    if (count := math.ceil(rows / most)) == 1:
+        return total(weight, x, data)
+
+    def cut(a: Array) -> Array:
+        a = jnp.pad(a, [(0, 0), (0, -rows % count), *[(0, 0)] * (a.ndim - 2)])
+        return a.reshape(groups, count, -1, *a.shape[2:]).swapaxes(0, 1)
+
+    return _summed(total, weight, *jax.tree.map(cut, (x, data)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _summed(total: Total, weight: Array, x: Array, data: PyTree) -> Array:
+    return jax.lax.map(lambda chunk: total(weight, *chunk), (x, data)).sum()
+
+
+@_summed.defjvp
+def _with_derivative(total: Total, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    weight, x, data = primals
+
+    def add(d_weight: Array, chunk: Any) -> tuple[Array, Any]:
+        value, (more, d_x) = jax.value_and_grad(total, (0, 1))(weight, *chunk)
+        return d_weight + more.astype(d_weight.dtype), (value, d_x)
+
+    wide = jnp.promote_types(weight.dtype, jnp.float32)
+    d_weight, (values, d_x) = jax.lax.scan(add, jnp.zeros_like(weight, wide), (x, data))
+    slope = sum(
+        (d.astype(wide) * t.astype(wide)).sum()
+        for d, t in zip((d_weight, d_x), tangents[:2], strict=True)
+    )
+    return values.sum(), jnp.asarray(slope, values.dtype)

@@ -1,0 +1,44 @@
+"""What the models' configs have in common."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from zoo._errors import UsageError, check_count
+
+
+def exact_gelu(x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=False)
+
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": exact_gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+def check_config(config: Any) -> None:
+    """Checks the fields that configs have in common, and makes lists hashable."""
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if isinstance(value, list):
+            object.__setattr__(config, field.name, tuple(value))
+        if field.type in (int, int | None) and value is not None and not field.name.endswith("_id"):
+            check_count(field.name, value)
+    if (activation := getattr(config, "activation", "relu")) not in ACTIVATIONS:
+        raise UsageError(f"The activation {activation!r} is not one of {', '.join(ACTIVATIONS)}.")
+    if (labels := getattr(config, "labels", None)) and len(labels) != config.num_classes:
+        raise UsageError(f"There are {len(labels)} labels, but num_classes={config.num_classes}.")
+
+
+def image_shape(config: Any, side: int | None, default_side: int) -> tuple[int, int, int]:
+    """Of an image model's input. Its config has `in_channels`, and may fix an `image_size`."""
+    side = side or vars(config).get("image_size", default_side)
+    return config.in_channels, side, side

@@ -1,0 +1,43 @@
+"""The positions of a sequence's tokens."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from zoo._errors import UsageError
+from zoo._sharding.constraints import gathered
+
+
+def default_positions(
+    length: int, mask: Bool[Array, " time"] | None, segment_ids: Int[Array, " time"] | None
+) -> Int[Array, " time"]:
+    """Counts from the first unmasked token, and anew in each segment."""
+    index = jnp.arange(length)
+    start = 0 if mask is None else jnp.argmax(mask)
+    if segment_ids is not None:
+        begins = segment_ids != jnp.roll(segment_ids, 1)
+        start = jnp.maximum(start, jax.lax.cummax(jnp.where(begins, index, 0)))
+    return jnp.maximum(index - start, 0)
+
+
+def positions_for(
+    tokens: Array, mask: Any, positions: Any, segment_ids: Any, limit: int | None
+) -> Int[Array, " time"]:
+    """Checks a model's inputs. `limit` is the size of its table of positions, if it has one."""
+    if jnp.ndim(tokens) != 1:
+        raise UsageError(
+            f"The model takes one sequence of shape (time,), but got {jnp.shape(tokens)}. "
+            "Map over a batch with zoo.batched(model)."
+        )
+    if positions is not None:
+        return positions
+    if limit is not None and len(tokens) > limit and segment_ids is None:
+        raise UsageError(f"{len(tokens)} tokens exceed the model's context length, {limit}.")
+    return default_positions(len(tokens), mask, segment_ids)
+
+
+def look_up(table: Float[Array, "rows dim"], rows: Int[Array, " time"]) -> Float[Array, "time dim"]:
+    """NaN for a row that the table lacks."""
+    return jnp.take(gathered(table), rows, axis=0, mode="fill")

@@ -1,0 +1,104 @@
+"""The checks that every family passes, zoo's own and yours."""
+
+import tempfile
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from zoo import losses
+from zoo._errors import ShardingWarning, UsageError
+from zoo._generation.generate import generate
+from zoo._loss import Loss
+from zoo._parallel.batched import batched
+from zoo._pretrained.load import from_pretrained
+from zoo._pretrained.save import save_pretrained
+from zoo._sharding.annotations import parts_of, weights_in
+from zoo._sharding.mesh import mesh_from
+from zoo._sharding.placement import to_host
+from zoo.models import Family
+from zoo.models._config import image_shape
+from zoo.models._registry import families
+from zoo.testing._equivalence import Meshes, assert_same_training
+from zoo.testing._shards import check_shards
+from zoo.testing._weights import with_random_weights
+
+
+def assert_family_works(family: Family, config: Any = None, meshes: Meshes = None) -> None:
+    """Puts a registered family through the checks of zoo's own, with random weights.
+
+    An export must load again, into shards, with the same weights and outputs. `tensor` must split
+    most of the weights. Training must equal one device's. A decoder must generate the tokens that
+    its whole forward pass predicts.
+
+    Args:
+        family: the family.
+        config: a tiny one; by default `family.example(4)`.
+        meshes: to train on, as in `assert_same_training`.
+    """
+    if family not in families():
+        raise UsageError("Call zoo.models.register_family(family) first.")
+    if config is None and family.example is None:
+        raise UsageError("Pass a tiny config, or give the Family an `example`.")
+    config = family.example(4) if config is None and family.example else config
+    model = with_random_weights(eqx.filter_eval_shape(family.model, config, key=jax.random.key(0)))
+    random = np.random.default_rng(0)
+    if family.kind == "image":
+        inputs = random.standard_normal((8, *image_shape(config, None, 16)), np.float32)
+    else:
+        inputs = random.integers(0, config.vocab_size, (8, 8), np.int32)
+
+    loaded = _check_round_trip(eqx.nn.inference_mode(model), inputs)
+    if family.kind == "decoder":
+        _check_generation(loaded, inputs[:2, :4])
+        assert_same_training(model, losses.language_modeling, {"tokens": inputs}, meshes)
+    else:
+        state = eqx.nn.State(model) if parts_of(model, eqx.nn.StateIndex) else None
+        assert_same_training(model, _mean_square, inputs, meshes, model_state=state)
+
+
+def _mean_square(model: Any, inputs: Any, key: PRNGKeyArray, state: Any = None) -> Loss:
+    if state is None:
+        outputs = batched(model)(inputs, key=key)
+    else:
+        outputs, state = batched(model)(inputs, state=state, key=key)
+    return Loss(((outputs - 1) ** 2).mean(), state=state)
+
+
+@eqx.filter_jit
+def _outputs(model: Any, inputs: Any) -> Any:
+    return batched(model)(inputs)
+
+
+def _check_round_trip(model: Any, inputs: np.ndarray) -> Any:
+    mesh = mesh_from({"tensor": 2})
+    with tempfile.TemporaryDirectory() as folder:
+        save_pretrained(model, folder)
+        with warnings.catch_warnings(action="ignore", category=ShardingWarning):
+            loaded = from_pretrained(folder, mesh)
+    check_shards(loaded, mesh)
+    weights = [leaf.value for leaf in weights_in(loaded)]
+    split = sum(x.size for x in weights if not x.is_fully_replicated) / sum(x.size for x in weights)
+    if split < 0.5:
+        raise AssertionError(f"tensor=2 splits only {split:.0%} of the weights. Annotate more.")
+    found, expected = _outputs(to_host(loaded), inputs), _outputs(model, inputs)
+    if not eqx.tree_equal(found, expected, rtol=1e-5, atol=1e-5):
+        raise AssertionError(
+            "Exported and loaded again, the model computes something else. Check that read_config "
+            "undoes write_config, and that no two weights have one name."
+        )
+    return loaded
+
+
+def _check_generation(model: Any, prompts: np.ndarray) -> None:
+    new = np.asarray(generate(model, prompts, 4))
+    logits = _outputs(to_host(model), np.concatenate([prompts, new], axis=1))
+    expected = np.argmax(logits, -1)[:, prompts.shape[1] - 1 : -1]
+    if not np.array_equal(new, expected):
+        raise AssertionError(
+            f"The model generates {new.tolist()}, but its forward pass over those tokens predicts "
+            f"{expected.tolist()}. Does a token see later ones?"
+        )

@@ -1,0 +1,38 @@
+"""Weights that hide nothing."""
+
+import math
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from zoo._sharding.annotations import Leaf, weights_in
+from zoo._sharding.layout import with_arrays
+
+T = TypeVar("T")
+
+
+def with_random_weights(model: T, seed: int = 0) -> T:
+    """A copy of a model in which every floating-point array is a random NumPy array.
+
+    Initial values hide faults: a bias of zeros may be added twice, and norms of ones swapped. Here
+    matrices keep activations near 1, biases are small, and other vectors lie from 0.5 to 1.5.
+
+    Args:
+        model: real, or shapes from `eqx.filter_eval_shape`.
+        seed: of the values.
+    """
+    random = np.random.default_rng(seed)
+
+    def draw(leaf: Leaf) -> Any:
+        own, dtype = leaf.shape[leaf.layer_axes :], leaf.value.dtype
+        if not jnp.issubdtype(dtype, jnp.floating):
+            return leaf.value
+        if leaf.is_bias:
+            return random.normal(0, 0.2, leaf.shape).astype(dtype)
+        if len(own) < 2:
+            return random.uniform(0.5, 1.5, leaf.shape).astype(dtype)
+        inputs = math.prod(own[1:]) if len(own) > 3 else own[-1]
+        return random.normal(0, inputs**-0.5, leaf.shape).astype(dtype)
+
+    return with_arrays(model, [draw(leaf) for leaf in weights_in(model)])
