@@ -11,10 +11,10 @@ OBSERVES_ONLY = "_zoo_observes_only"
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    if isinstance(function, eqx.Module):  # which a module's bound method is, too
+        function = getattr(function, "__func__", None) or type(function).__call__
     try:
-        return inspect.signature(
-            function.__call__ if isinstance(function, eqx.Module) else function  # type: ignore
-        ).parameters
+        return inspect.signature(function).parameters
     except (TypeError, ValueError):
         return {"kwargs": inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)}
 

@@ -35,7 +35,7 @@ KERNELS = {
     "few rows": (project, lambda x, w: x @ w.T, normal(2, 3, 4), normal(5, 4)),
     "many rows": (project, lambda x, w: x @ w.T, normal(2, 70, 2), normal(3, 2)),
     "convolution": (
-        lambda x, w: convolve(x, w, 2, 1),
+        lambda x, w: convolve(x, w, None, 2, 1),
         lambda x, w: jax.lax.conv_general_dilated(x[None], w, (2, 2), [(1, 1)] * 2)[0],
         normal(2, 2, 5, 4),
         normal(3, 2, 3, 3) / 4,

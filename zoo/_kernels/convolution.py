@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from zoo._kernels.broadcast import add_bias
 from zoo._kernels.gradient import with_gradient
 from zoo._kernels.leading import Function, with_vmap_dimensions
 from zoo._kernels.selector import select
@@ -23,6 +24,7 @@ Padding = tuple[tuple[int, int], ...]
 def convolve(
     x: Float[Array, "in height width"],
     weight: Float[Array, "out in k k"],
+    bias: Float[Array, " out"] | None,
     stride: int,
     padding: int | str,
 ) -> Float[Array, "out new_height new_width"]:
@@ -32,23 +34,25 @@ def convolve(
     else:
         pads = ((padding, padding),) * 2
     form = select(reference=_reference, cpu=_for_cpu, accelerator=_for_accelerator)
-    return form(jnp.asarray(x, weight.dtype), weight, stride, pads)
+    return form(jnp.asarray(x, weight.dtype), weight, bias, stride, pads)
 
 
-def _reference(x: Array, weight: Array, stride: int, padding: Padding) -> Array:
-    return jax.lax.conv_general_dilated(x[None], weight, (stride, stride), padding)[0]
+def _reference(x: Array, weight: Array, bias: Any, stride: int, padding: Padding) -> Array:
+    y = jax.lax.conv_general_dilated(x[None], weight, (stride, stride), padding)[0]
+    return add_bias(y, bias, axis=0)
 
 
-def _for_accelerator(x: Array, weight: Array, stride: int, padding: Padding) -> Array:
+def _for_accelerator(x: Array, weight: Array, bias: Any, stride: int, padding: Padding) -> Array:
     y = _channels_last(x.transpose(1, 2, 0)[None], weight.transpose(2, 3, 1, 0), stride, padding)
-    return y[0].transpose(2, 0, 1)
+    return add_bias(y[0], bias).transpose(2, 0, 1)
 
 
-def _for_cpu(x: Array, weight: Array, stride: int, padding: Padding) -> Array:
+def _for_cpu(x: Array, weight: Array, bias: Any, stride: int, padding: Padding) -> Array:
     if jax.sharding.get_abstract_mesh().manual_axes:  # there, a gradient may need a sum over them
-        return _for_accelerator(x, weight, stride, padding)
+        return _for_accelerator(x, weight, bias, stride, padding)
     x, kernel = x.transpose(1, 2, 0), weight.transpose(2, 3, 1, 0)
-    return with_vmap_dimensions(_over_images(stride, padding), x, kernel).transpose(2, 0, 1)
+    y = with_vmap_dimensions(_over_images(stride, padding), x, kernel)
+    return add_bias(y, bias).transpose(2, 0, 1)
 
 
 def _channels_last(x: Array, kernel: Array, stride: int, padding: Any, **dilations: Any) -> Array:

@@ -74,8 +74,8 @@ class Conv2d(eqx.Module):
                 f"but got {x.shape}. Put the channels first, and map batches with zoo.batched."
             )
         layer, split = gathered(self), split_of(self, "weight")
-        y = convolve(x, layer.weight, self.stride, self.padding)
+        y = convolve(x, layer.weight, layer.bias, self.stride, self.padding)
         if any(split.axes):
             channels = output_split(split)
             y = constrain(y, Split(*channels.axes, None, None, unit=channels.unit))
-        return y if layer.bias is None else y + layer.bias[:, None, None]
+        return y

@@ -6,11 +6,12 @@ import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
+from zoo._kernels.broadcast import add_bias
 from zoo._kernels.dense import project
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
-from zoo.nn._weights import bias_split, expand_to_rank, init_weight_and_bias, output_split
+from zoo.nn._weights import bias_split, init_weight_and_bias, output_split
 
 
 class Linear(eqx.Module):
@@ -74,4 +75,4 @@ class Linear(eqx.Module):
         y = project(x, layer.weight)
         if any(split.axes):
             y = constrain(y, output_split(split))
-        return y if layer.bias is None else y + expand_to_rank(layer.bias, y)
+        return add_bias(y, layer.bias)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError
+from zoo._kernels.broadcast import expand_to_rank
 from zoo._kernels.recompute import saving_only_inputs
 from zoo._parallel.batched import BATCH_AXIS, is_mapped
 from zoo._sharding.annotations import param, statistic_field
-from zoo.nn._weights import expand_to_rank
 
 T = TypeVar("T")
 

@@ -31,15 +31,6 @@ def scaled_normal(key: PRNGKeyArray, shape: tuple[int, ...], std: float) -> Floa
     return std * jnp.clip(jax.random.normal(key, shape), -100, 100)
 
 
-def expand_to_rank(vector: Float[Array, " dim"], x: Float[Array, "*any dim"]) -> Array:
-    """`vector` with leading dimensions of size 1, at the rank of `x`.
-
-    Broadcast to its shape, the gradient would be reduced over devices before the other
-    dimensions were summed, which moves as many times more bytes.
-    """
-    return jnp.expand_dims(vector, range(x.ndim - 1))
-
-
 def output_split(split: Split) -> Split:
     """The split of a layer's output features, given its weight's. fsdp splits only storage."""
     if split.groups and "tensor" in split.groups[0]:
