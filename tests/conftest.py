@@ -1,10 +1,19 @@
+import gc
 import os
+import pathlib
+import shutil
+import tempfile
+import time
 
 # Nothing may look for a cloud: not libtpu, TensorFlow or TFDS, here or in a child process.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # the command would write to the home folder
 # The tests' programs are tiny, so their time goes into optimising machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# One cache of compiled programs for this run, which its workers and child processes inherit.
+_owns_cache = "JAX_COMPILATION_CACHE_DIR" not in os.environ
+if _owns_cache:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="zoo-tests-")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import hypothesis
 import jax
@@ -12,21 +21,34 @@ import pytest
 
 import zoo
 
+pytest_plugins = ["tests.split_coverage"]
+
 zoo.use_cpu_devices(8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(50_000)  # tracing makes many small objects, and few cycles
 
-_common = {
-    "deadline": None,
-    "database": None,
-    "suppress_health_check": list(hypothesis.HealthCheck),
-}
-hypothesis.settings.register_profile("quick", max_examples=8, derandomize=True, **_common)
-hypothesis.settings.register_profile("thorough", max_examples=100, **_common)
+_common = {"deadline": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+_seeded = {"max_examples": 8, "derandomize": True, "database": None, **_common}
+hypothesis.settings.register_profile("quick", **_seeded)
+_no_shrinking = [hypothesis.Phase.explicit, hypothesis.Phase.generate]
+hypothesis.settings.register_profile("mutants", **_seeded, phases=_no_shrinking)
+_kept = hypothesis.database.DirectoryBasedExampleDatabase(".hypothesis/examples")
+hypothesis.settings.register_profile("deep", derandomize=False, database=_kept, **_common)
 hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _forget_compiled_programs():
-    """Thousands of them exhaust the process's memory mappings."""
+def pytest_unconfigure():
+    if _owns_cache:
+        shutil.rmtree(os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _within_limits():
+    if time.time() > float(os.environ.get("ZOO_DEADLINE", "inf")):
+        pytest.skip("the time is up")
     yield
-    jax.clear_caches()
+    # Each compiled program takes several of the 65,530 memory mappings that Linux allows.
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()

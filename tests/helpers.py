@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import equinox as eqx
+import hypothesis
 import jax
 import numpy as np
 import optax
@@ -17,8 +18,19 @@ KEY = jax.random.key(0)
 
 
 def slow(*values):
-    """A case that CI leaves out."""
+    """A case that only `make test-all` and CI run."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def draws(count):
+    """Hypothesis's settings for this many examples; in a deep run, for some times as many."""
+    return hypothesis.settings(max_examples=count * int(os.environ.get("ZOO_DEPTH", 1)))
+
+
+def random_model(make, *arguments, **keywords):
+    """With random NumPy weights, which takes no compilation."""
+    shapes = eqx.filter_eval_shape(lambda: make(*arguments, **keywords, key=KEY))
+    return zoo.testing.with_random_weights(shapes)
 
 
 def mesh(**sizes):

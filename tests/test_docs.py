@@ -15,8 +15,8 @@ def examples_in(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("page", list(filter(examples_in, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(examples_in(page))
     result = python("example.py", cwd=tmp_path)

@@ -16,7 +16,6 @@ def model():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
-@pytest.mark.once
 def test_each_left_padded_row_equals_its_prompt_alone(name):
     model, mask = zoo.from_pretrained(TINY / name), np.arange(12) >= np.array([[0], [7], [7]])
     placed = zoo.shard(model, mesh(data=2, tensor=2))
@@ -34,7 +33,6 @@ def test_a_row_stops_at_eos():
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.6}])
-@pytest.mark.once
 def test_sampling_follows_the_distribution(model, options):
     prompt = PROMPTS[:1, :2]
     expected = np.array(jax.nn.softmax(forward(model, prompt)[0, -1] / 0.8))
@@ -50,7 +48,6 @@ def test_sampling_follows_the_distribution(model, options):
     assert np.abs(found - expected / expected.sum()).max() < 0.03  # four standard errors at worst
 
 
-@pytest.mark.once
 def test_sampling_is_the_same_on_every_mesh(model):
     options = {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "key": KEY}
     placed = zoo.shard(model, mesh(fsdp=2, tensor=4))

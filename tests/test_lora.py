@@ -29,7 +29,6 @@ def stock():
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.once
 def test_only_adapters_train_and_merging_keeps_the_outputs(stacked):
     on = mesh(data=2, tensor=2)
     if stacked:

@@ -38,7 +38,6 @@ def from_logits(model, batch, key):
     return next_token(zoo.batched(model)(batch["tokens"]), batch["tokens"])
 
 
-@pytest.mark.once
 def test_vocabulary_50257_on_four_devices(tmp_path):
     model, on = llama("GPT2", vocab_size=50257, num_layers=1), mesh(tensor=4)
     batch, placed = {"tokens": tokens(2, 6, vocab=50257)}, zoo.shard(model, on)
@@ -80,14 +79,12 @@ def test_logits_in_chunks_equal_whole_ones(tied, sizes, monkeypatch):
     assert_close(eqx.filter_jit(language_modeling)(model, batch, None).value, expected[0])
 
 
-@pytest.mark.once
 def test_the_logits_are_never_held_whole():
     model, batch = llama(vocab_size=32_000, num_layers=1), {"tokens": tokens(64, 64)}
     trainer = zoo.Trainer(language_modeling, optax.sgd(0.1), mesh(), compute_dtype="bfloat16")
     assert zoo.explain(trainer, model, batch).memory.temporaries < 64 * 64 * 32_000 * 4 / 4
 
 
-@pytest.mark.once
 def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
     monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
     model = llama("GPT2")  # with a tied table, biases and norms
@@ -113,7 +110,6 @@ class Capped(zoo.nn.OutputHead):
         return jax.nn.tanh(super().logits(x))
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("part", ["model", "embedding", "head"])
 def test_language_modeling_follows_a_users_subclass(part):
     model, batch = llama(num_layers=1, tie_embeddings=part != "head"), {"tokens": tokens(2, 5)}

@@ -96,7 +96,6 @@ def test_a_loss_that_needs_the_exact_structure():
     assert "exact classes" in explain(reference, examples(), mesh(data=2), loss).unread[0]
 
 
-@pytest.mark.once
 def test_a_report_prints_and_serialises():
     report = explain(
         llama(), {"tokens": tokens(4, 8)}, mesh(fsdp=2, tensor=2), zoo.losses.language_modeling
@@ -111,7 +110,6 @@ def test_a_report_prints_and_serialises():
     )
 
 
-@pytest.mark.once
 def test_the_command():
     printed = command("explain", "mnist-tp", "--json", "--memory-limit", "1MiB")
     report = json.JSONDecoder().raw_decode(printed)[0]

@@ -18,7 +18,6 @@ def plan(sizes, size, **options):
     )
 
 
-@pytest.mark.once
 def test_wide_layers_go_to_tensor_and_large_batches_to_data():
     reports = plan([784, 10_000, 10_000, 10], 128, top=3)
     assert describe(reports[0].mesh) == "tensor=4"
@@ -27,13 +26,11 @@ def test_wide_layers_go_to_tensor_and_large_batches_to_data():
     assert describe(plan([12, 16, 16, 4], 8192, top=2)[0].mesh) == "data=4"
 
 
-@pytest.mark.once
 def test_accumulation_where_memory_needs_it():
     (report,) = plan([12, 256, 4], 8192, memory_limit=2**20, top=1)
     assert report.accumulation_steps > 1 and report.bytes_per_device <= 2**20
 
 
-@pytest.mark.once
 def test_when_nothing_fits_it_says_what_is_too_big():
     with pytest.raises(
         ValueError, match=r"weights and optimizer state take 4.*\n.*at least 17 devices"
@@ -53,7 +50,7 @@ def test_only_axes_that_the_model_can_use():
     assert alone(eqx.filter_eval_shape(llama, num_layers=3)) == every - {"expert=4", "pipeline=4"}
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_train_with_an_automatic_mesh(tmp_path):
     data = files.write(tmp_path / "a.csv", files.csv())
     flags = [

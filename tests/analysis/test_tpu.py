@@ -42,7 +42,7 @@ def test_the_known_answer():
     assert paired.device_flops == pytest.approx(paired.flops / 8, rel=0.02)
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_the_known_answers_worse_layouts():
     rows = wide([ROW, ROW], {"tensor": 4})
     assert len(rows.collectives) > 2 and any("COLUMN" in line for line in rows.advice)
@@ -58,15 +58,15 @@ def test_each_generation(topology, chips):
     }
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_every_family(name):
     model, loss, batch, model_state = eqx.filter_eval_shape(case, name)
     report = explain("v5e:2x2", {"tensor": 2}, model, batch, loss, model_state=model_state)
     assert not report.unread and {c.axes for c in report.collectives} >= {("data",), ("tensor",)}
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_context_expert_and_pipeline():
     model = eqx.filter_eval_shape(llama, "Mixtral", num_experts=2)
     sizes = {"pipeline": 2, "expert": 2, "context": 2}
@@ -87,7 +87,7 @@ def test_context_expert_and_pipeline():
     )
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_step_that_does_not_fit_is_reported():
     batch = {"x": jax.ShapeDtypeStruct((2**17, 8), "f4"), "y": jax.ShapeDtypeStruct((2**17,), "i4")}
     report = explain(
@@ -96,7 +96,7 @@ def test_a_step_that_does_not_fit_is_reported():
     assert not report.fits and report.memory.temporaries > 16e9
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_the_command_needs_only_a_config_and_prints_no_host_warnings(tmp_path):
     (tmp_path / "config.json").write_bytes((TINY / "qwen2/config.json").read_bytes())
     flags = ["--lora-rank", 2, "--remat", "--topology", "v5e:2x2", "--top", 1, "--json"]

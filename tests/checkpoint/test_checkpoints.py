@@ -140,7 +140,6 @@ def whole():
 
 
 @pytest.mark.parametrize("batches", [BATCHES, list(BATCHES)], ids=["ours", "a list"])
-@pytest.mark.once
 def test_fit_resumes_in_the_middle_of_an_epoch(tmp_path, whole, batches):
     fit(tmp_path, batches=batches, steps=8)
     assert_equal(fit(tmp_path, batches=batches)[0], whole[0])
@@ -149,7 +148,6 @@ def test_fit_resumes_in_the_middle_of_an_epoch(tmp_path, whole, batches):
     assert not reports
 
 
-@pytest.mark.once
 def test_a_loaded_state_goes_on_where_it_stopped(tmp_path, whole):
     state = zoo.load_checkpoint(tmp_path, fit(tmp_path, steps=8)[0])
     trainer, _ = start(mesh(data=2), optimizer=optax.adam(1e-2))
@@ -160,7 +158,6 @@ def test_a_loaded_state_goes_on_where_it_stopped(tmp_path, whole):
         fit(tmp_path)
 
 
-@pytest.mark.once
 def test_ctrl_c_saves_and_the_reports_go_on_unchanged(tmp_path, whole):
     def interrupt(step, loss):
         if step == 4:
@@ -176,7 +173,6 @@ def test_ctrl_c_saves_and_the_reports_go_on_unchanged(tmp_path, whole):
     assert signal.getsignal(signal.SIGINT) is before
 
 
-@pytest.mark.once
 def test_resuming_falls_back_loudly_from_a_corrupt_checkpoint(tmp_path, whole):
     fit(tmp_path, steps=12)
     flip(

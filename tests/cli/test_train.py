@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.helpers import command, slow
+from tests.helpers import cli, command
+from zoo._cli.main import run
 
 RECIPE = '''
 import dataclasses
@@ -46,10 +47,10 @@ def metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
-    ("recipe", "mesh"), [slow("mnist-dp", "data=4"), ("mnist-tp", "data=2,tensor=2")]
+    ("recipe", "mesh"), [("mnist-dp", "data=4"), ("mnist-tp", "data=2,tensor=2")]
 )
+@pytest.mark.slow
 def test_mnist_reaches_98_percent(recipe, mesh, tmp_path):
     printed = command("train", recipe, "--out", tmp_path, XLA_FLAGS="")
     assert f"Mesh {mesh} on 4 virtual CPU devices" in printed and "\x1b" not in printed
@@ -59,7 +60,7 @@ def test_mnist_reaches_98_percent(recipe, mesh, tmp_path):
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_users_file_on_a_terminal(folder):
     reader, writer = pty.openpty()
     line = [sys.executable, "-m", "zoo", "train", "mine.py", "--widths", "6,4", "--out", "run"]
@@ -78,7 +79,7 @@ def test_a_users_file_on_a_terminal(folder):
     assert json.loads((folder / "run/run.json").read_text())["config"]["widths"] == [6, 4]
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_check(folder):
     printed = command("check", "mine.py", "--cpu-devices", "2", cwd=folder)
     assert all(word in printed for word in ("data=2", "fsdp=2", "tensor=2", "Passed on 3 meshes"))
@@ -86,24 +87,25 @@ def test_check(folder):
     assert "FAILED: On the mesh data=2 at step 1, the loss differs" in printed
 
 
-@pytest.mark.once
 def test_devices_and_help(folder):
     assert "device 2" in command("devices", "--cpu-devices", "3")
-    assert "How wide it is." in command("train", "mine.py", "--help", cwd=folder)
+    assert "How wide it is." in cli("train", folder / "mine.py", "--help")
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("nothing", "neither a recipe"),
         ("broken.py", "broken.py, line 22: AttributeError"),
         ("mine.py --mesh model=2", "Write it as data=2,tensor=2"),
-        ("mine.py --mesh data=4 --cpu-devices 2", "needs 4 devices, but there are 2"),
+        ("mine.py --mesh data=9 --cpu-devices 8", "needs 9 devices, but there are 8"),
         ("mine.py --widths 3,x", "not a valid integer"),
         ("mine.py --rate 1e30", "at step"),
         ("mine.py --out .", "nothing is overwritten"),
     ],
 )
-def test_a_mistake_prints_one_message(folder, arguments, message):
-    assert message in command("train", *arguments.split(), cwd=folder, code=2)
+def test_a_mistake_prints_one_message(folder, arguments, message, monkeypatch, capsys):
+    monkeypatch.chdir(folder)
+    assert run(["train", *arguments.split()]) == 2
+    printed = capsys.readouterr().err
+    assert message in printed and "Traceback" not in printed

@@ -1,6 +1,5 @@
 """IDX, npz and CSV."""
 
-import contextlib
 import gzip
 import io
 import tracemalloc
@@ -8,11 +7,12 @@ import zipfile
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import zoo
 from tests.files import LABELS, PIXELS, assert_clean, csv, framed, idx, tfrecords, write
+from tests.helpers import draws
 from zoo._errors import UsageError
 
 
@@ -164,20 +164,29 @@ def edited(data, edits):
 
 @pytest.mark.parametrize("name", SAMPLES)
 @given(EDITS)
-@settings(max_examples=20 * settings().max_examples)
+@example([])
+@draws(160)
 def test_a_damaged_file_gives_examples_or_our_message(tmp_path, name, edits):
+    contents = edited(SAMPLES[name], edits)
     try:
-        assert list(zoo.data.load(write(tmp_path / name, edited(SAMPLES[name], edits))))
+        assert list(zoo.data.load(write(tmp_path / name, contents)))
     except UsageError as error:
-        assert name in str(error)
+        assert name in str(error) and contents != SAMPLES[name]
 
 
 @given(EDITS)
-@settings(max_examples=20 * settings().max_examples)
+@example([])
+@draws(160)
 def test_a_damaged_example_inside_a_valid_record(tmp_path, edits):
-    record = edited(tfrecords([1])[12:-4], edits)
-    with contextlib.suppress(UsageError):
-        assert zoo.data.load(write(tmp_path / "a.tfrec", framed([record])))[0]["image"].ndim == 3
+    intact = tfrecords([1])[12:-4]
+    record = edited(intact, edits)
+    try:
+        image = zoo.data.load(write(tmp_path / "a.tfrec", framed([record])))[0]["image"]
+    except UsageError as error:
+        assert "a.tfrec" in str(error) and record != intact
+    else:
+        assert image.ndim == 3
+        assert record != intact or np.array_equal(image[..., 0], PIXELS[0])
 
 
 def test_a_headerless_csv_sorted_by_class_on_white(tmp_path):

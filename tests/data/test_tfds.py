@@ -57,7 +57,7 @@ assert calls == [([], "GPU"), ([], "TPU"), "absent"], calls
 """
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_tfds_by_name_or_folder_in_both_formats(tmp_path):
     pytest.importorskip("importlib_resources", reason="needs the extra tfds")
     options = {"cwd": Path(__file__).parents[2], "TFDS_DATA_DIR": str(tmp_path)}

@@ -11,7 +11,6 @@ from tests.helpers import (
     assert_close,
     assert_equal,
     forward,
-    held,
     llama,
     mesh,
     slow,
@@ -75,33 +74,30 @@ def case(name):
     return model, loss, batch, eqx.nn.State(model) if name == "ResNet" else None
 
 
-def test_every_family_has_a_case():
-    assert {family.model.__name__ for family in families()} <= set(CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families(), ids=lambda family: family.model.__name__)
+def test_the_checks_of_a_family(family):
+    zoo.testing.assert_family_works(family, meshes=mesh(data=2, fsdp=2, tensor=2))
 
 
-MIXED, SINGLE = [{"data": 2, "fsdp": 2, "tensor": 2}], [{"data": 3}, {"fsdp": 4}, {"tensor": 2}]
+def test_the_cnn_trains_on_a_mesh_that_splits_it():
+    model, on = cnn(), mesh(data=2, tensor=2)
+    must_split = ["convolutions.*.weight", "hidden.weight", "head.weight"]
+    zoo.testing.assert_same_training(model, classify, IMAGES, on, steps=1, must_split=must_split)
 
 
-@pytest.mark.parametrize(
-    ("name", "each"),
-    [
-        ("Llama", MIXED),
-        *(pytest.param(name, MIXED, marks=pytest.mark.once) for name in CASES if name != "Llama"),
-        pytest.param("Llama", SINGLE, marks=pytest.mark.once),
-        *(slow(name, SINGLE) for name in CASES if name != "Llama"),
-    ],
-)
-def test_same_training(name, each):
-    model, loss, batch, model_state = case(name)
-    meshes = [mesh(**sizes) for sizes in each]
-    found = zoo.testing.assert_same_training(model, loss, batch, meshes, model_state=model_state)
-    assert {d.kind for d in found} >= {"loss", "gradient of"}
-    split = [x for x in jax.tree.leaves(zoo.shard(model, mesh(tensor=2))) if eqx.is_array(x)]
-    assert sum(np.prod(held(x)) for x in split) < 0.65 * sum(x.size for x in split)
+@pytest.mark.parametrize("split_bias", [False, True])
+@pytest.mark.parametrize("name", ["CNN", "ViT", "BERT", "GPT2", "Llama"])
+def test_biases_are_replicated_unless_asked(name, split_bias):
+    options = {"qkv_bias": True, "feed_forward_bias": True} if name == "Llama" else {}
+    config = getattr(models, f"{name}Config")(**options, split_bias=split_bias)
+    splits = zoo.splits_of(eqx.filter_eval_shape(getattr(models, name), config, key=KEY))
+    split = {path.split(".")[-2] for path, s in splits.items() if path.endswith("bias") and s.axes}
+    column = {"0", "hidden"} if name == "CNN" else {"query", "key", "value", "up"}
+    assert split - {"gate"} == (column if split_bias else set())
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("name", [n if n in ("CNN", "Mixtral") else slow(n) for n in CASES])
+@pytest.mark.parametrize("name", [n if n == "CNN" else slow(n) for n in CASES])
 def test_learns_from_scratch_in_bf16(name):
     model, loss, batch, model_state = case(name)
     trainer, state = start(
@@ -115,7 +111,6 @@ def test_learns_from_scratch_in_bf16(name):
 
 
 @pytest.mark.parametrize("name", ["Llama", "ResNet"])
-@pytest.mark.once
 def test_the_program_does_not_grow_with_depth(name):
     def lines(depth):
         make = resnet if name == "ResNet" else lambda depth: llama(num_layers=depth)
@@ -127,7 +122,6 @@ def test_the_program_does_not_grow_with_depth(name):
     assert lines(3) == lines(9)
 
 
-@pytest.mark.once
 def test_the_same_key_gives_the_same_transformer_anywhere():
     model = llama("GPT2")
     assert_equal(models.GPT2(model.config, key=KEY), model)
@@ -166,7 +160,6 @@ def test_a_cnn_takes_a_large_batch_a_few_images_at_a_time(monkeypatch):
     assert_close(gradients(), expected)
 
 
-@pytest.mark.once
 def test_training_keeps_a_resnets_stored_statistics_current():
     model = resnet()
     model, model_state = eqx.nn.make_with_state(lambda: model)()
@@ -180,7 +173,6 @@ def test_training_keeps_a_resnets_stored_statistics_current():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
-@pytest.mark.once
 def test_padding_and_packing_equal_sequences_alone(name):
     model, row = zoo.from_pretrained(TINY / name), tokens(1, 12)
     first, second = forward(model, row.reshape(2, 6))

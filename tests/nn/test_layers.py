@@ -1,13 +1,10 @@
-"""Each layer alone, on drawn meshes: outputs, gradients and shard shapes."""
+"""What each layer computes. tests/properties has them on drawn meshes."""
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import zoo
 from tests.helpers import (
@@ -18,10 +15,8 @@ from tests.helpers import (
     forward_collectives,
     held,
     mesh,
-    tokens,
 )
 from zoo import nn
-from zoo.testing import strategies as zs
 
 pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
 
@@ -36,50 +31,7 @@ def block(key=KEY, **options):
     return nn.Block(attention, feed_forward, nn.RMSNorm(48), eqx.nn.LayerNorm(48), **options)
 
 
-def attention(draw):
-    heads, kv_heads = draw(st.sampled_from([(12, 4), (12, 12), (12, 1), (9, 3), (8, 2)]))
-    options = {"causal": draw(st.booleans()), "window": draw(st.sampled_from([None, 3]))}
-    return nn.Attention(
-        48, heads, kv_heads, 4, rotary=nn.Rotary(), qk_norm_eps=1e-6, **options, key=KEY
-    )
-
-
 SEQUENCE = (12, 48)
-LAYERS = {
-    "conv": lambda d: (nn.Conv2d(12, d(zs.sizes()), 3, split=d(zs.splits()), key=KEY), (12, 5, 5)),
-    "embedding": lambda d: (nn.Embedding(53 + d(zs.sizes()), 24, key=KEY), None),
-    "head": lambda d: (nn.OutputHead(48, d(zs.sizes()), key=KEY), SEQUENCE),
-    "layer norm": lambda d: (nn.LayerNorm(48), SEQUENCE),
-    "rms norm": lambda d: (nn.RMSNorm(48), SEQUENCE),
-    "batch norm": lambda d: (nn.BatchNorm(12), SEQUENCE),
-    "attention": lambda d: (attention(d), SEQUENCE),
-    "feed-forward": lambda d: (
-        nn.FeedForward(48, d(zs.sizes()), gated=d(st.booleans()), key=KEY),
-        SEQUENCE,
-    ),
-    "experts": lambda d: (nn.MixtureOfExperts(48, d(zs.sizes()), 4, key=KEY), SEQUENCE),
-    "block": lambda d: (block(post_norm=d(st.booleans()), dropout=0.1), SEQUENCE),
-    "stack": lambda d: (nn.Stack(block, 2, remat=d(st.booleans()), key=KEY), SEQUENCE),
-}
-
-
-def loss(layer, x, key, state=None):
-    if state is None:
-        y = zoo.batched(layer)(x, key=key)
-    else:
-        y, state = zoo.batched(layer)(x, state)
-    return zoo.Loss((y * normal(*y.shape)).mean(), metrics={"size": (y * y).mean()}, state=state)
-
-
-@pytest.mark.once
-@pytest.mark.parametrize("name", LAYERS)
-@given(zs.meshes(min_devices=2), zs.sizes(9), st.data())
-@settings(max_examples=max(settings().max_examples // 3, 1))
-def test_on_any_mesh(name, on, size, data):
-    layer, shape = LAYERS[name](data.draw)
-    x = tokens(size, 12) if shape is None else normal(size, *shape)
-    state = eqx.nn.State(layer) if name == "batch norm" else None
-    zoo.testing.assert_same_training(layer, loss, x, on, optax.sgd(0.1), state, steps=1)
 
 
 def test_a_block_has_two_all_reduces_and_no_gather():
@@ -93,7 +45,6 @@ def test_a_block_has_two_all_reduces_and_no_gather():
     ("heads", "kv_heads", "devices", "query_heads", "key_heads"),
     [(9, 3, 2, 9, 3), (9, 3, 3, 3, 1), (8, 2, 4, 2, 2), (8, 1, 2, 4, 1), (12, 4, 6, 2, 4)],
 )
-@pytest.mark.once
 def test_no_head_is_cut_in_two(heads, kv_heads, devices, query_heads, key_heads):
     layer, on = nn.Attention(48, heads, kv_heads, 4, key=KEY), mesh(tensor=devices)
     placed, x = zoo.shard(layer, on), normal(2, *SEQUENCE)

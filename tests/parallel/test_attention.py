@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import zoo
-from tests.helpers import assert_close, collectives, llama, mesh, tokens
+from tests.helpers import assert_close, collectives, draws, llama, mesh, tokens
 from zoo._kernels.attention import attend
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._parallel.ring import attend_in_ring, holders
@@ -38,7 +38,7 @@ def dense(q, k, v, pattern, segments):
 @example(1, 1100, True, 300, 1)
 @example(2, 600, True, None, 2)
 @example(3, 17, False, 9, 2)
-@settings(max_examples=max(settings().max_examples // 2, 1))
+@draws(2)
 def test_outputs_and_gradients(devices, length, causal, window, kv_heads):
     random, pattern = np.random.default_rng(0), Pattern(causal, window)
     q, k, v = (random.standard_normal((length, n, 4), "f4") for n in (2, kv_heads, kv_heads))
@@ -66,7 +66,6 @@ def test_causal_work_is_balanced(devices):
     assert pairs.tolist() == [2 * devices + 1] * devices
 
 
-@pytest.mark.once
 def test_keys_travel_by_permutes_and_nothing_is_gathered():
     on = mesh(data=2, context=2, tensor=2)
     found = collectives(llama(), {"tokens": tokens(4, 64)}, on, language_modeling)
@@ -78,7 +77,7 @@ def test_keys_travel_by_permutes_and_nothing_is_gathered():
     }
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_memory_grows_linearly_and_is_shared():
     def report(length, **sizes):
         trainer = zoo.Trainer(language_modeling, optax.sgd(0.1), mesh(**sizes))
@@ -91,7 +90,7 @@ def test_memory_grows_linearly_and_is_shared():
     assert " conditional(" in shared.hlo  # hidden blocks are skipped, not masked
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_sequence_parallelism_changes_only_the_layout():
     model, batch, on = (
         llama("GPT2", sequence_parallel=True, dropout=0.1),

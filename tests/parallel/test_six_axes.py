@@ -3,15 +3,14 @@ from pathlib import Path
 import jax.numpy as jnp
 import optax
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import zoo
-from tests.helpers import KEY, llama, mesh, script, tokens
+from tests.helpers import KEY, draws, llama, mesh, script, tokens
 from zoo.testing import strategies as zs
 
 
-@pytest.mark.once
 @pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
 @given(
     zs.meshes(min_devices=4),
@@ -22,7 +21,8 @@ from zoo.testing import strategies as zs
     st.booleans(),
 )
 @example(mesh(pipeline=2, context=2, expert=2), 8, jnp.bfloat16, optax.adam(1e-2), True, True)
-@settings(max_examples=max(settings().max_examples // 4, 1))
+@draws(2)
+@pytest.mark.slow
 def test_the_axes_compose_with_everything(on, size, dtype, optimizer, remat, adapt):
     # In bfloat16 a router's near-tie can fall either way, so there every expert is chosen.
     top_k = 2 if dtype == jnp.float32 else 4
@@ -45,7 +45,7 @@ def test_the_axes_compose_with_everything(on, size, dtype, optimizer, remat, ada
     )
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_mixtral_on_64_devices_with_every_axis_at_2():
     source = """
 import zoo

@@ -40,7 +40,6 @@ def test_every_model_type_has_a_fixture():
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-@pytest.mark.once
 def test_outputs_match_and_export_is_exact(name, tmp_path):
     inputs, options, record = recorded(TINY / name / "io.npz")
     on = mesh(data=2, fsdp=2, tensor=2)

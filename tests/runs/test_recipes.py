@@ -25,7 +25,6 @@ def predicted(*arguments):
     return rows
 
 
-@pytest.mark.once
 def test_images_then_predict_without_the_data(tmp_path):
     data = files.coloured_photos(tmp_path / "data", ["007", "=green", "red"], 10)
     flags = ["--data", data, "--image-size", 8, "--epochs", 4, "--batch-size", 9]
@@ -54,7 +53,6 @@ def test_cells_that_it_would_not():
     assert list(map(as_text, cells)) == cells
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("family", "freeze"), [("resnet", True), slow("resnet", False), ("vit", True)]
 )
@@ -82,8 +80,8 @@ def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
     )
 
 
-@pytest.mark.once
-@pytest.mark.parametrize("model", ["cnn", slow("resnet"), slow("vit")])
+@pytest.mark.parametrize("model", ["cnn", "resnet", "vit"])
+@pytest.mark.slow
 def test_192_pixels_and_104_classes(tmp_path, model):
     data = files.write(tmp_path / "a.tfrec", files.tfrecords([103, 0]))
     flags = ["--data", data, "--model", model, "--image-size", 192, "--epochs", 1]
@@ -91,7 +89,6 @@ def test_192_pixels_and_104_classes(tmp_path, model):
     assert len(json.loads((tmp_path / "run/run.json").read_text())["classes"]) == 104
 
 
-@pytest.mark.once
 def test_text_from_scratch_then_lora_on_its_export(tmp_path):
     flags = ["--context", 16, "--steps", 150, "--learning-rate", 0.01]
     sizes = ["--layers", 1, "--width", 32, *flags]
@@ -118,7 +115,6 @@ def test_text_from_scratch_then_lora_on_its_export(tmp_path):
     assert_equal(zoo.from_pretrained(out).embedding, zoo.from_pretrained(base).embedding)
 
 
-@pytest.mark.once
 def test_a_failed_start_is_replaced_but_other_characters_are_refused(tmp_path):
     data, out = files.write(tmp_path / "a.txt", "abc " * 50), tmp_path / "run"
     flags = ["--data", data, "--layers", 1, "--width", 8, "--context", 4, "--steps", 4]
@@ -165,7 +161,6 @@ def build(config):
 """
 
 
-@pytest.mark.once
 def test_predict_with_a_model_of_ones_own_from_elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(files.write(tmp_path / "data/a.csv", files.csv()).parents[1])
     train(recipe := files.write(tmp_path / "own.py", OWN), tmp_path / "run", "--folder", "data")
@@ -206,7 +201,6 @@ def build(config):
 """
 
 
-@pytest.mark.once
 def test_predict_with_a_model_that_has_state(tmp_path, monkeypatch):
     monkeypatch.chdir(files.write(tmp_path / "a.csv", files.csv()).parent)
     config = "import dataclasses\nConfig = dataclasses.make_dataclass('Config', [])"

@@ -108,7 +108,7 @@ def reports(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_a_run_survives_sigterm_kill_and_a_full_disk(recipe, whole, launch, tmp_path):
     run, again = tmp_path / "run", ("train", recipe, *MESH, "--out", tmp_path / "run")
     wait_for(process := launch(DELAY="0.01"), run, "9")
@@ -151,7 +151,7 @@ def assert_same_run(run, whole):
     assert reports(run) == [pytest.approx(report, rel=1e-5) for report in reports(whole)]
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_two_hosts_equal_one_and_each_reads_its_share(whole, launch, tmp_path):
     assert [host.wait(300) for host in two_hosts(launch, tmp_path)] == [0, 0]
     assert_same_run(tmp_path / "run", whole)
@@ -160,7 +160,7 @@ def test_two_hosts_equal_one_and_each_reads_its_share(whole, launch, tmp_path):
     assert ["eval_loss" in (tmp_path / f"{i}.log").read_text() for i in range(2)] == [True, False]
 
 
-@pytest.mark.once
+@pytest.mark.slow
 def test_two_hosts_stop_together_and_one_goes_on(recipe, whole, launch, tmp_path):
     run = tmp_path / "run"
     hosts = two_hosts(launch, tmp_path, DELAY="0.02")

@@ -59,7 +59,6 @@ def test_optimizers_on_split_weights_equal_plain_optax(name):
     assert {held(x) for x in like_first} == {(6, 12)}
 
 
-@pytest.mark.once
 def test_a_line_search_gets_what_it_needs():
     trainer, state = start(mesh(data=2, tensor=2), optimizer=optax.lbfgs())
     losses = []

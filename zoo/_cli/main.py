@@ -139,21 +139,28 @@ zoo.add_command(explain)
 zoo.add_command(plan)
 
 
-def main() -> None:
-    set_up_process()
+def run(arguments: list[str]) -> int:
+    """Runs a command, and gives its exit code. A user's mistake prints one message."""
     try:
-        sys.exit(zoo(prog_name="zoo", standalone_mode=False))
+        return zoo(arguments, prog_name="zoo", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
-        sys.exit(2)
+        return 2
     except click.Abort:  # Ctrl-C
-        sys.exit(130)
+        return 130
     except Exception as error:
-        message = message_for(error, sys.argv[1:])
+        message = message_for(error, arguments)
         if message is None or os.environ.get("ZOO_TRACEBACK"):
             traceback.print_exc()
         else:
             click.echo(f"Error: {message}", err=True)
-        sys.stdout.flush()
-        # On its way out, a host would wait for the others, which may be waiting for it.
-        (os._exit if jax.distributed.is_initialized() else sys.exit)(2 if message else 1)
+        if jax.distributed.is_initialized():
+            # On its way out, a host would wait for the others, which may be waiting for it.
+            sys.stdout.flush()
+            os._exit(2 if message else 1)
+        return 2 if message else 1
+
+
+def main() -> None:
+    set_up_process()
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,86 @@
+"""Outputs, gradients, steps and shard shapes on a mesh, against one device with references."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import zoo
+from tests.helpers import draws, mesh, random_model, tokens
+from tests.split_coverage import USES
+from zoo import nn
+from zoo.models._registry import families
+from zoo.testing import strategies
+
+pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
+
+# One form an example, since each is a compilation.
+KERNELS = st.sampled_from([["cpu"], ["accelerator"]])
+LEAVES = (nn.Linear, nn.Conv2d, nn.Embedding, nn.OutputHead, nn.FeedForward, nn.Attention)
+# These meshes fill the table of split_coverage.py whatever is drawn.
+GRID = [(cls, ("tensor", axis)) for cls in (*LEAVES, nn.MixtureOfExperts) for axis in USES[cls]]
+GRID = [(cls, tuple(dict.fromkeys(axes))) for cls, axes in GRID]
+GRID += [
+    (nn.Block, ("tensor", "context")),
+    (nn.Stack, ("tensor", "fsdp", "data")),
+    (nn.Stack, ("pipeline", "data")),
+    (nn.Stack, ("expert", "context")),
+]
+
+
+@pytest.mark.parametrize(
+    ("layer", "axes"), GRID, ids=[f"{cls.__name__}-{'-'.join(axes)}" for cls, axes in GRID]
+)
+@given(st.data(), KERNELS)
+@draws(3)
+def test_a_layer_trains_on_each_axis(count, layer, axes, data, kernels):
+    case = data.draw(strategies.layers(layer, axes=axes, awkward=False))
+    case.assert_same_training(steps=1, kernels=kernels)
+    count(case)
+
+
+@given(strategies.layers(), KERNELS)
+@draws(25)
+def test_any_layers_outputs(count, case, kernels):
+    case.assert_same_outputs(kernels=kernels)
+    count(case)
+
+
+@given(strategies.layers(nn.BatchNorm), KERNELS)
+@draws(3)
+def test_statistics_span_the_mesh(count, case, kernels):
+    case.assert_same_training(kernels=kernels)
+    count(case)
+
+
+@given(strategies.with_trainer_options(strategies.models()), KERNELS)
+@draws(12)
+def test_a_composed_model_trains_with_any_options(count, case, kernels):
+    case.assert_same_training(kernels=kernels)
+    count(case)
+
+
+@pytest.mark.parametrize("family", families(), ids=lambda family: family.model.__name__)
+@given(st.data(), KERNELS)
+@draws(1)
+def test_a_family_trains_with_any_options(count, family, data, kernels):
+    cases = strategies.families(family, axes=["tensor", "data"])
+    case = data.draw(strategies.with_trainer_options(cases))
+    case.assert_same_training(steps=1, kernels=kernels)
+    count(case)
+
+
+@given(strategies.with_trainer_options(strategies.families()), KERNELS)
+@draws(4)
+def test_any_family_trains_on_any_mesh(count, case, kernels):
+    case.assert_same_training(steps=1, kernels=kernels)
+    count(case)
+
+
+@given(st.sampled_from([(8, 2, 4), (12, 2, 3), (12, 4, 6), (4, 1, 2)]), KERNELS)
+@draws(3)
+def test_key_heads_that_tensor_does_not_divide(count, sizes, kernels):
+    heads, kv_heads, devices = sizes
+    layer, x = random_model(nn.Attention, 8, heads, kv_heads, 2), np.float32(tokens(2, 5, 8) / 53)
+    zoo.testing.assert_same_outputs(layer, x, meshes=mesh(tensor=devices), kernels=kernels)
+    count()

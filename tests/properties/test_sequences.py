@@ -1,0 +1,50 @@
+"""Caches, padding and packing change nothing, for any decoder on any mesh."""
+
+import equinox as eqx
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import zoo
+from tests.helpers import assert_close, draws, forward, tokens
+from zoo.models._registry import families
+from zoo.testing import strategies
+
+pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
+DECODERS = st.one_of([strategies.families(f) for f in families() if f.kind == "decoder"])
+
+
+def placed(case):
+    return zoo.shard(eqx.nn.inference_mode(case.model), case.mesh)
+
+
+@given(DECODERS, st.lists(st.integers(1, 5), min_size=2, max_size=3), st.sampled_from([4, 16]))
+@draws(5)
+def test_cached_decoding_equals_the_full_forward_pass(count, case, lengths, new):
+    prompts, lengths = tokens(len(lengths), 5), np.array(lengths)
+    found = np.array(zoo.generate(placed(case), prompts, new, np.arange(5) >= 5 - lengths[:, None]))
+    texts = np.concatenate([prompts, found], axis=1)
+    texts = np.stack([np.roll(text, n - 5) for text, n in zip(texts, lengths, strict=True)])
+    logits = np.array(forward(eqx.nn.inference_mode(case.model), texts))
+    for row, n in enumerate(lengths):
+        predicted = logits[row, n - 1 : n - 1 + new]
+        # The best token, or one within rounding of it.
+        assert_close(predicted[np.arange(new), found[row]], predicted.max(-1), atol=1e-4)
+    count(case)
+
+
+@given(DECODERS, st.integers(1, 6), st.integers(0, 4), st.integers(0, 4))
+@draws(5)
+def test_padding_and_packing_change_nothing(count, case, length, before, after):
+    texts = tokens(2, length)
+    first, second = np.array(forward(eqx.nn.inference_mode(case.model), texts))
+    packed = np.pad(texts.ravel(), (before, after), constant_values=7)
+    inputs = {
+        "mask": np.pad(np.ones(2 * length, bool), (before, after)),
+        "segment_ids": np.pad(np.repeat([3, 1], length), (before, after), "edge"),
+    }
+    batch = {name: np.stack([x, x]) for name, x in inputs.items()}
+    found = forward(placed(case), np.stack([packed, packed]), case.mesh, **batch)
+    assert_close(np.array(found)[1, inputs["mask"]], np.concatenate([first, second]), atol=1e-4)
+    count(case)
