@@ -2,19 +2,32 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
+MINUTES ?= 30
 EXTRA ?= dev
 PIP ?= $(BIN)/python -m pip
 
 # Many tests start a new interpreter, which takes seconds longer without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint wheel-check benchmark
+PYTEST := $(BIN)/python -m pytest -q -rsfE -n $(WORKERS) --dist worksteal
+TESTING := $(VENV)/.installed-dev $(VENV)/.tried-libtpu
+
+.PHONY: run test test-all test-deep mutants lint wheel-check benchmark
 
 run: $(VENV)/.installed
 	$(BIN)/zoo train mnist-tp
 
-test: $(VENV)/.installed-dev $(VENV)/.tried-libtpu
-	$(BIN)/python -m pytest -q -rsfE -n $(WORKERS) --dist worksteal $(ARGS)
+test: $(TESTING)
+	$(PYTEST) $(or $(ARGS),--assert-splits)
+
+test-all: $(TESTING)
+	$(PYTEST) -m '' --assert-splits
+
+test-deep: $(TESTING)
+	$(BIN)/python -m tests.deep $(MINUTES) -n $(WORKERS) --dist worksteal $(ARGS)
+
+mutants: $(TESTING)
+	$(BIN)/python -m tests.mutants $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -10,9 +10,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="tru
 # The tests' programs are tiny, so their time goes into optimising machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # One cache of compiled programs for this run, which its workers and child processes inherit.
-_owns_cache = "JAX_COMPILATION_CACHE_DIR" not in os.environ
-if _owns_cache:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="zoo-tests-")
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/zoo-{os.getpid()}")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import hypothesis
@@ -38,8 +36,7 @@ hypothesis.settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
 def pytest_unconfigure():
-    if _owns_cache:
-        shutil.rmtree(os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+    shutil.rmtree(f"{tempfile.gettempdir()}/zoo-{os.getpid()}", ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)

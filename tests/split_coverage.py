@@ -100,8 +100,6 @@ def pytest_terminal_summary(terminalreporter, config):
     for cls, axes in USES.items():
         row = (counts[f"{cls.__name__} {axis}"] if axis in axes else "" for axis in AXES)
         say(f"{cls.__name__:<16}" + "".join(f"{cell:>10}" for cell in row))
-    say(
-        f"{counts['drawn']} examples drawn, {counts['annotated']} run with a weight split by its annotation"
-    )
+    say(f"{counts['drawn']} examples drawn; {counts['annotated']} ran split by an annotation")
     if config.getoption("assert_splits") and shortfalls():
         say(f"TOO FEW: {'; '.join(shortfalls())}", red=True)

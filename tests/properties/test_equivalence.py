@@ -16,10 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
 
 # One form an example, since each is a compilation.
 KERNELS = st.sampled_from([["cpu"], ["accelerator"]])
-LEAVES = (nn.Linear, nn.Conv2d, nn.Embedding, nn.OutputHead, nn.FeedForward, nn.Attention)
-# These meshes fill the table of split_coverage.py whatever is drawn.
-GRID = [(cls, ("tensor", axis)) for cls in (*LEAVES, nn.MixtureOfExperts) for axis in USES[cls]]
-GRID = [(cls, tuple(dict.fromkeys(axes))) for cls, axes in GRID]
+QUICK = (nn.Linear, nn.Conv2d, nn.Embedding, nn.OutputHead, nn.FeedForward)
+# These meshes fill the table of split_coverage.py, whatever is drawn.
+GRID = [
+    (cls, ("tensor",) if axis == "tensor" else ("tensor", axis))
+    for cls in (*QUICK, nn.Attention, nn.MixtureOfExperts)
+    for axis in USES[cls]
+]
 GRID += [
     (nn.Block, ("tensor", "context")),
     (nn.Stack, ("tensor", "fsdp", "data")),
@@ -31,12 +34,14 @@ GRID += [
 @pytest.mark.parametrize(
     ("layer", "axes"), GRID, ids=[f"{cls.__name__}-{'-'.join(axes)}" for cls, axes in GRID]
 )
-@given(st.data(), KERNELS)
-@draws(3)
-def test_a_layer_trains_on_each_axis(count, layer, axes, data, kernels):
-    case = data.draw(strategies.layers(layer, axes=axes, awkward=False))
-    case.assert_same_training(steps=1, kernels=kernels)
-    count(case)
+def test_a_layer_trains_on_each_axis(count, layer, axes):
+    @given(strategies.layers(layer, axes=axes, awkward=False), KERNELS)
+    @draws(4 if layer in QUICK else 3)
+    def check(case, kernels):
+        case.assert_same_training(steps=1, kernels=kernels)
+        count(case)
+
+    check()
 
 
 @given(strategies.layers(), KERNELS)
@@ -54,7 +59,7 @@ def test_statistics_span_the_mesh(count, case, kernels):
 
 
 @given(strategies.with_trainer_options(strategies.models()), KERNELS)
-@draws(12)
+@draws(8)
 def test_a_composed_model_trains_with_any_options(count, case, kernels):
     case.assert_same_training(kernels=kernels)
     count(case)
@@ -71,7 +76,7 @@ def test_a_family_trains_with_any_options(count, family, data, kernels):
 
 
 @given(strategies.with_trainer_options(strategies.families()), KERNELS)
-@draws(4)
+@draws(2)
 def test_any_family_trains_on_any_mesh(count, case, kernels):
     case.assert_same_training(steps=1, kernels=kernels)
     count(case)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import Phase, find, given, settings
 
 import zoo
-from tests import split_coverage
+from tests import mutants, split_coverage
 from tests.helpers import draws
 from zoo.models import _registry
 from zoo.testing import strategies
@@ -85,3 +85,7 @@ def test_too_little_splitting_is_a_shortfall(monkeypatch):
     assert split_coverage.shortfalls() == []
     monkeypatch.setattr(split_coverage, "counts", full | {"annotated": 99, "Stack expert": 2})
     assert split_coverage.shortfalls() == ["Stack expert: 2", "examples split by an annotation: 99"]
+
+
+def test_every_mutant_still_fits_the_source():
+    assert mutants.stale() == [] and len(mutants.MUTANTS) >= 15

@@ -126,14 +126,14 @@ class Case:
         return f"<{self._model} on {dict(self._sizes)}>"
 
     def assert_same_outputs(self, **options: Any) -> list[Difference]:
-        """Runs `zoo.testing.assert_same_outputs`, with `options`. A failure comes with its code."""
+        """Runs `zoo.testing.assert_same_outputs`, with `options`. A failure prints its code."""
         first, *rest = (Code(f"batch[{name!r}]") for name in self._batch)
         keywords = dict(zip(list(self._batch)[1:], rest, strict=True))
         arguments = Code("model"), first
         return self._run("assert_same_outputs", *arguments, **keywords, **options)
 
     def assert_same_training(self, **options: Any) -> list[Difference]:
-        """Runs `zoo.testing.assert_same_training`, with `options`. A failure comes with its code."""
+        """Runs `zoo.testing.assert_same_training`, with `options`. A failure prints its code."""
         options = {"optimizer": self._optimizer, **self._options, **options}
         if parts_of(self.model, eqx.nn.StateIndex):
             options["model_state"] = Code("eqx.nn.State(model)")
