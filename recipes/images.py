@@ -41,6 +41,8 @@ class Config:
     seed: int = 0
     split_bias: bool = False
     """Split the biases of column layers too, which saves small all-gathers."""
+    layout: Literal["classes", "splits"] | None = None
+    """What the data's subfolders are, where both could be meant."""
 
     def __post_init__(self) -> None:
         if self.freeze and self.pretrained is None:
@@ -72,13 +74,13 @@ def head_only(model: Any) -> Any:
 
 
 def build(config: Config) -> zoo.Recipe:
-    images = zoo.data.ImageFormat(64, 64, 3, mean=(0.5,), std=(0.25,))
+    images = zoo.data.ImageFormat(64, 64, 3, mean=(0.5,), std=(0.25,), resize="crop")
     if config.pretrained is not None:
         images = zoo.data.ImageFormat.from_pretrained(config.pretrained)
     size = images.height if config.image_size is None else config.image_size
     images = dataclasses.replace(images, height=size, width=size)
     train, held_out = zoo.data.load_splits(
-        config.data, size=size, channels=images.channels, num_classes=config.num_classes
+        config.data, size=images, num_classes=config.num_classes, layout=config.layout
     )
     if not isinstance(train, zoo.data.ImageSource):
         raise ValueError(f"{config.data} holds text. Use the recipe text.")

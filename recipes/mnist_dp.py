@@ -33,14 +33,16 @@ class Config:
     seed: int = 0
     split_bias: bool = False
     """Split the biases of column layers too, which saves small all-gathers."""
+    layout: Literal["classes", "splits"] | None = None
+    """What the data's subfolders are, where both could be meant."""
 
 
 def build(config: Config) -> zoo.Recipe:
-    train, test = zoo.data.load_splits(config.data)
+    train, test = zoo.data.load_splits(config.data, layout=config.layout)
     if not isinstance(train, zoo.data.ImageSource):
         raise ValueError(f"{config.data} holds text. Use the recipe text.")
     if train.shape is None:
-        train, test = zoo.data.load_splits(config.data, size=28)
+        train, test = zoo.data.load_splits(config.data, size=28, layout=config.layout)
     images = zoo.data.ImageFormat(*train.shape)
     batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=config.epochs)
 

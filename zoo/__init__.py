@@ -26,6 +26,7 @@ from zoo._sharding.mesh import adopt_mesh, make_mesh, use_cpu_devices
 from zoo._sharding.placement import init_sharded, shard, to_host
 from zoo._sharding.show import show
 from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
+from zoo._train.per_layer import per_layer
 from zoo._train.state import TrainState
 from zoo._train.trainer import Trainer
 
@@ -58,6 +59,7 @@ __all__ = [
     "models",
     "nn",
     "param",
+    "per_layer",
     "plan",
     "save_checkpoint",
     "save_pretrained",

@@ -3,11 +3,16 @@
 import json
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
 from zoo._errors import UsageError
 from zoo._storage import local_path
+
+
+class UnavailableError(UsageError):
+    """The hub did not say whether it has a file."""
 
 
 class Repository:
@@ -30,12 +35,31 @@ class Repository:
         except errors.RemoteEntryNotFoundError:
             return None
         except (OSError, ValueError, errors.HfHubHTTPError) as error:
-            if isinstance(error, errors.LocalEntryNotFoundError) and file != "config.json":
-                return None  # offline, and not among the cached files
-            raise UsageError(
-                f"{self.name} is not a folder, and the Hugging Face hub did not give its {file}: "
-                f"{str(error).splitlines()[0]}\nCheck the name, the network and `hf auth login`."
-            ) from error
+            # The hub's client raises one error for an outage, for being offline, and for a
+            # mirror's bare 404. Its cause tells them apart.
+            local = isinstance(error, errors.LocalEntryNotFoundError)
+            cause = error.__cause__ if local and error.__cause__ else error
+            status = (
+                cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+            )
+            if local and (status == 404 or self._known_absent(file)):
+                return None
+            answer = f"it answered {status}" if status else str(cause).partition("\n")[0]
+            message = f"The Hugging Face hub did not give the {file} of {self.name}: {answer}."
+            if isinstance(cause, errors.OfflineModeIsEnabled) and file != "config.json":
+                warnings.warn(f"{message} It is taken to be absent.", stacklevel=2)
+                return None
+            remedy = "Check the network, and try again later."
+            if status in (401, 403, 404):
+                remedy = f"{self.name} is not a folder either. Check the name and `hf auth login`."
+            raise UnavailableError(f"{message}\n{remedy}") from error
+
+    def _known_absent(self, file: str) -> bool:
+        """The cache notes each 404. Otherwise it answers with a path, or with None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        known = try_to_load_from_cache(self.name, file, revision=self.revision)
+        return known is not None and not isinstance(known, str)
 
     def need(self, file: str) -> Path:
         if (path := self.find(file)) is None:

@@ -30,6 +30,19 @@ def write_whole(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def check_readable(folder: Path) -> None:
+    """Reads every file. Raises the system's own error for one that is there but cannot be read."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, _, names in os.walk(folder, onerror=fail):
+        for name in names:
+            with open(os.path.join(parent, name), "rb") as file:
+                while file.read(2**24):
+                    pass
+
+
 def is_gzipped(path: Path) -> bool:
     with path.open("rb") as file:
         return file.read(3) == b"\x1f\x8b\x08"

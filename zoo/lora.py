@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError, check_count
-from zoo._sharding.annotations import matching, param, path_name, split_of
+from zoo._sharding.annotations import matching, param, parts_of, path_name, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
 from zoo.nn import Linear
+from zoo.nn._linear import NewLinear
 from zoo.nn._parts import call_part, is_tokenwise
 
 __all__ = ["apply", "merge", "trainable"]
@@ -52,7 +53,8 @@ class Adapted(eqx.Module):
         if self.in_features == "scalar":
             x = x[..., None]
         low = constrain(jnp.einsum("...i,ri->...r", x.astype(layer.a.dtype), layer.a), Split(None))
-        return y + self.scale * jnp.einsum("...r,or->...o", low, layer.b).reshape(y.shape)
+        update = self.scale * jnp.einsum("...r,or->...o", low, layer.b).reshape(y.shape)
+        return (y + update).astype(y.dtype)
 
 
 def _is_adapted(x: Any) -> bool:
@@ -72,6 +74,8 @@ def apply(
     key: PRNGKeyArray,
 ) -> T:
     """A copy of a model with adapters on some linear layers. Its outputs start unchanged.
+
+    The adapters are in float32, also on a base in half precision.
 
     Args:
         model: any model with `zoo.nn.Linear` or `eqx.nn.Linear` layers, stacked or not.
@@ -98,7 +102,8 @@ def apply(
         if _is_adapted(layer):
             raise UsageError(f"{path} already has an adapter. Call zoo.lora.merge first.")
         *stacked, outputs, inputs = layer.weight.shape
-        limit, dtype = 1 / math.sqrt(inputs), layer.weight.dtype
+        # In bfloat16, an update of under 1/256 of a weight would be rounded away.
+        limit, dtype = 1 / math.sqrt(inputs), jnp.promote_types(layer.weight.dtype, jnp.float32)
         own_key = jax.random.fold_in(key, paths.index(path))
         a = jax.random.uniform(own_key, (*stacked, rank, inputs), dtype, -limit, limit)
         scale = 1.0 if alpha is None else alpha / rank
@@ -114,19 +119,22 @@ def apply(
 
 
 def trainable(model: PyTree) -> PyTree[bool]:
-    """The filter for `Trainer(trainable=...)`: True at the adapters, and False elsewhere.
+    """The filter for `Trainer(trainable=...)`: True at the adapters, and at any new head.
 
     Args:
         model: from `apply`.
     """
 
     def mark(node: Any) -> Any:
-        if not _is_adapted(node):
-            return False
-        return eqx.tree_at(lambda n: (n.a, n.b), jax.tree.map(lambda _: False, node), (True, True))
+        if _is_adapted(node):
+            unmarked = jax.tree.map(lambda _: False, node)
+            return eqx.tree_at(
+                lambda n: (n.base, n.a, n.b), unmarked, (mark(node.base), True, True)
+            )
+        return jax.tree.map(lambda _: isinstance(node, NewLinear), node)
 
-    marks = jax.tree.map(mark, model, is_leaf=_is_adapted)
-    if not any(jax.tree.leaves(marks)):
+    marks = jax.tree.map(mark, model, is_leaf=_is_linear)
+    if not parts_of(model, Adapted):
         raise UsageError(
             "There is no adapter here. Call zoo.lora.apply first, then pass "
             "trainable=zoo.lora.trainable(model)."
@@ -145,7 +153,8 @@ def merge(model: T) -> T:
         if not _is_adapted(node):
             return node
         weight = node.base.weight
-        update = jnp.matmul(node.b, node.a, precision="highest", preferred_element_type="float32")
+        wide = jnp.promote_types(weight.dtype, jnp.float32)
+        update = jnp.matmul(node.b, node.a, precision="highest", preferred_element_type=wide)
         merged = (weight + node.scale * update).astype(weight.dtype)
         if isinstance(weight, jax.Array) and not isinstance(merged, jax.core.Tracer):
             merged = jax.device_put(merged, weight.sharding) if weight.committed else merged

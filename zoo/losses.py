@@ -1,5 +1,6 @@
 """Losses that say how many items they average over, so that accumulation is exact."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +18,13 @@ from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
 from zoo.nn import Embedding, OutputHead
 from zoo.nn._language_model import AbstractLanguageModel, has_standard_shape
+from zoo.nn._positions import in_range_where_masked
 from zoo.nn._table_loss import TablePerShard, total_loss
 
 __all__ = ["classification", "language_modeling", "next_token"]
 
 _INPUTS = ("mask", "positions", "segment_ids")
+_TRANSFORMERS_NAMES = {"input_ids": "tokens", "attention_mask": "mask", "position_ids": "positions"}
 
 
 def _mean(values: Float[Array, "*any"], counted: Bool[Array, "*any"]) -> Float[Array, ""]:
@@ -38,11 +41,13 @@ def classification(
     """Mean cross-entropy over the unmasked labels, with the metric `accuracy`.
 
     Args:
-        logits: one for each class.
+        logits: one for each class. A single logit is that of class 1 against class 0.
         labels: the right classes. An unmasked one out of range gives NaN.
         mask: False at labels that do not count.
         state: the model's new state, which is passed on.
     """
+    if logits.shape[-1] == 1:
+        logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
     losses = cross_entropy(logits, labels, logits.shape[-1])
     counted = jnp.ones(labels.shape, bool) if mask is None else mask.astype(bool)
     accuracy = _mean(logits.argmax(-1) == labels, counted)
@@ -88,18 +93,21 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
             `AbstractLanguageModel`, only a chunk of the logits is held at a time.
         batch: has `tokens`, of shape `(batch, time)`, and may have `mask`, `positions` and
             `segment_ids`. If it has `targets`, those are predicted instead of the next tokens,
-            except where they are negative.
+            except where they are negative. transformers' `input_ids`, `attention_mask` and
+            `position_ids` are understood, and so are its `labels`, which are not shifted.
         key: for dropout.
     """
-    if not isinstance(batch, Mapping) or "tokens" not in batch:
-        raise UsageError('language_modeling needs batches like {"tokens": (batch, time) integers}.')
-    tokens = batch["tokens"]
-    inputs = {name: batch[name] for name in _INPUTS if batch.get(name) is not None}
-    targets, counted = _targets(tokens, inputs.get("mask"), inputs.get("segment_ids"))
+    batch = _with_our_names(batch)
+    tokens, inputs = batch["tokens"], {name: batch[name] for name in _INPUTS if name in batch}
     if "targets" in batch:
         targets, counted = batch["targets"], batch["targets"] >= 0
         if "mask" in inputs:
             counted &= inputs["mask"].astype(bool)
+    else:
+        texts = batch.get("labels", tokens)
+        targets, counted = _targets(texts, inputs.get("mask"), inputs.get("segment_ids"))
+        if "labels" in batch:
+            counted &= targets >= 0
     route = _from_table if _reads_out_a_table(model) else _from_logits
     total, balance = route(model, tokens, inputs, targets, counted, key)
     loss = total / jnp.maximum(counted.sum(), 1)
@@ -108,6 +116,25 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
     balance = _mean(jnp.broadcast_to(balance[:, None], counted.shape), counted)
     metrics: dict[str, Any] = {"cross_entropy": loss, "balance": balance}
     return Loss(loss + weight * balance, counted.sum(), metrics)
+
+
+def _with_our_names(batch: Any) -> dict[str, Array]:
+    if not isinstance(batch, Mapping) or not {"tokens", "input_ids"} & batch.keys():
+        raise UsageError('language_modeling needs batches like {"tokens": (batch, time) integers}.')
+    batch = {name: field for name, field in batch.items() if field is not None}
+    for theirs, ours in _TRANSFORMERS_NAMES.items():
+        if theirs in batch and ours not in batch:
+            batch[ours] = batch.pop(theirs)
+    used = {"tokens", "targets", *_INPUTS}
+    if "targets" not in batch and jnp.shape(batch.get("labels", ())) == jnp.shape(batch["tokens"]):
+        used.add("labels")
+    if unused := sorted(batch.keys() - used):
+        warnings.warn(
+            f"language_modeling does not use the batch's {', '.join(unused)}. To leave tokens out "
+            "of the loss, give negative targets or labels; else remove these fields.",
+            stacklevel=3,
+        )
+    return {name: field for name, field in batch.items() if name in used}
 
 
 def _balancing_weight(model: Any) -> float | None:
@@ -135,7 +162,9 @@ def _from_table(
         return total_loss(table, hidden, targets, counted), balance
     per_shard = TablePerShard(table, shards)
     if model.head is None:
-        rows = per_shard.look_up(tokens)
+        rows = per_shard.look_up(
+            in_range_where_masked(tokens, inputs.get("mask"), table.vocab_size)
+        )
         hidden, balance = batched(model._from_rows)(rows, tokens, key=key, **inputs)
     else:
         hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)

@@ -1,6 +1,7 @@
 """Reading checkpoints."""
 
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,13 +12,21 @@ from jax.sharding import Mesh
 
 from zoo._checkpoint.backend import orbax
 from zoo._checkpoint.checksum import checksum
-from zoo._checkpoint.manifest import CorruptError, Manifest, named_arrays
-from zoo._errors import UsageError
+from zoo._checkpoint.manifest import (
+    CorruptError,
+    Manifest,
+    named_arrays,
+    named_numbers,
+    with_numbers,
+)
+from zoo._errors import UsageError, first_few
 from zoo._sharding.layout import array_shardings, with_arrays
 from zoo._sharding.placement import is_key
-from zoo._storage import local_path
+from zoo._storage import check_readable, local_path
 
 T = TypeVar("T")
+# The codes of a device out of memory, of a host that is gone, and of storage that may come back.
+_NOT_DAMAGE = "RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED"
 
 
 def steps_in(directory: Path) -> list[int]:
@@ -34,7 +43,7 @@ def load_checkpoint(
     Args:
         directory: a directory of checkpoints, one of those, or a run directory.
         like: a `TrainState`, or a model to load alone; real, or from `eqx.filter_eval_shape`. It
-            gives the structure and the annotations.
+            gives the structure and the annotations, and any dropout rates and `inference` switches.
         mesh: where the arrays go; by default, where those of `like` are.
         step: which checkpoint; by default the newest that is intact.
     """
@@ -68,22 +77,35 @@ def _restore(folder: Path, like: T, mesh: Mesh | None) -> tuple[T, Manifest]:
     shardings: list[Any] = [getattr(x, "sharding", None) or here for x in wanted.values()]
     if mesh is not None:
         shardings = array_shardings(like, mesh, warn=True)
-    entries = [manifest.arrays[path] for path in wanted]
+    places = dict(zip(wanted, shardings, strict=True))
+    entries = {path: manifest.arrays[path] for path in wanted if path in manifest.arrays}
     targets = {
         entry["name"]: jax.ShapeDtypeStruct(
-            entry["shape"], jnp.dtype(entry["dtype"]), sharding=sharding
+            entry["shape"], jnp.dtype(entry["dtype"]), sharding=places[path]
         )
-        for entry, sharding in zip(entries, shardings, strict=True)
+        for path, entry in entries.items()
     }
     found = _read(folder, {name: x for name, x in targets.items() if x.size})
-    arrays = []
-    for (path, old), entry in zip(wanted.items(), entries, strict=True):
+
+    def restored(path: str, old: Any) -> Any:
+        if (entry := entries.get(path)) is None:  # optimizer state that an older format lacked
+            return jnp.zeros(old.shape, old.dtype, device=places[path])
         target = targets[entry["name"]]
         x = found[entry["name"]] if target.size else jnp.zeros_like(target, device=target.sharding)
         if checksum(x) != entry["checksum"]:
             raise CorruptError(f"The checkpoint {folder} is corrupt: {path} fails its checksum.")
-        arrays.append(jax.random.wrap_key_data(x, impl=entry.get("key")) if is_key(old) else x)
-    return with_arrays(like, arrays), manifest
+        if is_key(old):
+            return jax.random.wrap_key_data(x, impl=entry.get("key"))
+        return x.astype(jax.dtypes.canonicalize_dtype(old.dtype))
+
+    if lacking := named_numbers(like).keys() - manifest.numbers.keys():
+        warnings.warn(
+            f"{folder} has no {first_few(sorted(lacking))}, so the value in `like` is kept. "
+            "Checkpoints of format 1 hold no Python numbers.",
+            stacklevel=4,
+        )
+    tree = with_arrays(like, [restored(path, old) for path, old in wanted.items()])
+    return with_numbers(tree, manifest.numbers), manifest
 
 
 def _read(folder: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
@@ -95,9 +117,8 @@ def _read(folder: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, A
                 folder / "arrays", args=ocp.args.PyTreeRestore(targets, how, partial_restore=True)
             )
         except Exception as error:  # damage shows as any kind of error
-            if isinstance(error, MemoryError | PermissionError) or "RESOURCE_EXHAUSTED" in str(
-                error
-            ):
+            if isinstance(error, MemoryError) or re.search(_NOT_DAMAGE, str(error)):
                 raise
+            check_readable(folder)
             reason = str(error).partition("\n")[0][:160]
             raise CorruptError(f"The checkpoint {folder} is corrupt ({reason}).") from error

@@ -6,14 +6,17 @@ import json
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
 from zoo._errors import UsageError
-from zoo._sharding.annotations import weights_in
+from zoo._sharding.annotations import parts_of, path_name, weights_in
 from zoo._sharding.placement import is_key
+from zoo.lora import Adapted
+from zoo.nn._linear import NewLinear
 
-FORMAT = 1
+FORMAT = 2
 
 
 class CorruptError(UsageError):
@@ -33,12 +36,42 @@ def is_train_state(tree: PyTree) -> bool:
     return isinstance(tree, _HasTrainState)
 
 
+def _as_state(tree: PyTree) -> PyTree:
+    return tree if is_train_state(tree) else {"model": tree}
+
+
 def named_arrays(tree: PyTree) -> dict[str, Any]:
     """By their paths in a TrainState, also for a model alone."""
-    leaves = weights_in(tree if is_train_state(tree) else {"model": tree})
+    leaves = weights_in(_as_state(tree))
     if len(named := {leaf.path: leaf.value for leaf in leaves}) < len(leaves):
         raise UsageError("Two arrays have the same dotted path. Keep dots out of dictionary keys.")
     return named
+
+
+def named_numbers(tree: PyTree) -> dict[str, Any]:
+    """The Python numbers and strings, by the same paths.
+
+    Dropout's rate and the `inference` switches say how a model is run, not what it has learned.
+    """
+
+    def is_dropout(node: Any) -> bool:
+        return isinstance(node, eqx.nn.Dropout)
+
+    leaves = jax.tree.leaves_with_path(_as_state(tree), is_leaf=is_dropout)
+    return {
+        path_name(keys): x
+        for keys, x in leaves
+        if type(x) in (bool, int, float, str) and keys[-1] != jax.tree_util.GetAttrKey("inference")
+    }
+
+
+def with_numbers(tree: PyTree, numbers: dict[str, Any]) -> PyTree:
+    wanted = named_numbers(tree).keys() & numbers.keys()
+    new = jax.tree.map_with_path(
+        lambda keys, x: numbers[path_name(keys)] if path_name(keys) in wanted else x,
+        _as_state(tree),
+    )
+    return new if is_train_state(tree) else new["model"]
 
 
 def raw(x: Any) -> Any:
@@ -59,9 +92,11 @@ class Manifest:
     step: int
     arrays: dict[str, dict[str, Any]]
     progress: dict[str, Any]  # what `fit` needs to go on: the position in the data, running sums
+    numbers: dict[str, Any] = dataclasses.field(default_factory=dict)  # from format 2 on
+    format: int = FORMAT
 
     def to_json(self) -> dict[str, Any]:
-        body = {"format": FORMAT, **dataclasses.asdict(self)}
+        body = dataclasses.asdict(self)
         return {**body, "sha256": _digest(body)}
 
     @classmethod
@@ -73,7 +108,7 @@ class Manifest:
             intact = False
         if not intact:
             raise CorruptError(f"The checkpoint {folder} is corrupt: its manifest is damaged.")
-        if (found := body.pop("format")) > FORMAT:
+        if (found := body["format"]) > FORMAT:
             raise UsageError(
                 f"{folder} has format {found}, and this zoo reads {FORMAT}. Upgrade zoo."
             )
@@ -84,13 +119,18 @@ class Manifest:
         if whole and "step" not in self.arrays:
             raise UsageError(f"{folder} holds a model alone. Load it with like=state.model.")
         stored = [path for path in self.arrays if whole or path.split(".")[0] == "model"]
+        widened, added = _changed_since_format_1(like) if self.format == 1 else (set(), set())
         for path, x in wanted.items():
+            if path not in self.arrays and path in added:
+                continue
             if path not in self.arrays:
                 raise UsageError(
                     f"{folder} has no {path}. Was it saved from another model or optimizer?"
                 )
             entry, x = self.arrays[path], raw(x)
             dtype = jax.dtypes.canonicalize_dtype(x.dtype).name
+            if path in widened and entry["dtype"] in ("bfloat16", "float16"):
+                dtype = entry["dtype"]
             for what, saved, given in (
                 ("shape", tuple(entry["shape"]), x.shape),
                 ("dtype", entry["dtype"], dtype),
@@ -102,6 +142,21 @@ class Manifest:
                     )
         if unwanted := [path for path in stored if path not in wanted]:
             raise UsageError(f"{folder} has {unwanted[0]}, which `like` lacks.")
+
+
+def _changed_since_format_1(like: PyTree) -> tuple[set[str], set[str]]:
+    """The paths that format 1 may hold in half precision, and those that it may lack.
+
+    There, adapters had their base's precision, and `lora.trainable` left a new head out, which
+    therefore had no optimizer state.
+    """
+    model = like.model if is_train_state(like) else like
+    adapters = {f"{path}.{name}".lstrip(".") for path in parts_of(model, Adapted) for name in "ab"}
+    heads = {f"{path}.{name}" for path in parts_of(model, NewLinear) for name in ("weight", "bias")}
+    leaves = weights_in(_as_state(like))
+    widened = {f"model.{path}" for path in adapters}
+    widened |= {leaf.path for leaf in leaves if leaf.follows in adapters}
+    return widened, {leaf.path for leaf in leaves if adapters and leaf.follows in heads}
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from jaxtyping import PyTree
 from zoo._checkpoint.backend import orbax
 from zoo._checkpoint.checksum import checksum
 from zoo._checkpoint.load import steps_in
-from zoo._checkpoint.manifest import Manifest, is_train_state, named_arrays, raw
+from zoo._checkpoint.manifest import Manifest, is_train_state, named_arrays, named_numbers, raw
 from zoo._errors import UsageError, check_count
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.placement import check_alive, is_key
@@ -55,7 +56,7 @@ class Writer:
     def save(self, tree: PyTree, progress: dict[str, Any]) -> None:
         """Returns once the arrays are on the host, and so may be donated."""
         self.wait()
-        named = named_arrays(tree)
+        named, numbers = named_arrays(tree), named_numbers(tree)
         check_alive(list(named.values()))
         arrays: dict[str, jax.Array] = {}
         entries: dict[str, dict[str, Any]] = {}
@@ -78,7 +79,7 @@ class Writer:
             )
         ocp = orbax()
         with self._explaining():
-            manifest = ocp.args.JsonSave(Manifest(step, entries, progress).to_json())
+            manifest = ocp.args.JsonSave(Manifest(step, entries, progress, numbers).to_json())
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), manifest=manifest)
             self.manager.save(step, args=items, force=True)  # here, force ignores only the interval
 
@@ -103,9 +104,15 @@ class Writer:
             yield
         except Exception as error:
             reason = str(error).partition(" [source")[0].rpartition(": ")[2][:200]
+            if re.search("No space left|quota|File too large", str(error), re.I):
+                remedy = "Make room on the disk, and run again."
+            elif jax.process_count() > 1 and not re.search("permission", str(error), re.I):
+                remedy = "Another host may have died: look at the others' output, and run again."
+            else:
+                remedy = "Check that the directory can be written to, and run again."
             raise OSError(
                 f"Could not write a checkpoint to {self.directory}: {reason}\nThe earlier ones are "
-                "intact. If the disk is full, make room and run again."
+                f"intact. {remedy}"
             ) from error
 
 

@@ -1,11 +1,9 @@
 """Choosing the devices and the mesh of a run."""
 
 import contextlib
-import glob
 import importlib.metadata
 import importlib.util
 import math
-import os
 import platform
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +11,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from zoo._errors import plural
-from zoo._sharding.mesh import mesh_from, parse_sizes
+from zoo._errors import UsageError, plural
+from zoo._sharding.mesh import describe, mesh_from, parse_sizes
 
 DEFAULT_MESH = "data=4"
 _REST = 4  # virtual devices made for an axis of size -1, unless others already need as many
@@ -24,22 +22,6 @@ def offer_cpu_devices(count: int) -> None:
     """Asks for virtual devices in case there is no accelerator. Too late if JAX has started."""
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", count)
-
-
-def has_tpu() -> bool:
-    return bool(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*"))
-
-
-def in_cluster() -> bool:
-    """Whether this process is one of several that JAX can detect. It asks no server."""
-    counts = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
-    if any(os.environ.get(name, "1") != "1" for name in counts):
-        return True
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        return False
-    if (workers := os.environ.get("TPU_WORKER_HOSTNAMES")) is not None:
-        return "," in workers
-    return has_tpu() and importlib.util.find_spec("libtpu") is not None
 
 
 def devices_needed(text: str) -> int:
@@ -64,6 +46,16 @@ def choose_mesh(asked: str | None, preferred: str, devices: Sequence[Any] | None
     sizes = parse_sizes(asked)
     left = 1 if -1 in sizes.values() else max(rest // math.prod(sizes.values()), 1)
     return mesh_from({"data": left, **sizes}, devices)
+
+
+def check_every_host_takes_part(mesh: Mesh) -> None:
+    if idle := set(range(jax.process_count())) - {
+        device.process_index for device in mesh.devices.flat
+    }:
+        raise UsageError(
+            f"The mesh {describe(mesh)} leaves host {min(idle)} without devices. Use all "
+            f"{jax.device_count()} of them, for example with data=-1, or start fewer hosts."
+        )
 
 
 def describe_devices(count: int) -> str:

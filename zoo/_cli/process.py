@@ -13,7 +13,7 @@ import click
 import jax
 
 from zoo._allocator import keep_freed_memory
-from zoo._cli.devices import has_tpu
+from zoo._sharding.cluster import has_tpu
 
 _ABANDONED = re.compile(r"Event loop is closed|coroutine '.*' was never awaited")
 
@@ -32,13 +32,26 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     click.echo(f"Warning: {message}", err=True)
 
 
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shardzoo"
+
+
 def _keep_compiled_programs() -> None:
     if not jax.config.jax_compilation_cache_dir:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "shardzoo"
         with contextlib.suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
+            _cache_folder().mkdir(parents=True, exist_ok=True)
+            jax.config.update("jax_compilation_cache_dir", str(_cache_folder()))
             jax.config.update("jax_compilation_cache_max_size", 2**30)
+
+
+def keep_no_programs_by_host() -> None:
+    """Switches our cache off, since only process 0 writes it.
+
+    On a restart that one alone would skip compiling, while other GPU hosts wait for its part in
+    tuning. A cache that the user names can be one that all hosts share.
+    """
+    if jax.config.jax_compilation_cache_dir == str(_cache_folder()):
+        jax.config.update("jax_compilation_cache_dir", None)
 
 
 def _quieten_orbax() -> None:

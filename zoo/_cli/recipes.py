@@ -15,12 +15,13 @@ from zoo._cli.devices import (
     DEFAULT_MESH,
     choose_mesh,
     devices_needed,
-    in_cluster,
     offer_cpu_devices,
 )
 from zoo._cli.flags import options_for
+from zoo._cli.process import keep_no_programs_by_host
 from zoo._runs import hub_recipe
 from zoo._runs.recipe import Recipe, abstract_step, build_recipe, load_recipe, recipe_names
+from zoo._sharding.cluster import in_cluster
 from zoo._sharding.hosts import init_distributed
 from zoo._sharding.mesh import mesh_from, use_cpu_devices
 
@@ -108,6 +109,7 @@ class RecipeCommand(click.Command):
             mesh, cpu_devices = known.params["mesh"], known.params["cpu_devices"]
             joining = {flag: known.params.get(flag) for flag in _HOST_FLAGS}
             if "coordinator" in known.params and (in_cluster() or set(joining.values()) != {None}):
+                keep_no_programs_by_host()
                 init_distributed(**joining)
             hosts = joining["num_processes"] or 1
             start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH), hosts)

@@ -15,7 +15,7 @@ from rich.console import Console
 
 from zoo._checkpoint.load import steps_in
 from zoo._checkpoint.save import locked
-from zoo._cli.devices import describe_devices
+from zoo._cli.devices import check_every_host_takes_part, describe_devices
 from zoo._cli.display import ProgressDisplay, draw_curves, format_report
 from zoo._runs.description import describe_model
 from zoo._runs.directory import RunDirectory
@@ -26,7 +26,11 @@ from zoo._sharding.mesh import describe
 from zoo._sharding.show import mesh_picture, weights_table
 from zoo._storage import local_path
 from zoo._train.fit import Report
+from zoo._train.optimizers import keeps_an_average
 from zoo._train.state import TrainState
+from zoo.data import ImageSource
+from zoo.data._batches import Batches
+from zoo.data._text import Windows
 
 
 def _new_directory(name: str) -> Path:
@@ -36,12 +40,16 @@ def _new_directory(name: str) -> Path:
 
 def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | None) -> None:
     """Trains, or goes on training. Only the first host prints and writes logs."""
+    check_every_host_takes_part(mesh)
     run, started = RunDirectory(local_path(out or _new_directory(name))), time.monotonic()
     console = Console(highlight=False, markup=False, quiet=jax.process_index() != 0)
     on_first_host(lambda: run.check_usable(name, config))  # before anything is written there
     with locked(run.path):
         on_first_host(lambda: run.check_usable(name, config))
         console.print(f"Mesh {describe(mesh)} on {describe_devices(mesh.size)}", mesh_picture(mesh))
+        for use, batches in (("Training", recipe.batches), ("Evaluating", recipe.eval_batches)):
+            if isinstance(batches, Batches) and isinstance(batches.source, ImageSource | Windows):
+                console.print(f"{use} on {batches.source}", soft_wrap=True)
         model, model_state = model_for(recipe, mesh)
         trainer = trainer_for(recipe, mesh, model)
         state = trainer.init(model, key=keys_for(recipe)[1], model_state=model_state)
@@ -53,14 +61,16 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
                 for part in trainer._step.partition(state.model)
             )
             console.print(f"Training {trained:,} of {trained + frozen:,} parameters")
-        model_description = describe_model(state.model)
+        averaged = keeps_an_average(state.opt_state)  # then the model alone is not enough
+        model_description = None if averaged else describe_model(state.model)
         record = {
             "recipe": str(Path(name).resolve()) if name.endswith(".py") else name.replace("_", "-"),
             "working_directory": None if model_description else os.getcwd(),
             "config": dataclasses.asdict(config),
             "model": model_description,
+            "averaged": averaged,
             "classes": recipe.classes,
-            "images": recipe.images and dataclasses.asdict(recipe.images),
+            "images": _image_format(recipe),
         }
         on_first_host(lambda: run.start(record, recipe.tokenizer))
         display = ProgressDisplay(console, recipe.steps or _length(recipe.batches))
@@ -98,6 +108,16 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
                 except OSError as error:  # it must not hide why the run stopped
                     warnings.warn(f"Could not draw the curves: {error}", stacklevel=1)
     display.say(f"Finished in {time.monotonic() - started:.0f} s. The run is in {run.path}")
+
+
+def _image_format(recipe: Recipe) -> dict[str, Any] | None:
+    """Later pictures must be resized as those in training really were."""
+    if recipe.images is None:
+        return None
+    fields = dataclasses.asdict(recipe.images)
+    if isinstance(recipe.batches, Batches) and isinstance(recipe.batches.source, ImageSource):
+        fields |= recipe.batches.source.resizing._asdict()
+    return fields
 
 
 def _length(batches: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Checking a request to generate, and choosing its route."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from zoo._generation.sampling import Sampling
 from zoo._generation.uncached import generate_uncached, vocabulary_size
 from zoo._sharding.placement import mesh_of, shard, to_host
 from zoo.models import AbstractLanguageModel
+from zoo.models._extras import Extras
 from zoo.models._registry import family_of
 
 
@@ -60,6 +62,9 @@ def generate(
         raise UsageError("Sampling needs a key: pass key=jax.random.key(0), or temperature=0.")
     if not max_new_tokens:
         return jnp.zeros((len(tokens), 0), jnp.int32)
+    if isinstance(model, AbstractLanguageModel):
+        used = {"do_sample": temperature > 0, "temperature": temperature, "top_k": top_k}
+        _mention_unused(Extras.of(model.config).generation_settings(), used | {"top_p": top_p})
     model, mesh = eqx.nn.inference_mode(model), mesh_of(model)
     stops = np.array([] if eos_id is None else eos_id, np.int32).reshape(-1)
     key = shard(jax.random.key(0) if key is None else key, mesh)
@@ -71,6 +76,15 @@ def generate(
     with jax.set_mesh(mesh):
         prompts = np.where(mask, tokens, 0).astype(np.int32)
         return route(model, prompts, mask, max_new_tokens, sampling)
+
+
+def _mention_unused(recommended: dict[str, Any], used: dict[str, Any]) -> None:
+    if unused := [f"{name}={x}" for name, x in recommended.items() if used.get(name) != x]:
+        warnings.warn(
+            f"The checkpoint recommends {', '.join(unused)}, which is not applied. Sampling "
+            "follows only the temperature, top_k and top_p that you give.",
+            stacklevel=3,
+        )
 
 
 def _check_prompts(model: Any, tokens: np.ndarray, mask: np.ndarray, new: int) -> None:

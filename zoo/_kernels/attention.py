@@ -1,6 +1,7 @@
 """Attention over queries, keys and values that are already projected."""
 
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax
@@ -25,7 +26,7 @@ def attend(
     """Each query's mean of the values that it sees, weighted by softmax. With none, zeros."""
     form = current_form()
     if form == "reference":
-        return _reference(q, k, v, visibility)
+        return attend_densely(q, k, v, visibility)
     if implementation is None and len(q) > LONGEST_DENSE:
         return attend_blockwise(q, k, v, visibility)
     if implementation is None and form == "cpu":
@@ -33,11 +34,19 @@ def attend(
     return _dot_product_attention(q, k, v, visibility, implementation)
 
 
-def _reference(q: Queries, k: Keys, v: Keys, visibility: Visibility) -> Queries:
+def attend_densely(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    visibility: Visibility,
+    dropout: Callable[[Float[Array, "heads time keys"]], Array] | None = None,
+) -> Queries:
+    """The reference, which holds every score. It alone can drop some of the probabilities."""
     seen, wide = visibility.matrix(len(q), len(k))[None], jnp.promote_types(q.dtype, jnp.float32)
     k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scores = jnp.einsum("qhd,khd->hqk", q, k, preferred_element_type=wide) * q.shape[-1] ** -0.5
     weights = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, -1e30)), 0)
+    weights = weights if dropout is None else dropout(weights)
     return jnp.einsum("hqk,khd->qhd", weights.astype(v.dtype), v)
 
 
@@ -51,7 +60,9 @@ def _dot_product_attention(
             q, k, v, is_causal=pattern.causal, implementation=implementation
         )
     seen = visibility.matrix(len(q), len(k))
-    out = jax.nn.dot_product_attention(q, k, v, mask=seen[None], implementation=implementation)
+    # Under vmap, cuDNN's kernel takes a mask only if each head has its own.
+    mask = jnp.broadcast_to(seen, (q.shape[1] if implementation == "cudnn" else 1, *seen.shape))
+    out = jax.nn.dot_product_attention(q, k, v, mask=mask, implementation=implementation)
     return out if visibility.segments is None else _zero_where_blind(out, seen)
 
 

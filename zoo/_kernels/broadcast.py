@@ -1,7 +1,24 @@
-"""Using a vector at every position of a larger array."""
+"""Using a small array at many positions of a larger one.
+
+Its gradient is a sum over those positions, which JAX takes in the precision of the operation. In
+bfloat16, a sum of like terms stops growing at 256 of them. So these work in at least float32.
+"""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+
+def widened(x: Array) -> Array:
+    return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
+
+
+def add_shared(x: Array, shared: Array) -> Array:
+    """`x + shared`, where `shared` is broadcast, here or by a vmap."""
+    return (widened(x) + widened(shared)).astype(jnp.result_type(x, shared))
+
+
+def take_rows(table: Float[Array, "rows dim"], rows: Array, mode: str) -> Array:
+    return jnp.take(widened(table), rows, axis=0, mode=mode).astype(table.dtype)
 
 
 def expand_to_rank(vector: Float[Array, " dim"], x: Array, axis: int = -1) -> Array:
@@ -14,4 +31,4 @@ def expand_to_rank(vector: Float[Array, " dim"], x: Array, axis: int = -1) -> Ar
 
 
 def add_bias(x: Array, bias: Float[Array, " dim"] | None, axis: int = -1) -> Array:
-    return x if bias is None else x + expand_to_rank(bias, x, axis)
+    return x if bias is None else add_shared(x, expand_to_rank(bias, x, axis))

@@ -9,6 +9,7 @@ import jax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from zoo._kernels.broadcast import widened
 from zoo._kernels.leading import with_vmap_dimensions
 from zoo._kernels.selector import current_form
 from zoo._sharding.mesh import ambient_sizes
@@ -50,13 +51,14 @@ def per_example(function: Callable[[PyTree, Array], Array], layers: PyTree, x: A
         return function(layers, x)
     arrays, rest = eqx.partition(layers, eqx.is_inexact_array)
     vector, unravel = ravel_pytree(arrays)
+    dtype = vector.dtype  # widened, it sums the groups' gradients in float32
     equations = jax.make_jaxpr(lambda x: function(layers, x))(x).eqns
     sizes = (math.prod(out.aval.shape) for eqn in equations for out in eqn.outvars)  # type: ignore[attr-defined]
     shape, largest = x.shape, max(sizes, default=1)
 
     def over_batch(x: Array, vector: Array) -> Array:
         def one(x: Array) -> Array:
-            return function(eqx.combine(unravel(vector), rest), x)
+            return function(eqx.combine(unravel(vector.astype(dtype)), rest), x)
 
         leading, x = x.shape[: x.ndim - len(shape)], x.reshape(-1, *shape)
         if len(x) * largest < _LARGE:
@@ -65,4 +67,4 @@ def per_example(function: Callable[[PyTree, Array], Array], layers: PyTree, x: A
             y = jax.lax.map(saving_only_inputs(one), x, batch_size=max(_CACHED // largest, 1))
         return y.reshape(*leading, *y.shape[1:])
 
-    return with_vmap_dimensions(over_batch, x, vector)
+    return with_vmap_dimensions(over_batch, x, widened(vector))

@@ -61,6 +61,10 @@ class Tensors:
                     self.where[name], self.shapes[name] = (path, stored), tuple(tensor.get_shape())
                     self.dtypes[name] = tensor.get_dtype()
 
+    def rename(self, old: str, new: str) -> None:
+        self.where[new], self.shapes[new] = self.where.pop(old), self.shapes.pop(old)
+        self.dtypes[new] = self.dtypes.pop(old)
+
     def read(self, name: str, index: tuple[slice, ...], into: np.ndarray) -> None:
         """Copies a slice of a tensor, a few rows at a time."""
         path, stored = self.where[name]

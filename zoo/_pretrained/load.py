@@ -1,6 +1,5 @@
 """Importing checkpoints."""
 
-import dataclasses
 import math
 import os
 import re
@@ -17,13 +16,12 @@ from jaxtyping import Array
 from zoo._errors import UsageError, first_few
 from zoo._hub import Repository
 from zoo._pretrained.files import Tensors, weight_files
+from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding.annotations import weights_in
 from zoo._sharding.layout import array_shardings, with_arrays
 from zoo._sharding.placement import is_tracing
 from zoo.models._family import Family
-from zoo.models._hugging_face import require
-from zoo.models._registry import family_for
 from zoo.nn import store_statistics
 
 
@@ -56,26 +54,16 @@ def from_pretrained(
         dtype: of the weights.
         revision: a branch, tag or commit on the hub.
         options: replace fields of the model's config, such as `remat` or `sequence_parallel`.
+            `dropout=0` switches off every kind of dropout.
     """
     repository = Repository(name_or_dir, revision)
-    stored = repository.json("config.json")
-    family = family_for(stored.get("model_type", ""))
-    require(stored, quantization_config=(), pruned_heads=({},), add_cross_attention=(False,))
-    require(stored, auto_map=({},))
-
-    def read_config(tensors: set[str] | None) -> Any:
-        config = family.read_config(stored, tensors)
-        if unknown := options.keys() - vars(config).keys():
-            raise UsageError(
-                f"{type(config).__name__} has no {min(unknown)}, only {', '.join(vars(config))}."
-            )
-        return dataclasses.replace(config, **options)
-
-    model = skeleton(family, read_config(None), dtype)
+    settings = Settings(repository, options)
+    family = settings.family
+    model = skeleton(family, settings.config(None), dtype)
     if is_tracing(None):
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
     tensors = Tensors(weight_files(repository), family)
-    if (config := read_config(set(tensors.shapes))) != model.config:
+    if (config := settings.config(set(tensors.shapes))) != model.config:
         model = skeleton(family, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}
     _check(list(table.values()), tensors, family, repository.name)
@@ -109,6 +97,9 @@ def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) ->
         for copy, original in family.tied.items()
         if copy not in wanted
     }
+    for copy, original in tied.items():
+        if copy in tensors.shapes and original not in tensors.shapes:
+            tensors.rename(copy, original)
     extra = [n for n in tensors.shapes if n not in short and not re.fullmatch(family.ignored, n)]
     dropped = [name for name in extra if re.fullmatch(family.dropped, name)]
     extra = [tensors.where[n][1] for n in extra if n not in dropped and n not in tied]

@@ -20,6 +20,7 @@ from zoo._errors import UsageError, first_few
 from zoo._inspection import inherits
 from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import skeleton
+from zoo._pretrained.settings import CONFIG, GENERATION, settings_files
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding.annotations import parts_of
 from zoo._sharding.hosts import on_first_host
@@ -50,26 +51,29 @@ def save_pretrained(
         )
     directory, model = local_path(directory), lora.merge(model)
     table = entries(model, family)
-    stored = family.write_config(model.config) | {"torch_dtype": table[0].leaf.value.dtype.name}
-    _check(model, table, stored, family)
+    files = settings_files(family, model.config)
+    files[CONFIG]["torch_dtype"] = table[0].leaf.value.dtype.name
+    _check(model, table, files[CONFIG], family)
     groups = _groups(_tensors(table, family), max_file_bytes)
     if jax.process_index() != 0:
         for _ in groups:  # the first host needs the others' shards
             pass
-    on_first_host(lambda: _replace(directory, groups, stored))
+    on_first_host(lambda: _replace(directory, groups, files))
 
 
-def _replace(directory: Path, groups: Iterator[dict[str, Any]], stored: dict[str, Any]) -> None:
+def _replace(directory: Path, groups: Iterator[dict[str, Any]], files: dict[str, Any]) -> None:
     directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=directory) as partial:
         _write(groups, Path(partial))
-        (Path(partial) / "config.json").write_text(json.dumps(stored, indent=2) + "\n")
+        for name, contents in files.items():
+            (Path(partial) / name).write_text(json.dumps(contents, indent=2) + "\n")
         for path in Path(partial).glob("*.safetensors"):  # which only their owner could read
-            shutil.copymode(Path(partial) / "config.json", path)
+            shutil.copymode(Path(partial) / CONFIG, path)
         stale = {
             *directory.glob("model-*-of-*.safetensors"),
             directory / WEIGHTS,
             directory / INDEX,
+            directory / GENERATION,
         }
         written = {path.replace(directory / path.name) for path in sorted(Path(partial).iterdir())}
     for path in stale - written:

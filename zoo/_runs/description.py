@@ -1,6 +1,7 @@
 """Describing the zoo's own models in JSON, so that a run can be used without its recipe."""
 
 import dataclasses
+import operator
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +10,7 @@ import jax
 from zoo import lora, models, nn
 from zoo._sharding.annotations import parts_of
 from zoo.models._config import ACTIVATIONS
+from zoo.nn._linear import NewLinear, mark_as_new
 
 # By the names that run.json has for them.
 _WITH_CONFIG: dict[str, tuple[type, type]] = {
@@ -43,7 +45,12 @@ def describe_model(model: Any) -> dict[str, Any] | None:
         settings = dataclasses.asdict(model.config)
     else:
         return None
-    description = {"family": type(model).__name__, "config": settings, "adapters": adapters}
+    description: dict[str, Any] = {
+        "family": type(model).__name__,
+        "config": settings,
+        "adapters": adapters,
+    }
+    description["new"] = [path.removesuffix(".base") for path in parts_of(model, NewLinear)]
     shapes = eqx.nn.inference_mode(eqx.filter_eval_shape(lambda: model))
     return description if eqx.tree_equal(model_from(description), shapes) else None
 
@@ -61,6 +68,8 @@ def model_from(description: dict[str, Any]) -> Any:
                 settings["rotary"] = nn.Rotary(**settings["rotary"])
             model_class, config_class = _WITH_CONFIG[family]
             model = model_class(config_class(**settings), key=key)
+        for name in description.get("new", []):
+            model = eqx.tree_at(operator.attrgetter(name), model, replace_fn=mark_as_new)
         for path, options in description["adapters"].items():
             model = lora.apply(model, path, **options, key=key)
         return model

@@ -12,7 +12,7 @@ from zoo._text import read_text
 from zoo._train.fit import Report
 from zoo.data import Tokenizer
 
-FORMAT = 1
+FORMAT = 2
 
 
 def as_json(value: Any) -> Any:

@@ -27,7 +27,7 @@ from zoo.data import ImageFormat, Tokenizer
 
 
 def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
-    """A model of the user's own, which only its recipe can build; if it has state, a TrainState."""
+    """A model of the user's own, which only its recipe can build; as a TrainState if need be."""
     record = run.record()
     folder = Path(record.get("working_directory") or ".")
     sys.path.append(str(Path(record["recipe"]).parent))  # for the modules beside it
@@ -50,7 +50,7 @@ def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
                 settings[name] = restored(value)
         recipe = build_recipe(module, module.Config(**settings))
         model, model_state = abstract_model(recipe)
-    if model_state is None:
+    if model_state is None and not record.get("averaged"):
         return model
     return abstract_state(trainer_for(recipe, mesh, model)._step, model, model_state)
 
@@ -78,7 +78,7 @@ class Trained:
         like = model_from(record["model"]) if record["model"] else _own_shapes(self.run, self.mesh)
         model, state = load_checkpoint(self.source, like, self.mesh), None
         if isinstance(model, TrainState):
-            model, state = model.model, model.model_state
+            model, state = model.evaluation_model(), model.model_state
         model = lora.merge(eqx.nn.inference_mode(model))
         return model if self.dtype is None else cast_weights(model, self.dtype), state
 

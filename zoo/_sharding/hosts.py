@@ -1,5 +1,7 @@
 """Several hosts."""
 
+import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from jax.sharding import Mesh
 
 from zoo._errors import UsageError
 from zoo._sharding.batch import batch_sharding
+from zoo._sharding.cluster import local_device_ids
 
 
 def init_distributed(
@@ -20,7 +23,8 @@ def init_distributed(
 ) -> None:
     """Joins the other hosts. Call it on each, before anything makes an array.
 
-    With no arguments, JAX detects TPU pods, Slurm and Open MPI. Otherwise give the first three.
+    With no arguments, JAX detects TPU pods, Kubernetes jobs, Slurm and Open MPI. Otherwise give the
+    first three. A task that is alone on its node takes all the node's GPUs; several take one each.
 
     Args:
         coordinator: the "host:port" of process 0.
@@ -47,6 +51,9 @@ def init_distributed(
             options.setdefault("coordinator_bind_address", coordinator)
     # With JAX's default, the survivors of a dead host hang for a minute and a half.
     options.setdefault("heartbeat_timeout_seconds", 10)
+    if "local_device_ids" not in options and (ids := local_device_ids()) is not None:
+        options["local_device_ids"] = ids
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         jax.distributed.initialize(coordinator, num_processes, process_id, **options)
     except (ValueError, RuntimeError) as error:
@@ -54,6 +61,9 @@ def init_distributed(
             f"Could not join the other hosts: {error}\nCall zoo.init_distributed before anything "
             "makes an array. Outside a TPU pod, Slurm or Open MPI, give it a coordinator."
         ) from error
+    # JAX installs a handler that only sets a flag, so before `fit` SIGTERM would do nothing.
+    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)
 
 
 def on_first_host(action: Callable[[], Any]) -> None:

@@ -107,6 +107,8 @@ def _resolve(sizes: dict[str, int], pool: list[Any]) -> dict[str, int]:
 
 def _arrange(shape: list[int], devices: list[Any]) -> np.ndarray:
     slices = len({getattr(device, "slice_index", 0) for device in devices})
+    if devices[0].platform == "gpu":  # their ids follow the network, but JAX lists them by process
+        devices = sorted(devices, key=lambda device: device.id)
     if devices[0].platform != "tpu":
         return np.array(devices).reshape(shape)
     if slices == 1:

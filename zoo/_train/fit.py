@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -17,6 +18,7 @@ from zoo._checkpoint.manifest import Manifest
 from zoo._checkpoint.save import Writer
 from zoo._errors import UsageError, changes
 from zoo._train.feed import Chunk, batches_from, chunks
+from zoo._train.identity import fingerprint_of_batches, same_weights, sample_of_weights
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics
@@ -49,6 +51,7 @@ class Fit:
         self.sums: dict[str, float] = {}
         self.pending: collections.deque[tuple[int, int, Metrics, Any]] = collections.deque()
         self.writer: Writer | None = None
+        self.identity: dict[str, Any] = {}
         self.stop, self.signal = StopRequest(), 0
 
     @property
@@ -62,19 +65,29 @@ class Fit:
     def resume(self, writer: Writer) -> None:
         """Goes on from the newest checkpoint, unless the state is already past it."""
         self.writer, order = writer, self._order
+        self.identity = {
+            "initial": sample_of_weights(self.state.model),
+            "data": fingerprint_of_batches(self.batches),
+        }
         if not (steps := steps_in(writer.directory)) or steps[-1] < self.step:
             return
         if steps[-1] == self.step:
             # The caller holds that very state. Unless these are the batches it stopped in the
             # middle of, they are new ones.
             saved = Manifest.read(writer.directory / str(self.step)).progress
-            if order and saved.get("order") == order and not saved["exhausted"]:
+            if (
+                order
+                and saved.get("order") == order
+                and self._same_data(saved)
+                and not saved["exhausted"]
+            ):
                 self.position, self.sums, self.reported = (
                     saved["position"],
                     saved["sums"],
                     saved["reported"],
                 )
                 self.origin = saved.get("first", self.first)
+                self.identity["initial"] = saved.get("initial")
             return
         state, manifest = newest_intact(writer.directory, steps, self.state, self.program.mesh)
         saved = manifest.progress
@@ -90,6 +103,7 @@ class Fit:
                 f"began at step {saved['first']}; this one begins at {self.first}. Give each call "
                 "its own checkpoint_dir, or make one call with zoo.data.batches(..., epochs=n)."
             )
+        self._check_identity(saved, writer.directory)
         writer.set_aside_after(manifest.step)
         if self.program.donate:
             for x in self.arrays:
@@ -97,6 +111,26 @@ class Fit:
         self.arrays, self.step = self.program.place(flatten(state)[0]), manifest.step
         self.position = saved.get("position", max(self.step - self.first, 0))
         self.sums, self.reported = saved.get("sums", {}), saved.get("reported", self.step)
+
+    def _same_data(self, saved: dict[str, Any]) -> bool:
+        return None in (data := (saved.get("data"), self.identity["data"])) or data[0] == data[1]
+
+    def _check_identity(self, saved: dict[str, Any], directory: Path) -> None:
+        if not self._same_data(saved):
+            raise UsageError(
+                f"The data has changed since {directory} was started: its examples are not the "
+                "same. Resume with the data as it was, or start a new directory; "
+                "zoo.load_checkpoint can carry the weights over."
+            )
+        initial, same_start = saved.get("initial"), saved.get("first") == self.first
+        if initial and same_start and not same_weights(initial, self.identity["initial"]):
+            warnings.warn(
+                f"{directory} holds a run that began from other initial weights. fit goes on with "
+                "that run, and not with the model that it was given. To train this model, give it "
+                "a checkpoint_dir of its own.",
+                stacklevel=4,
+            )
+        self.identity["initial"] = initial
 
     def run(self, steps: int | None) -> None:
         start, left = self.step, None if steps is None else max(self.first + steps - self.step, 0)
@@ -184,7 +218,7 @@ class Fit:
             "order": self._order,
         }
         progress |= {"exhausted": exhausted, "sums": dict(self.sums), "reported": self.reported}
-        self.writer.save(self.state, progress)
+        self.writer.save(self.state, progress | self.identity)
 
 
 def _is_true(answer: Any) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from zoo._train.optimizers import averaged_model
+
 
 class TrainState(eqx.Module):
     """All that changes in training. `Trainer.init` makes the first.
@@ -22,3 +24,11 @@ class TrainState(eqx.Module):
     step: Int[Array, ""]
     key: PRNGKeyArray
     model_state: PyTree = None
+
+    def evaluation_model(self) -> Any:
+        """The model to evaluate and to ship, in inference mode.
+
+        Schedule-free optimizers and lookahead mean an average of the weights for that. With any
+        other optimizer, the weights are those of `model`.
+        """
+        return eqx.nn.inference_mode(averaged_model(self.model, self.opt_state))

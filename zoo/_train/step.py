@@ -17,7 +17,9 @@ from zoo._kernels.loops import before_update
 from zoo._loss import Loss
 from zoo._sharding.annotations import walk
 from zoo._sharding.batch import batch_size, constrain_batch
+from zoo._sharding.layout import arrays_in
 from zoo._sharding.placement import constrain_tree
+from zoo._train.loss_scaling import scaled_gradient
 from zoo._train.state import TrainState
 from zoo.nn import store_statistics
 
@@ -86,7 +88,10 @@ class Step:
                 found = self._measure(eqx.combine(params, frozen), batch, key, model_state)
                 return found[0].metrics["loss"], found
 
-            grads, (measured, model_state) = jax.grad(objective, has_aux=True)(params)
+            if self._computes_in_float16(state.model):
+                grads, (measured, model_state) = scaled_gradient(objective, params)
+            else:
+                grads, (measured, model_state) = jax.grad(objective, has_aux=True)(params)
             return measured._replace(grads=constrain_tree(grads, self.mesh)), model_state
 
         def over_batch(params: PyTree) -> tuple[Measured, PyTree]:
@@ -115,11 +120,16 @@ class Step:
         def measure(
             _: None, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
         ) -> tuple[Measured, PyTree]:
-            model = eqx.nn.inference_mode(state.model)
+            model = state.evaluation_model()
             return self._measure(model, batch, key, _fresh(model_state))[0], model_state
 
         measured, _ = self._accumulate(measure, None, batch, state.key, state.model_state)
         return measured.weight, measured.metrics
+
+    def _computes_in_float16(self, model: PyTree) -> bool:
+        if self.compute_dtype is not None:
+            return jnp.dtype(self.compute_dtype) == jnp.float16
+        return any(x.dtype == jnp.float16 for x in arrays_in(model))
 
     def _measure(
         self, model: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree

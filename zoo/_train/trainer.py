@@ -18,10 +18,11 @@ from zoo._errors import UsageError, check_count
 from zoo._inspection import takes
 from zoo._sharding.batch import place_batch
 from zoo._sharding.layout import warn_idle_axes
-from zoo._sharding.mesh import sizes_of
+from zoo._sharding.mesh import describe, sizes_of
 from zoo._sharding.placement import shard
 from zoo._train.feed import HasEpochs, batches_from, check_iterable, checked_batch
 from zoo._train.fit import Callback, Fit
+from zoo._train.optimizers import for_trainer, warn_of_poor_updates
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
@@ -40,6 +41,7 @@ class Trainer:
         mesh: from `zoo.make_mesh`.
         accumulation_steps: the number of microbatches that each batch is cut into.
         compute_dtype: weights are cast to it for the loss, and stay as they are in the state.
+            With float16, the loss is scaled so that small gradients survive.
         trainable: an Equinox filter. Other weights get no gradient and no optimizer state.
         donate: whether a step may reuse, and so delete, the arrays of the state it is given.
     """
@@ -62,7 +64,7 @@ class Trainer:
             raise UsageError(f"{optimizer} is not an optimizer. Make one, as in optax.adamw(1e-3).")
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise UsageError(f"compute_dtype is {compute_dtype}; use a float such as jnp.bfloat16.")
-        optimizer = optax.with_extra_args_support(optimizer)
+        optimizer = for_trainer(optimizer)
         self._step = Step(loss_fn, optimizer, mesh, accumulation_steps, compute_dtype, trainable)
         self._donate = donate
         self._programs: dict[Hashable, Program] = {}
@@ -84,12 +86,18 @@ class Trainer:
             raise UsageError(
                 "With a model_state, the loss must take it: def loss_fn(model, batch, key, state)."
             )
+        if not self.mesh.local_devices:
+            raise UsageError(
+                f"The mesh {describe(self.mesh)} has none of the devices of host "
+                f"{jax.process_index()}. Make one of all {jax.device_count()} devices."
+            )
         warn_idle_axes(model, self.mesh)
         model = shard(model, self.mesh)
         zero: Any = np.int32(0)
         step, key, model_state = shard((zero, key, model_state), self.mesh)
         with jax.set_mesh(self.mesh):
             opt_state = eqx.filter_jit(self._step.init_optimizer)(model)
+        warn_of_poor_updates(self._step.partition(model)[0], opt_state)
         program, arrays = self._prepare(TrainState(model, opt_state, step, key, model_state))
         return program.unflatten(arrays)
 
@@ -177,7 +185,7 @@ class Trainer:
         """The loss and metrics in inference mode, as exact means.
 
         Args:
-            state: is left as it is.
+            state: is left as it is. Its `evaluation_model()` is evaluated.
             batches: any iterable of batches.
         """
         check_iterable(batches, "batches")

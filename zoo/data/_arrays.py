@@ -5,6 +5,7 @@ import io
 import math
 import re
 import tokenize
+import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,6 +32,15 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     if len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3, 4)):
         return shape[0], shape[1], (*shape, 1)[2]
     return (shape[1], shape[2], shape[0]) if len(shape) == 3 and shape[0] in (1, 3) else None
+
+
+def warn_of_interleaving(name: object) -> None:
+    warnings.warn(
+        f"{name} has flat colour images, which are read as red, green and blue for one pixel after "
+        "another. If it holds one whole channel after another, as CIFAR does, save it with the "
+        "shape (count, 3, height, width), or name a CSV's columns r0, r1, ..., g0, ..., b0, ...",
+        stacklevel=2,
+    )
 
 
 class _Stream:
@@ -83,6 +93,8 @@ class _Stream:
 
     def images(self) -> Rows:
         shape, blocks = self.image_shape(), self.blocks(255, "pixel")
+        if len(self.shape) == 2 and shape[2] == 3:
+            warn_of_interleaving(self.name)
         if len(self.shape) == 4 and self.shape[1:] != shape:
             blocks = (block.transpose(0, 2, 3, 1) for block in blocks)
         return collect(blocks, shape, np.uint8)

@@ -12,12 +12,13 @@ import numpy as np
 
 from zoo._errors import UsageError
 from zoo._text import text_lines
-from zoo.data._arrays import image_shape
+from zoo.data._arrays import image_shape, warn_of_interleaving
 from zoo.data._images import MAX_CLASSES, ArrayRecords
 from zoo.data._rows import collect
 
 _LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0"}
+_COLOURS = {"r", "g", "b", "red", "green", "blue"}
 _PREAMBLE = 20  # lines of titles and notes that may come before the table
 
 Row = tuple[int, list[str]]
@@ -116,6 +117,28 @@ def _columns(
     return width, labels[0] if labels else None, id_column
 
 
+def _by_colour(pixels: list[int], header: list[str]) -> list[list[int]] | None:
+    """The red, green and blue columns, if their names tell them apart, as r0 or pixel_0_red do."""
+    colours: dict[str, list[int]] = {"r": [], "g": [], "b": []}
+    for column in pixels:
+        words = set(re.findall(r"[a-z]+", header[column].lower())) & _COLOURS
+        if len(words) != 1:
+            return None
+        colours[words.pop()[0]].append(column)
+    return list(colours.values()) if len(set(map(len, colours.values()))) == 1 else None
+
+
+def _in_image_order(pixels: list[int], header: list[str]) -> list[int]:
+    def by_number(columns: list[int]) -> list[int]:
+        # Numbered alike, as pixel7 or 1x8, their names say where they belong.
+        if len({re.sub(r"\d+", "0", header[column].strip()) for column in columns}) > 1:
+            return columns
+        return sorted(columns, key=lambda c: [int(n) for n in re.findall(r"\d{1,9}", header[c])])
+
+    planes = map(by_number, _by_colour(pixels, header) or [pixels])
+    return [column for pixel in zip(*planes, strict=True) for column in pixel]
+
+
 def read_csv(path: Path) -> ArrayRecords:
     rows = _rows(path)
     try:
@@ -126,6 +149,11 @@ def read_csv(path: Path) -> ArrayRecords:
 
 def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
     head = list(itertools.islice(rows, _PREAMBLE + 1))
+    if len(head) > 1 and not any(_is_numeric(cells) for _, cells in head):
+        raise UsageError(
+            f"{path} holds text, such as {head[-1][1][0][:40]!r} in line {head[-1][0]}, but zoo "
+            "reads only pixels from a CSV. For a language model, write the texts to a .txt file."
+        )
     widest = max((len(cells) for _, cells in head), default=0)
     header = None
     while head and head[0][0] <= _PREAMBLE and _is_header(cells := head[0][1]):
@@ -135,14 +163,15 @@ def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
         raise UsageError(f"{path} holds no examples.")
     width, label, id_column = _columns(path, header, head)
     pixels = [column for column in range(width) if column not in (label, id_column)]
-    if header and len({re.sub(r"\d+", "0", header[column].strip()) for column in pixels}) == 1:
-        # Numbered alike, as pixel7 or 1x8, their names say where they belong.
-        pixels.sort(key=lambda column: [int(n) for n in re.findall(r"\d{1,9}", header[column])])
+    if header:
+        pixels = _in_image_order(pixels, header)
     if (shape := image_shape((len(pixels),))) is None:
         raise UsageError(
             f"{path}, line {head[0][0]}, has {len(pixels)} pixel columns, which make no square "
             'image. Keep only the pixels, a column "label" and perhaps a column "id".'
         )
+    if shape[2] == 3 and not (header and _by_colour(pixels, header)):
+        warn_of_interleaving(path)
     labels, lines = array.array("q"), array.array("q")
     ids: list[str] = []
     columns = pixels if label is None else [*pixels, label]

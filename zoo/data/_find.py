@@ -12,22 +12,11 @@ from zoo._storage import local_path
 from zoo.data import _arrays, _folders, _tfds, _tfrecords
 from zoo.data._csv import read_csv
 from zoo.data._images import Records
+from zoo.data._splits import Layout, split_folders, split_name, splits_of_files
 from zoo.data._text import TextSource, read_texts
 
 Reader = Callable[[], Records | TextSource]
-_SPLITS = dict.fromkeys(("train", "training"), "train")
-_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val")
-_SPLITS |= dict.fromkeys(("test", "testing", "t10k"), "test")
-
-
-def split_name(name: str) -> str:
-    return _SPLITS.get(name.lower(), name)
-
-
-def _split_in(name: str) -> str | None:
-    return next(
-        (_SPLITS[w] for w in re.findall(r"t10k|[a-z]+", name.lower()) if w in _SPLITS), None
-    )
+_RECORDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
 
 
 def _kind(file: str) -> str | None:
@@ -39,18 +28,22 @@ def _kind(file: str) -> str | None:
         return "tfrecord"
     if _folders.photos_in([file]):
         return "photo"
+    if suffix in _RECORDS:
+        return "records"
     return {".npz": "npz", ".csv": "csv", ".tsv": "csv", ".txt": "text", ".md": "text"}.get(suffix)
 
 
-def find_splits(name: str | os.PathLike[str]) -> dict[str, Reader]:
+def find_splits(name: str | os.PathLike[str], layout: Layout = None) -> dict[str, Reader]:
     """A reader for each split. What has no splits of its own is all "train"."""
+    if layout not in (None, "classes", "splits"):
+        raise UsageError(f'layout is {layout!r}; use "classes" or "splits".')
     if name == "mnist":
-        return _in_folder(Path(__file__).parent / "mnist")
+        return _in_folder(Path(__file__).parent / "mnist", None)
     if isinstance(name, str) and name.startswith("tfds:"):
         return _in_tfds(name.removeprefix("tfds:"))
     path = local_path(name)
     if path.is_dir():
-        return _in_folder(path)
+        return _in_folder(path, layout)
     if path.exists():
         return _in_files([str(path)], str(path), default="text")
     if not (files := sorted(filter(os.path.isfile, glob.glob(str(path), recursive=True)))):
@@ -67,21 +60,18 @@ def _in_tfds(source: str | Path) -> dict[str, Reader]:
     return {split_name(s): functools.partial(_tfds.TFDSRecords, builder, s) for s in splits}
 
 
-def _in_folder(folder: Path) -> dict[str, Reader]:
+def _in_folder(folder: Path, layout: Layout) -> dict[str, Reader]:
     for pattern in ("", "*.*.*/", "*/*.*.*/"):  # TFDS keeps [config/]version/
         if found := list(folder.glob(pattern + "dataset_info.json")):
             if len(found) > 1:
                 raise UsageError(f"Name one of {', '.join(sorted(str(p.parent) for p in found))}.")
             return _in_tfds(found[0].parent)
-    inside = [path for path in _folders.children(folder) if path.is_dir()]
-    named = [(split, path) for path in inside if (split := _split_in(path.name))]
-    splits = dict(sorted(named, key=lambda pair: pair[1].name.lower() in _SPLITS))
-    # "train" full of photographs beside "bus" is a class; one that holds class folders is not.
-    nested = any(all(map(Path.is_dir, _folders.children(path))) for path in splits.values())
-    if nested or len(splits) > 1 or (splits and len(inside) == 1):
-        if others := [path for _, path in named if path not in splits.values()]:
-            raise UsageError(f"{others[0]} and a folder beside it name the same split. Merge them.")
-        train = splits.get("train")
+    splits = split_folders(folder, layout)
+    if not splits and layout != "classes" and (inner := _folders.wrapped(folder)):
+        return _in_folder(inner, layout)
+    if splits:
+        while (train := splits.get("train")) and _folders.wrapped(train):
+            splits = {split: _folders.wrapped(path) or path for split, path in splits.items()}
         return {
             split: functools.partial(_read_split, path, train) for split, path in splits.items()
         }
@@ -102,6 +92,12 @@ def _of_one_kind(files: list[str], name: str, default: str | None = None) -> tup
     for kind in ("tfrecord", "idx", "photo", "npz", "csv", "text"):
         if chosen := [file for file in files if kinds[file] == kind]:
             return kind, chosen
+    if records := [file for file in files if kinds[file] == "records"]:
+        raise UsageError(
+            f"{records[0]} holds records, such as chats in JSON. Read as text, its brackets and "
+            "keys would be learned too. Write the texts to a .txt file; to learn this file as it "
+            "is, rename it to end in .txt."
+        )
     raise UsageError(
         f"{name} holds no examples: no images, TFRecords, IDX, npz, CSV or text files."
     )
@@ -118,10 +114,8 @@ def _in_files(
         read = functools.partial(functools.partial, _arrays.read_npz, path)
         return {split_name(split): read(split) for split in _arrays.npz_splits(path)}
     groups: dict[str | None, list[str]] = {}
-    apart = len({Path(file).parent for file in files}) > 1
-    for file in files:
-        by_folder = _SPLITS.get(Path(file).parent.name.lower()) if apart else None
-        groups.setdefault(by_folder or _split_in(Path(file).name), []).append(file)
+    for file, split in splits_of_files(files, kind).items():
+        groups.setdefault(split, []).append(file)
     named = {split: group for split, group in groups.items() if split is not None}
     if kind == "photo" or len(groups) == 1:
         named = {"train": files}

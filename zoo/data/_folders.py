@@ -10,6 +10,7 @@ import numpy as np
 from zoo._errors import UsageError
 from zoo.data._images import Record, Records
 from zoo.data._photos import SUFFIXES
+from zoo.data._source import checksum
 
 _UNREAD = {".heic", ".heif", ".dng", ".cr2", ".nef", ".arw"}
 
@@ -40,6 +41,25 @@ def photos_in(files: Iterable[str]) -> list[str]:
     return photos
 
 
+def has_photos(folder: Path) -> bool:
+    return bool(photos_in(files_under(folder)))
+
+
+def loose_photos(folder: Path) -> list[str]:
+    return photos_in(str(path) for path in children(folder) if path.is_file())
+
+
+def wrapped(folder: Path) -> Path | None:
+    """The only subfolder with photographs, if it has them all in subfolders of its own.
+
+    Archives unpack so. Taken for a class, it would be the only one.
+    """
+    inside = [path for path in children(folder) if path.is_dir() and has_photos(path)]
+    if len(inside) != 1 or loose_photos(folder) or loose_photos(inside[0]):
+        return None
+    return inside[0]
+
+
 def _class_name(folder: Path) -> str:
     return unicodedata.normalize("NFC", folder.name)  # macOS stores accents apart
 
@@ -61,13 +81,17 @@ class Photos(Records):
         label = None if self.labels is None else int(self.labels[index])
         return Record(Path(self.files[index]), label, self.files[index])
 
+    def fingerprint(self) -> int:
+        sizes = [os.path.getsize(file) for file in self.files]
+        return checksum([super().fingerprint(), sizes, self.labels])
+
     def where(self, index: int) -> str:
         return self.files[index]
 
 
 def read_folder(folder: Path, train: Path | None) -> Photos:
     """A subfolder per class, or loose unlabelled files. `train`'s subfolders fix the labels."""
-    loose = photos_in(str(path) for path in children(folder) if path.is_file())
+    loose = loose_photos(folder)
     inside = {path: photos_in(files_under(path)) for path in children(folder) if path.is_dir()}
     if not any(inside.values()):
         return Photos(loose)

@@ -1,13 +1,16 @@
 """What a model expects of its images."""
 
 import dataclasses
+import json
 import os
-from typing import Self
+from typing import Literal, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, UInt8
 
+from zoo._errors import UsageError
 from zoo._hub import Repository
+from zoo.data._processors import PROCESSOR, read_processor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +23,12 @@ class ImageFormat:
         channels: 1 for grey, or 3 for RGB.
         mean: is subtracted from the pixels, once they run from 0 to 1. One, or one a channel.
         std: then divides them.
+        resize: how a picture gets this size. "fit" scales its largest central part of this shape.
+            "crop" scales its short side, and then cuts out the centre. "squash" scales both sides.
+        crop_pct: with "crop" or "squash", the share of the scaled side that is kept.
+        resample: Pillow's filter: 2 is bilinear, and 3 bicubic.
+        max_value: what a byte is divided by first.
+        settings: the text of the `preprocessor_config.json` that this came from, kept for export.
     """
 
     height: int
@@ -27,12 +36,25 @@ class ImageFormat:
     channels: int = 3
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    _: dataclasses.KW_ONLY
+    resize: Literal["fit", "crop", "squash"] = "fit"
+    crop_pct: float = 1.0
+    resample: int = 3
+    max_value: float = 255
+    settings: str | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.resize not in ("fit", "crop", "squash") or not 0 < self.crop_pct <= 1:
+            raise UsageError(
+                'resize must be "fit", "crop" or "squash", and crop_pct above 0 and at most 1, but '
+                f"they are {self.resize!r} and {self.crop_pct}."
+            )
 
     def __call__(
         self, images: UInt8[ArrayLike, "*batch height width channels"]
     ) -> Float[Array, "*batch channels height width"]:
         """Scales `images`, and puts their channels first. Call it in the loss, on the device."""
-        x = jnp.asarray(images) / 255
+        x = jnp.asarray(images) / self.max_value
         mean, std = (
             jnp.broadcast_to(jnp.array(values), x.shape) for values in (self.mean, self.std)
         )
@@ -48,11 +70,8 @@ class ImageFormat:
             name_or_dir: a name on the hub, or a folder.
             revision: a branch, tag or commit on the hub.
         """
-        stored = Repository(name_or_dir, revision).json("preprocessor_config.json")
-        size = stored.get("crop_size") or stored.get("size", 224)
-        if not isinstance(size, dict):
-            size = {"shortest_edge": size}
-        height, width = (size.get(side) or size["shortest_edge"] for side in ("height", "width"))
-        mean, std = (tuple(stored.get(f"image_{name}", [0.5] * 3)) for name in ("mean", "std"))
-        scaling = (mean, std) if stored.get("do_normalize", True) else ()
-        return cls(height, width, len(mean), *scaling)
+        repository = Repository(name_or_dir, revision)
+        stored = repository.json(PROCESSOR)
+        config = repository.json("config.json") if repository.find("config.json") else {}
+        fields, stored = read_processor(stored, config.get("model_type"))
+        return cls(**fields, settings=json.dumps(stored))

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zoo._errors import UsageError
-from zoo.data._photos import decode
+from zoo._errors import UsageError, first_few, plural
+from zoo.data._photos import Resizing, decode
 from zoo.data._rows import Rows
-from zoo.data._source import AbstractSource
+from zoo.data._source import AbstractSource, blocks_of, checksum, evenly_spaced
 
 MAX_CLASSES = 100_000
 
@@ -44,6 +44,15 @@ class Records(abc.ABC):
             return None
         found = (self.read(i).label for i in range(len(self)))
         return np.fromiter((-1 if label is None else label for label in found), np.int64, len(self))
+
+    def fingerprint(self) -> int:
+        """Of 256 records, spread evenly."""
+        records = (self.read(index) for index in evenly_spaced(len(self), 256))
+        parts = (
+            (r.image.read_bytes() if isinstance(r.image, Path) else r.image, r.label)
+            for r in records
+        )
+        return checksum(part for pair in parts for part in pair)
 
     def check_labels(self, limit: int) -> None:
         if self.labels is None:
@@ -82,6 +91,9 @@ class ArrayRecords(Records):
         label = None if self.labels is None else int(self.labels[index])
         return Record(self.images[index], label, self.ids[index] if self.ids else str(index))
 
+    def fingerprint(self) -> int:
+        return checksum([checksum(blocks_of(self.images)), self.labels])
+
     def where(self, index: int) -> str:
         at = f"record {index}" if self.lines is None else f"line {self.lines[index]}"
         return f"{self.path}, {at},"
@@ -101,9 +113,18 @@ class ImageSource(AbstractSource):
     channels: int | None = None
     num_classes: int | None = None
     rows: np.ndarray | None = None  # the records that belong to it, if not all
+    resizing: Resizing = Resizing()  # noqa: RUF009
+    origin: str = ""
 
     def __len__(self) -> int:
         return len(self.records if self.rows is None else self.rows)
+
+    def __str__(self) -> str:
+        classes = f"{plural(len(self.classes), 'class', 'es')} ({first_few(self.classes, 10)})"
+        return f"{plural(len(self), 'image')} from {self.origin}, in {classes}"
+
+    def fingerprint(self) -> int:
+        return self.records.fingerprint()
 
     @functools.cached_property
     def labelled(self) -> bool:
@@ -134,7 +155,9 @@ class ImageSource(AbstractSource):
     def in_memory(self) -> bool:
         records = self.records
         ready = isinstance(records, ArrayRecords) and isinstance(records.images, np.ndarray)
-        return ready and self.labelled and self.shape == records.shape
+        return (
+            ready and self.labelled and self.shape == records.shape and self.resizing.crop_pct == 1
+        )
 
     def __getitem__(self, index: Any) -> dict[str, Any]:
         index = np.arange(len(self))[index] if isinstance(index, slice) else index
@@ -156,6 +179,12 @@ class ImageSource(AbstractSource):
         limit = self.num_classes or len(self.records.class_names or ()) or MAX_CLASSES
         if self.labelled and (label is None or not 0 <= label < limit):
             raise label_error(self.records.where(index), label, limit)
-        if not isinstance(image, np.ndarray) or image.shape != self.shape:
-            image = decode(image, self.records.where(index), self.size, self._channels)
+        if (
+            not isinstance(image, np.ndarray)
+            or image.shape != self.shape
+            or self.resizing.crop_pct != 1
+        ):
+            image = decode(
+                image, self.records.where(index), self.size, self._channels, self.resizing
+            )
         return {"image": image, "label": label, "id": name}

@@ -2,13 +2,17 @@
 
 import dataclasses
 import os
+import warnings
 from typing import Any
 
 import numpy as np
 
 from zoo._errors import UsageError, check_count
-from zoo.data._find import Reader, find_splits, split_name
+from zoo.data._find import Reader, find_splits
+from zoo.data._format import ImageFormat
 from zoo.data._images import ArrayRecords, ImageSource
+from zoo.data._photos import Resizing
+from zoo.data._splits import Layout, split_name
 from zoo.data._text import TextSource
 
 
@@ -16,20 +20,23 @@ def load(
     name: str | os.PathLike[str],
     split: str = "train",
     *,
-    size: int | tuple[int, int] | None = None,
+    size: int | tuple[int, int] | ImageFormat | None = None,
     channels: int | None = None,
     num_classes: int | None = None,
+    layout: Layout = None,
 ) -> Any:
     """One split of a data set, as an `ImageSource` or a `TextSource`.
 
     Args:
         name: "mnist", "tfds:NAME", or a file, folder or glob. docs/data.md lists the formats.
         split: "train", "val" or "test".
-        size: scales each image's short side, and crops its centre to this `(height, width)`.
+        size: scales each image's short side, and crops its centre to this `(height, width)`. An
+            `ImageFormat` gives its size, its channels and its way of resizing.
         channels: makes images grey (1) or RGB (3).
         num_classes: a label from this up is an error.
+        layout: whether a folder's subfolders are "classes" or "splits", where both could be meant.
     """
-    splits = find_splits(name)
+    splits = find_splits(name, layout)
     if split_name(split) not in splits:
         raise UsageError(f"{name} has no split {split!r}, only {', '.join(splits)}.")
     return open_source(splits[split_name(split)], f"{name} ({split})", size, channels, num_classes)
@@ -38,6 +45,10 @@ def load(
 def open_source(
     read: Reader, name: str, size: Any, channels: int | None, num_classes: int | None
 ) -> Any:
+    resizing = Resizing()
+    if isinstance(size, ImageFormat):
+        resizing = Resizing(size.resize, size.crop_pct, size.resample)
+        size, channels = (size.height, size.width), channels or size.channels
     if size is not None:
         size = tuple(size) if isinstance(size, tuple | list) else (size, size)
         check_count("size", min(size))
@@ -49,16 +60,17 @@ def open_source(
         return records
     if num_classes is not None and (isinstance(records, ArrayRecords) or records.class_names):
         records.check_labels(num_classes)  # the labels are at hand; others are checked when read
-    return ImageSource(records, size, channels, num_classes)
+    return ImageSource(records, size, channels, num_classes, resizing=resizing, origin=name)
 
 
 def load_splits(
     name: str | os.PathLike[str],
     held_out: float = 0.1,
     *,
-    size: int | tuple[int, int] | None = None,
+    size: int | tuple[int, int] | ImageFormat | None = None,
     channels: int | None = None,
     num_classes: int | None = None,
+    layout: Layout = None,
 ) -> tuple[Any, Any]:
     """Sources for training and for evaluation, as from `load`.
 
@@ -68,20 +80,27 @@ def load_splits(
     Args:
         name: as in `load`.
         held_out: that share.
-        size: scales each image's short side, and crops its centre to this `(height, width)`.
+        size: scales each image's short side, and crops its centre to this `(height, width)`. An
+            `ImageFormat` gives its size, its channels and its way of resizing.
         channels: makes images grey (1) or RGB (3).
         num_classes: a label from this up is an error.
+        layout: whether a folder's subfolders are "classes" or "splits", where both could be meant.
     """
-    splits = find_splits(name)
+    splits = find_splits(name, layout)
     if "train" not in splits:
         raise UsageError(f"{name} has no split 'train', only {', '.join(splits)}.")
     train = open_source(splits["train"], f"{name} (train)", size, channels, num_classes)
     if isinstance(train, ImageSource):
         if not train.labelled:
             raise UsageError(f"{name} has no labels. Photographs need a subfolder for each class.")
-        if shape := train.shape:
+        if (shape := train.shape) and not isinstance(size, ImageFormat):
             size, channels = (shape[0], shape[1]), shape[2]
         num_classes = len(train.classes)
+        if num_classes == 1:
+            warnings.warn(
+                f"{name} has only one class, {train.classes[0]}, so there is nothing to tell apart.",
+                stacklevel=2,
+            )
     for split in filter(splits.__contains__, ("val", "test")):
         other = open_source(splits[split], f"{name} ({split})", size, channels, num_classes)
         if not isinstance(other, ImageSource) or other.labelled:
@@ -94,4 +113,5 @@ def load_splits(
     if isinstance(train, TextSource):
         return dataclasses.replace(train, stop=kept), dataclasses.replace(train, start=kept)
     first, second = np.split(np.random.RandomState(0).permutation(count), [kept])
-    return tuple(dataclasses.replace(train, rows=np.sort(rows)) for rows in (first, second))  # type: ignore
+    rest = dataclasses.replace(train, rows=np.sort(second), origin=f"{name} (held out)")
+    return dataclasses.replace(train, rows=np.sort(first)), rest

@@ -2,7 +2,7 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,40 @@ SUFFIXES |= {".ppm", ".pgm", ".avif"}
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
 
 
+class Resizing(NamedTuple):
+    """As `ImageFormat` describes it."""
+
+    resize: Literal["fit", "crop", "squash"] = "fit"
+    crop_pct: float = 1.0
+    resample: int = 3
+
+
+def _resized(picture: Any, size: tuple[int, int], how: Resizing) -> Any:
+    from PIL import ImageOps
+
+    height, width = size
+    if how.resize == "fit":
+        return (
+            picture
+            if picture.size == (width, height)
+            else ImageOps.fit(picture, (width, height), how.resample)
+        )
+    if how.resize == "squash":
+        rows, columns = round(height / how.crop_pct), round(width / how.crop_pct)
+    else:  # rounded as in transformers
+        short, side = min(picture.size), round(max(size) / how.crop_pct)
+        rows, columns = int(side * picture.height / short), int(side * picture.width / short)
+    top, left = (rows - height) // 2, (columns - width) // 2
+    scaled = picture.resize((columns, rows), how.resample)
+    return scaled.crop((left, top, left + width, top + height))
+
+
 def decode(
-    image: Path | bytes | np.ndarray, where: str, size: tuple[int, int] | None, channels: int
+    image: Path | bytes | np.ndarray,
+    where: str,
+    size: tuple[int, int] | None,
+    channels: int,
+    resizing: Resizing,
 ) -> np.ndarray:
     """Upright bytes of shape (height, width, channels); if `size`, scaled and cropped to it."""
     from PIL import Image, ImageOps
@@ -39,8 +71,8 @@ def decode(
             f"{where} is not a readable image ({error}). Remove or replace it."
         ) from error
     picture = picture.convert("L" if channels == 1 else "RGB")
-    if size is not None and picture.size != size[::-1]:
-        picture = ImageOps.fit(picture, size[::-1], Image.Resampling.BICUBIC)
+    if size is not None:
+        picture = _resized(picture, size, resizing)
     return np.asarray(picture).reshape(picture.height, picture.width, channels)
 
 

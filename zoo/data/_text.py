@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count
+from zoo._errors import UsageError, check_count, plural
 from zoo._text import text_blocks
 from zoo.data._rows import Rows, collect
-from zoo.data._source import AbstractSource, Source
+from zoo.data._source import AbstractSource, Source, blocks_of, checksum
 from zoo.data._tokenizer import Tokenizer
 
 _PASSAGE = 2**16  # characters
@@ -44,6 +44,9 @@ class TextSource(AbstractSource):
         index = range(len(self))[index]
         return {"text": self._text(self._cut(index), self._cut(index + 1))}
 
+    def fingerprint(self) -> int:
+        return checksum([self.start, self.stop, checksum(blocks_of(self.points))])
+
     def _text(self, start: int, stop: int) -> str:
         return self.points[start:stop].tobytes().decode("utf-32-le")
 
@@ -74,6 +77,12 @@ class Windows(AbstractSource):
 
     def __len__(self) -> int:
         return max(-(-(len(self.tokens) - 1 - self.length) // self.stride), 0) + 1
+
+    def fingerprint(self) -> int:
+        return checksum([self.length, self.stride, checksum(blocks_of(self.tokens))])
+
+    def __str__(self) -> str:
+        return f"{plural(len(self.tokens), 'token')} in {plural(len(self), 'window')}"
 
     def __getitem__(self, index: Any) -> dict[str, np.ndarray]:
         starts = [range(len(self))[i] * self.stride for i in np.ravel(index)]

@@ -68,11 +68,22 @@ class TFDSRecords(Records):
             threading.Lock(),
         )
 
-        def key_of(name: str, kind: type) -> str | None:
-            keys = [key for key in self.features if isinstance(self.features[key], kind)]
-            return name if name in self.features else next(iter(keys), None)
+        supervised = info.supervised_keys or (None, None)
 
-        self.image, self.label = key_of("image", kinds.Image), key_of("label", kinds.ClassLabel)
+        def key_of(name: str, kind: type, chosen: Any) -> str | None:
+            # The features come in another order in each process, so never take the first.
+            keys = sorted(key for key in self.features if isinstance(self.features[key], kind))
+            if chosen in keys or name in self.features:
+                return chosen if chosen in keys else name
+            if len(keys) > 1:
+                raise UsageError(
+                    f"In {info.name}, the {name} could be any of {', '.join(keys)}. Name it in "
+                    "supervisedKeys in the data set's dataset_info.json."
+                )
+            return keys[0] if keys else None
+
+        self.image = key_of("image", kinds.Image, supervised[0])
+        self.label = key_of("label", kinds.ClassLabel, supervised[1])
         if self.image is None:
             raise UsageError(f"{info.name} has {list(self.features)}, but no image.")
         self.encoded = isinstance(self.features[self.image], kinds.Image)

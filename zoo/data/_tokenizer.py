@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
@@ -9,8 +10,16 @@ from zoo._errors import UsageError
 from zoo._hub import Repository
 from zoo._text import read_text
 
-_KEPT = {f"{kind}_token" for kind in ("bos", "eos", "unk", "pad", "sep", "cls", "mask")}
-_KEPT |= {"chat_template", "clean_up_tokenization_spaces", "model_max_length", "padding_side"}
+# Settings that name files of the checkpoint, which an export does not have.
+_FILES = r"_?name_or_path|\w+_file"
+# Where a checkpoint names no class, transformers takes its model's.
+_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer"}
+# These settings override those of a BertNormalizer in tokenizer.json.
+_NORMALIZER = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 class Tokenizer:
@@ -27,6 +36,9 @@ class Tokenizer:
         self.definition, self.settings = definition, dict(settings or {})
         try:
             parsed = json.loads(definition) | {"padding": None, "truncation": None}
+            if (parsed.get("normalizer") or {}).get("type") == "BertNormalizer":
+                given = _NORMALIZER.keys() & self.settings.keys()
+                parsed["normalizer"] |= {_NORMALIZER[key]: self.settings[key] for key in given}
             loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(parsed))
         except Exception as error:  # tokenizers raises nothing narrower
             raise UsageError(f"This tokenizer.json cannot be read: {error}") from error
@@ -56,8 +68,11 @@ class Tokenizer:
         settings = {
             name: value.get("content", value) if isinstance(value, dict) else value
             for name, value in found.items()
-            if name in _KEPT
+            if not re.fullmatch(_FILES, name)
         }
+        config = files.json("config.json") if files.find("config.json") else {}
+        if named := config.get("tokenizer_class") or _CLASSES.get(config.get("model_type", "")):
+            settings.setdefault("tokenizer_class", named)
         return cls(definition, settings)
 
     @classmethod

@@ -15,7 +15,7 @@ from zoo.models import _hugging_face as hf
 from zoo.models._family import Family, StoredWeight
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
-from zoo.nn._positions import look_up, positions_for
+from zoo.nn._positions import add_rows, in_range_where_masked, positions_for
 from zoo.nn._weights import scaled_normal
 
 
@@ -41,6 +41,10 @@ class BERTConfig(_encoder.EncoderConfig):
         remat: whether the backward pass computes each block again, to save memory.
         sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+        attention_dropout: of the attention probabilities.
+        head_dropout: of a classifier's pooled vector, if not `dropout`.
+        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
+            kept for export.
     """
 
     vocab_size: int = 30522
@@ -48,6 +52,7 @@ class BERTConfig(_encoder.EncoderConfig):
     num_token_types: int = 2
     num_classes: int | None = None
     pooler: bool = True
+    head_dropout: float | None = None
 
 
 class BERT(eqx.Module):
@@ -105,8 +110,10 @@ class BERT(eqx.Module):
         """
         positions = positions_for(tokens, mask, positions, segment_ids, self.config.max_length)
         types = jnp.zeros_like(positions) if token_types is None else token_types
-        x = call_part(self.embedding, tokens) + look_up(self.type_embedding, types)
-        x, keys = x + look_up(self.position_embedding, positions), split_key(key, 2)
+        types = in_range_where_masked(types, mask, self.config.num_token_types)
+        x = call_part(self.embedding, in_range_where_masked(tokens, mask, self.config.vocab_size))
+        x = add_rows(add_rows(x, self.type_embedding, types), self.position_embedding, positions)
+        keys = split_key(key, 2)
         x = self.dropout(call_part(self.norm, x), key=keys[0])
         return self.blocks(x, mask=mask, segment_ids=segment_ids, key=keys[1])
 
@@ -132,7 +139,10 @@ class BERT(eqx.Module):
             return x
         first = jnp.arange(len(x)) == (0 if mask is None else jnp.argmax(mask))
         pooled = jnp.tanh(self.pooler(jnp.where(first[:, None], x, 0).sum(0)))
-        return self.head(self.dropout(pooled, key=keys[1]))
+        dropout = self.dropout
+        if self.config.head_dropout is not None:
+            dropout = eqx.nn.Dropout(self.config.head_dropout, inference=self.dropout.inference)
+        return self.head(dropout(pooled, key=keys[1]))
 
 
 _KEYS = {
@@ -140,7 +150,9 @@ _KEYS = {
     "vocab_size": "vocab_size",
     "max_length": "max_position_embeddings",
     "num_token_types": "type_vocab_size",
+    "head_dropout": "classifier_dropout",
 }
+_DEFAULTS = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
 _CLASSIFIER = "BertForSequenceClassification"
 
 
@@ -149,16 +161,16 @@ def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> BERTConfig:
         stored, "BertModel", _CLASSIFIER, "BertForMaskedLM", "BertForPreTraining"
     )
     hf.require(stored, position_embedding_type=("absolute",), is_decoder=(False,))
+    hf.require(stored, is_causal=(False,))
     pooler = tensors is None or any(name.startswith("pooler.") for name in tensors)
     labels = hf.read_labels(stored, kind == _CLASSIFIER)
-    return BERTConfig(**hf.read_keys(stored, _KEYS), **labels, pooler=pooler)
+    return BERTConfig(**hf.read_keys({**_DEFAULTS, **stored}, _KEYS), **labels, pooler=pooler)
 
 
 def _write(config: BERTConfig) -> dict[str, Any]:
     return {
         "model_type": "bert",
         "architectures": [_CLASSIFIER if config.num_classes else "BertModel"],
-        "attention_probs_dropout_prob": 0.0,
         **hf.write_keys(config, _KEYS),
         **hf.write_labels(config),
     }
@@ -193,6 +205,7 @@ FAMILY = Family(
     example=lambda n: BERTConfig(**_encoder.example_sizes(n), vocab_size=53, max_length=64),
     prefix="bert.",
     renamed={"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"},
+    other_settings=r"position_embedding_type|directionality|pooler_\w+|sbert_\w+|sentence_transformers",
     ignored=r"embeddings\.position_ids",
     dropped=r"cls\.(predictions|seq_relationship)\..*",
 )

@@ -24,6 +24,8 @@ class EncoderConfig:
     remat: bool = False
     sequence_parallel: bool = False
     split_bias: bool = False
+    attention_dropout: float = 0.0
+    extras: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -37,6 +39,7 @@ KEYS = {
     "activation": "hidden_act",
     "norm_eps": "layer_norm_eps",
     "dropout": "hidden_dropout_prob",
+    "attention_dropout": "attention_probs_dropout_prob",
     "init_std": "initializer_range",
 }
 NAMES = {
@@ -54,7 +57,15 @@ def blocks(c: EncoderConfig, *, post_norm: bool, qkv_bias: bool, key: PRNGKeyArr
         k1, k2 = jax.random.split(key)
         activation = ACTIVATIONS[c.activation]
         return nn.Block(
-            nn.Attention(dim, c.num_heads, use_bias=qkv_bias, output_bias=True, **options, key=k1),
+            nn.Attention(
+                dim,
+                c.num_heads,
+                dropout=c.attention_dropout,
+                use_bias=qkv_bias,
+                output_bias=True,
+                **options,
+                key=k1,
+            ),
             nn.FeedForward(dim, c.intermediate_size, activation, **options, key=k2),
             nn.LayerNorm(dim, c.norm_eps),
             nn.LayerNorm(dim, c.norm_eps),

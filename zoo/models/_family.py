@@ -73,6 +73,9 @@ class Family:
         renamed: maps the ends of names in older checkpoints to those in `names`.
         ignored: a regular expression for the tensors that are constants, not weights.
         dropped: one for the weights of a head that the model lacks. They give a warning.
+        other_settings: a regular expression for the keys of `config.json` that `write_config`
+            does not write, but that `read_config` checks or that change nothing. If it is given,
+            any further key gives a warning.
         constants: from the names of an export's tensors to further ones that it must hold.
     """
 
@@ -88,6 +91,7 @@ class Family:
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
     ignored: str = "(?!)"
     dropped: str = "(?!)"
+    other_settings: str | None = None
     constants: Callable[[Sequence[str]], Mapping[str, np.ndarray]] = _no_constants
 
     def __post_init__(self) -> None:

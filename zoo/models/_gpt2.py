@@ -13,7 +13,7 @@ from zoo.models import _hugging_face as hf
 from zoo.models._config import ACTIVATIONS, check_config
 from zoo.models._family import Family, StoredWeight
 from zoo.nn._language_model import AbstractLanguageModel
-from zoo.nn._positions import look_up
+from zoo.nn._positions import add_rows
 from zoo.nn._weights import scaled_normal
 
 
@@ -38,6 +38,10 @@ class GPT2Config:
         remat: whether the backward pass computes each block again, to save memory.
         sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+        attention_dropout: of the attention probabilities.
+        embedding_dropout: of the embeddings, if not `dropout`.
+        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
+            kept for export.
     """
 
     vocab_size: int = 50257
@@ -56,6 +60,9 @@ class GPT2Config:
     remat: bool = False
     sequence_parallel: bool = False
     split_bias: bool = False
+    attention_dropout: float = 0.0
+    embedding_dropout: float | None = None
+    extras: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -85,7 +92,15 @@ class GPT2(AbstractLanguageModel):
                 "split_bias": c.split_bias,
             }
             return nn.Block(
-                nn.Attention(dim, c.num_heads, causal=True, use_bias=True, **options, key=k1),
+                nn.Attention(
+                    dim,
+                    c.num_heads,
+                    causal=True,
+                    dropout=c.attention_dropout,
+                    use_bias=True,
+                    **options,
+                    key=k1,
+                ),
                 nn.FeedForward(dim, hidden, activation, **options, key=k2),
                 nn.LayerNorm(dim, c.norm_eps),
                 nn.LayerNorm(dim, c.norm_eps),
@@ -95,7 +110,9 @@ class GPT2(AbstractLanguageModel):
 
         self.embedding = nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0])
         self.position_embedding = scaled_normal(keys[1], (c.max_length, dim), std)
-        self.dropout = eqx.nn.Dropout(c.dropout)
+        self.dropout = eqx.nn.Dropout(
+            c.dropout if c.embedding_dropout is None else c.embedding_dropout
+        )
         self.blocks = nn.Stack(block, c.num_layers, remat=c.remat, key=keys[2])
         self.norm = nn.LayerNorm(dim, c.norm_eps)
         self.head = (
@@ -112,7 +129,7 @@ class GPT2(AbstractLanguageModel):
     def embed_rows(
         self, rows: Array, positions: Array, *, key: PRNGKeyArray | None = None
     ) -> Array:
-        return self.dropout(rows + look_up(self.position_embedding, positions), key=key)
+        return self.dropout(add_rows(rows, self.position_embedding, positions), key=key)
 
 
 _KEYS = {
@@ -125,22 +142,41 @@ _KEYS = {
     "activation": "activation_function",
     "norm_eps": "layer_norm_epsilon",
     "dropout": "resid_pdrop",
+    "attention_dropout": "attn_pdrop",
     "tie_embeddings": "tie_word_embeddings",
     "init_std": "initializer_range",
     "bos_id": "bos_token_id",
     "eos_id": "eos_token_id",
+}
+# Where transformers' defaults differ from ours.
+_DEFAULTS = dict.fromkeys(["resid_pdrop", "attn_pdrop", "embd_pdrop"], 0.1)
+_DEFAULTS |= dict.fromkeys(["bos_token_id", "eos_token_id"], 50256)
+# Other models' names, which transformers takes for GPT-2's.
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
 }
 
 
 def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> GPT2Config:
     hf.architecture(stored, "GPT2LMHeadModel", "GPT2Model")
     hf.require(stored, scale_attn_weights=(True,), scale_attn_by_inverse_layer_idx=(False,))
-    return GPT2Config(**hf.read_keys(stored, _KEYS))
+    hf.require(stored, is_causal=(True,))
+    aliased = {key: stored[alias] for alias, key in _ALIASES.items() if alias in stored}
+    stored = {**_DEFAULTS, **stored, **aliased}
+    own_dropout = None if stored["embd_pdrop"] == stored["resid_pdrop"] else stored["embd_pdrop"]
+    return GPT2Config(**hf.read_keys(stored, _KEYS), embedding_dropout=own_dropout)
 
 
-def _write(config: GPT2Config) -> dict[str, Any]:
-    fixed = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "attn_pdrop": 0.0}
-    return {**fixed, "embd_pdrop": config.dropout, **hf.write_keys(config, _KEYS)}
+def _write(c: GPT2Config) -> dict[str, Any]:
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "embd_pdrop": c.dropout if c.embedding_dropout is None else c.embedding_dropout,
+        **hf.write_keys(c, _KEYS),
+    }
 
 
 def _names(config: GPT2Config) -> dict[str, str | StoredWeight]:
@@ -181,5 +217,8 @@ FAMILY = Family(
     example=_example,
     prefix="transformer.",
     tied={"lm_head.weight": "transformer.wte.weight"},
+    other_settings="|".join(
+        [r"n_ctx|summary_\w+|scale_attn_\w+|reorder_and_upcast_attn", *_ALIASES]
+    ),
     ignored=r".*\.attn\.(masked_)?bias",
 )

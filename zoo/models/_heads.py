@@ -12,10 +12,13 @@ from jaxtyping import PRNGKeyArray
 from zoo._errors import UsageError
 from zoo._sharding.annotations import annotate, splits_of
 from zoo._sharding.layout import arrays_in
+from zoo.nn._linear import Linear, mark_as_new
 
 
 def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any:
     """A copy of a classifier with a new head of zeros, in training mode. All else is kept.
+
+    `zoo.lora.trainable` counts the new layers among those to train.
 
     Args:
         model: a ResNet, ViT or BERT, or your own model with a `head` and with `num_classes` and
@@ -30,6 +33,8 @@ def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any
             f"{type(model).__name__} takes no new head: that needs a config with num_classes and "
             "labels, as a ResNet, ViT or BERT has."
         ) from error
+    if "extras" in vars(config):  # they describe the old task, such as its problem_type
+        config = dataclasses.replace(config, extras=None)
     absent = [name for name, part in vars(model).items() if part is None]
     dtype = arrays_in(model)[0].dtype
 
@@ -40,7 +45,11 @@ def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any
         parts["head"] = jax.tree.map(jnp.zeros_like, fresh.head)
         return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, parts)
 
-    parts, old_splits = new_parts(key), splits_of(model.head)
+    parts = {
+        name: mark_as_new(part) if type(part) is Linear else part
+        for name, part in new_parts(key).items()
+    }
+    old_splits = splits_of(model.head)
     parts["head"] = annotate(
         parts["head"],
         {

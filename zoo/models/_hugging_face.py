@@ -19,7 +19,7 @@ def require(stored: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
 
 
 def read_keys(stored: Mapping[str, Any], keys: Mapping[str, str]) -> dict[str, Any]:
-    """Config fields from a table of field -> key. Our defaults are those of transformers."""
+    """Config fields from a table of field -> key. An absent key keeps the field's default."""
     return {field: stored[key] for field, key in keys.items() if key in stored}
 
 

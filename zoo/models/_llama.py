@@ -43,6 +43,9 @@ class LlamaConfig:
         remat: whether the backward pass computes each block again, to save memory.
         sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+        attention_dropout: of the attention probabilities.
+        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
+            kept for export.
     """
 
     vocab_size: int = 32000
@@ -68,6 +71,8 @@ class LlamaConfig:
     remat: bool = False
     sequence_parallel: bool = False
     split_bias: bool = False
+    attention_dropout: float = 0.0
+    extras: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -89,6 +94,7 @@ def build_parts(
             window=c.sliding_window,
             rotary=c.rotary,
             qk_norm_eps=c.norm_eps if c.qk_norm else None,
+            dropout=c.attention_dropout,
             use_bias=c.qkv_bias,
             output_bias=c.output_bias,
             split_bias=c.split_bias,
@@ -142,6 +148,7 @@ _KEYS = {
     "max_length": "max_position_embeddings",
     "activation": "hidden_act",
     "norm_eps": "rms_norm_eps",
+    "attention_dropout": "attention_dropout",
     "tie_embeddings": "tie_word_embeddings",
     "init_std": "initializer_range",
     "bos_id": "bos_token_id",
@@ -153,12 +160,30 @@ _SCALING_KEYS = {
     "high_freq_factor": "high_freq_factor",
     "original_length": "original_max_position_embeddings",
 }
-# Where transformers' defaults for a model type differ from Llama's.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
-    "qwen2": {"max_position_embeddings": 32768},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+# Where transformers' defaults for a model type differ from those of LlamaConfig.
+_SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
+MISTRAL_DEFAULTS = _SPECIAL_TOKENS | {
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
 }
+_QWEN_DEFAULTS = {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": _SPECIAL_TOKENS,
+    "mistral": MISTRAL_DEFAULTS | {"sliding_window": 4096},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+}
+OTHER_SETTINGS = (
+    r"rope_(parameters|interleaved)|partial_rotary_factor|original_max_position_embeddings|clip_qkv"
+    r"|\w+_logit_softcapping|layer_types|use_sliding_window|max_window_layers|pretraining_tp"
+    r"|is_llama_config|use_mrope"
+)
 
 
 def read_common(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -168,7 +193,9 @@ def read_common(stored: Mapping[str, Any]) -> dict[str, Any]:
     rope["rope_type"] = rope.get("rope_type", rope.get("type"))
     hf.require(rope, rope_type=("default", "llama3"), partial_rotary_factor=(1,))
     hf.require(rope, rope_interleaved=(False,), full_attention=(), clip_qkv=())
-    hf.require(stored, attn_logit_softcapping=(), final_logit_softcapping=())
+    hf.require(stored, attn_logit_softcapping=(), final_logit_softcapping=(), is_causal=(True,))
+    length = stored.get("max_position_embeddings", LlamaConfig.max_length)
+    rope.setdefault("original_max_position_embeddings", length)
     scaling = hf.read_keys(rope, _SCALING_KEYS) if rope["rope_type"] == "llama3" else {}
     rotary = nn.Rotary(float(rope.get("rope_theta", 10_000)), **scaling)
     return {**hf.read_keys(stored, _KEYS), "rotary": rotary}
@@ -270,5 +297,6 @@ FAMILY = Family(
     example=lambda n: LlamaConfig(**example_sizes(n), qk_norm=True, tie_embeddings=True),
     prefix="model.",
     tied={"lm_head.weight": "model.embed_tokens.weight"},
+    other_settings=OTHER_SETTINGS,
     ignored=r".*rotary_emb\.inv_freq",
 )

@@ -65,7 +65,7 @@ _KEYS = {
     "balancing_weight": "router_aux_loss_coef",
     "sliding_window": "sliding_window",
 }
-_DEFAULTS = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8}
+_DEFAULTS = {**_llama.MISTRAL_DEFAULTS, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
 _EXPERTS = {
     "router": "block_sparse_moe.gate",
     "gate": "block_sparse_moe.experts.{}.w1.weight",
@@ -76,6 +76,8 @@ _EXPERTS = {
 
 def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> MixtralConfig:
     hf.require(stored, router_jitter_noise=(0,))
+    if "num_experts" in stored:  # which transformers takes for num_local_experts
+        stored = {**stored, "num_local_experts": stored["num_experts"]}
     return MixtralConfig(
         **_llama.read_common({**_DEFAULTS, **stored}), **hf.read_keys(stored, _KEYS)
     )
@@ -88,5 +90,6 @@ FAMILY = dataclasses.replace(
     read_config=_read,
     write_config=lambda c: _llama.write_common(c, "mixtral") | hf.write_keys(c, _KEYS),
     names=lambda _: _llama.common_names(_EXPERTS),
+    other_settings=_llama.OTHER_SETTINGS + "|router_jitter_noise|output_router_logits|num_experts",
     example=lambda n: MixtralConfig(**_llama.example_sizes(n), num_experts=2 * n),
 )

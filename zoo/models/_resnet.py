@@ -34,6 +34,8 @@ class ResNetConfig:
         block: "basic" has two convolutions, and "bottleneck" three.
         labels: the names of the classes.
         remat: whether the backward pass computes each block again, to save memory.
+        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
+            kept for export.
     """
 
     num_classes: int | None = 1000
@@ -44,6 +46,7 @@ class ResNetConfig:
     block: Literal["basic", "bottleneck"] = "bottleneck"
     labels: tuple[str, ...] | None = None
     remat: bool = False
+    extras: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -187,7 +190,7 @@ def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ResNetConfig:
 
 def _write(config: ResNetConfig) -> dict[str, Any]:
     kind = _CLASSIFIER if config.num_classes else "ResNetModel"
-    fixed = {"model_type": "resnet", "architectures": [kind]}
+    fixed = {"model_type": "resnet", "architectures": [kind], "hidden_act": "relu"}
     return fixed | hf.write_keys(config, _KEYS) | hf.write_labels(config)
 
 
@@ -231,6 +234,7 @@ FAMILY = Family(
     kind="image",
     example=_example,
     prefix="resnet.",
+    other_settings=r"stage_names|out_(features|indices)|downsample_in_(first_stage|bottleneck)",
     ignored=r".*num_batches_tracked",
     constants=_batch_counters,
 )

@@ -7,10 +7,12 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
+from zoo._kernels.broadcast import add_shared
 from zoo.models import _encoder
 from zoo.models import _hugging_face as hf
 from zoo.models._family import Family, StoredWeight
@@ -40,6 +42,9 @@ class ViTConfig(_encoder.EncoderConfig):
         remat: whether the backward pass computes each block again, to save memory.
         sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+        attention_dropout: of the attention probabilities.
+        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
+            kept for export.
     """
 
     num_classes: int | None = 1000
@@ -92,16 +97,20 @@ class ViT(eqx.Module):
             key: for dropout.
         """
         x, keys = self.patches(image), split_key(key, 2)
-        tokens = jnp.concatenate([self.class_token[None], x.reshape(len(x), -1).T])
-        x = self.dropout(tokens + self._positions(*x.shape[1:]), key=keys[0])
+        tokens = jnp.pad(x.reshape(len(x), -1).T, [(1, 0), (0, 0)])
+        shared = self._positions(*x.shape[1:]).at[0].add(self.class_token)
+        x = self.dropout(add_shared(tokens, shared), key=keys[0])
         return self.norm(self.blocks(x, key=keys[1])[0])
 
     def _positions(self, rows: int, columns: int) -> Float[Array, "tokens dim"]:
         side, table = self.config.image_size // self.config.patch_size, self.position_embedding
         if (rows, columns) == (side, side):
-            return table
+            return jnp.asarray(table)
         grid = table[1:].reshape(side, side, -1)
-        grid = jax.image.resize(grid, (rows, columns, grid.shape[-1]), "cubic", antialias=False)
+        down, across = _bicubic(rows, side), _bicubic(columns, side)
+        grid = jnp.einsum("yi,xj,ijd->yxd", down, across, grid, precision="highest").astype(
+            grid.dtype
+        )
         return jnp.concatenate([table[:1], grid.reshape(rows * columns, -1)])
 
     def __call__(
@@ -109,6 +118,18 @@ class ViT(eqx.Module):
     ) -> Float[Array, " classes"]:
         x = self.features(image, key=key)
         return x if self.head is None else self.head(x)
+
+
+def _bicubic(new: int, old: int) -> Float[np.ndarray, "new old"]:
+    """Interpolates as PyTorch does, which JAX does not: with a = -0.75, and the edges repeated."""
+    centres, a = (np.arange(new) + 0.5) * old / new - 0.5, -0.75
+    matrix = np.zeros((new, old), np.float32)
+    for offset in (-1, 0, 1, 2):
+        taps = np.floor(centres).astype(int) + offset
+        d = abs(centres - taps)
+        near, far = (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d**3 - 5 * d**2 + 8 * d - 4)
+        np.add.at(matrix, (np.arange(new), taps.clip(0, old - 1)), np.where(d <= 1, near, far))
+    return matrix
 
 
 def at_size(model: ViT, image_size: int) -> ViT:
@@ -132,6 +153,7 @@ _CLASSIFIER = "ViTForImageClassification"
 
 def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ViTConfig:
     classifier = hf.architecture(stored, _CLASSIFIER, "ViTModel") == _CLASSIFIER
+    hf.require(stored, is_causal=(False,))
     return ViTConfig(**hf.read_keys(stored, _KEYS), **hf.read_labels(stored, classifier))
 
 
@@ -172,5 +194,6 @@ FAMILY = Family(
     kind="image",
     example=lambda n: ViTConfig(**_encoder.example_sizes(n), image_size=16, patch_size=4),
     prefix="vit.",
+    other_settings=r"encoder_stride|pooler_(output_size|act)",
     dropped=r"pooler\..*",
 )

@@ -1,5 +1,6 @@
 """Self-attention, split by heads."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
-from zoo._kernels.attention import Implementation, attend
+from zoo._kernels.attention import Implementation, attend, attend_densely
 from zoo._kernels.recompute import saving_only_products
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._parallel.ring import attend_in_ring
@@ -54,6 +55,8 @@ class Attention(eqx.Module):
         window: a query sees only keys fewer than this many tokens away.
         rotary: rotates queries and keys by their positions.
         qk_norm_eps: if given, each head's queries and keys pass through an `RMSNorm`.
+        dropout: the share of attention probabilities that is dropped in training. With any, all
+            scores are held at once, so memory grows with the square of the length.
         use_bias: whether the projections have biases.
         output_bias: for the output projection, if not `use_bias`.
         split_bias: splits the biases of queries, keys and values by heads too. Otherwise they
@@ -78,6 +81,7 @@ class Attention(eqx.Module):
     window: int | None = eqx.field(static=True)
     rotary: Rotary | None = eqx.field(static=True)
     implementation: Implementation = eqx.field(static=True)
+    dropout: eqx.nn.Dropout | None = None
     _mesh_axes = ("context",)
 
     def __init__(
@@ -91,6 +95,7 @@ class Attention(eqx.Module):
         window: int | None = None,
         rotary: Rotary | None = None,
         qk_norm_eps: float | None = None,
+        dropout: float = 0.0,
         use_bias: bool = False,
         output_bias: bool | None = None,
         split_bias: bool = False,
@@ -133,6 +138,7 @@ class Attention(eqx.Module):
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, kv_heads, size
         self.causal, self.window, self.rotary = causal, window, rotary
         self.implementation = implementation
+        self.dropout = eqx.nn.Dropout(dropout) if dropout else None
 
     def init_cache(self, capacity: int) -> KVCache:
         """An empty cache.
@@ -164,7 +170,7 @@ class Attention(eqx.Module):
                 anew in each segment.
             segment_ids: a token sees only its own segment. As long as `mask`.
             cache: the keys and values of earlier tokens.
-            key: unused.
+            key: for dropout.
 
         Returns:
             The output; with a `cache`, that and the new cache.
@@ -189,7 +195,9 @@ class Attention(eqx.Module):
         segments = _segments(mask, segment_ids, start, time)
         visibility = Visibility(Pattern(self.causal, self.window), segments, start)
         k, v = self._repeat_heads(k), self._repeat_heads(v)
-        if cache is None and (devices := ambient_sizes().get("context", 1)) > 1:
+        if self.dropout is not None and not self.dropout.inference:
+            y = attend_densely(q, k, v, visibility, functools.partial(self.dropout, key=key))
+        elif cache is None and (devices := ambient_sizes().get("context", 1)) > 1:
             y = attend_in_ring(q, k, v, visibility, devices)
         else:
             y = attend(q, k, v, visibility, self.implementation)

@@ -31,7 +31,7 @@ class MixtureOfExperts(eqx.Module):
         activation: an elementwise function.
         capacity_factor: by default no token is dropped, and the work grows with the number of
             experts. If given, an expert takes in training only this many times its even share of
-            each sequence, earliest tokens first, and the work grows with `top_k`.
+            each row's unmasked tokens, earliest first, and the work grows with `top_k`.
         init_std: as in `Linear`.
         dtype: of the weights; by default float32.
         key: for the initial values.
@@ -113,10 +113,14 @@ class MixtureOfExperts(eqx.Module):
         chosen = _mark_top(probabilities, self.top_k)
         shares = jnp.where(chosen, probabilities, 0)
         shares = shares / shares.sum(-1, keepdims=True)
-        x, shares = x.astype(self.up.dtype), shares.astype(self.up.dtype)
+        x = x.astype(self.up.dtype)  # the shares stay in float32, for their gradients' sake
         if self.capacity_factor is not None and not self.inference:
-            room = math.ceil(self.capacity_factor * len(x) * self.top_k / len(self.up))
-            y = self._mix_some(x, shares, chosen & valid[:, None], min(room, len(x)))
+            # By the number of real tokens, so that padding gives no expert more room.
+            share = self.capacity_factor * self.top_k / len(self.up)
+            rooms = [min(math.ceil(round(share * n, 9)), n) for n in range(len(x) + 1)]
+            wanted = chosen & valid[:, None]
+            wanted &= jnp.cumsum(wanted, 0) <= jnp.array(rooms)[valid.sum()]
+            y = self._mix_some(x, shares, wanted, rooms[-1])
         else:
             y = self._mix(x, shares)
         count = jnp.maximum(valid.sum(), 1)
@@ -130,11 +134,17 @@ class MixtureOfExperts(eqx.Module):
     ) -> Float[Array, "time dim"]:
         if experts_are_split(len(self.up)):
             slots = jnp.where(shares.T[..., None] > 0, x[None], 0)
-            return (dispatch_to_experts(self._experts, slots) * shares.T[..., None]).sum(0)
+            return (
+                (dispatch_to_experts(self._experts, slots) * shares.T[..., None])
+                .sum(0)
+                .astype(x.dtype)
+            )
         # With every expert at hand, mixing first leaves one sequence to all-reduce, not one each.
         layer = gathered(self)
         gate, up = (jnp.einsum("td,ehd->teh", x, weight) for weight in (layer.gate, layer.up))
-        hidden = constrain(self.activation(gate) * up * shares[..., None], Split("tensor"))
+        hidden = constrain(
+            (self.activation(gate) * up * shares[..., None]).astype(x.dtype), Split("tensor")
+        )
         return constrain(jnp.einsum("teh,edh->td", hidden, layer.down), Split(None))
 
     def _mix_some(
@@ -150,7 +160,8 @@ class MixtureOfExperts(eqx.Module):
         tokens = jnp.full((len(self.up), room), len(x)).at[expert, slots].set(token, mode="drop")
         results = dispatch_to_experts(self._experts, x.at[tokens].get(mode="fill", fill_value=0))
         shares = jnp.take_along_axis(shares.T, tokens, 1, mode="fill", fill_value=0)
-        return jnp.zeros_like(x).at[tokens].add(results * shares[..., None], mode="drop")
+        results = (results * shares[..., None]).astype(x.dtype)
+        return jnp.zeros_like(x).at[tokens].add(results, mode="drop")
 
     def _experts(self, x: Float[Array, "experts slots dim"]) -> Float[Array, "experts slots dim"]:
         layer = gathered(self)

@@ -9,7 +9,7 @@ from zoo._inspection import inherits
 from zoo._sharding.constraints import constrain_sequence
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part, call_with_loss
-from zoo.nn._positions import positions_for
+from zoo.nn._positions import in_range_where_masked, positions_for
 
 
 class AbstractLanguageModel(eqx.Module):
@@ -110,7 +110,9 @@ class AbstractLanguageModel(eqx.Module):
 
         `tokens`, `mask`, `positions`, `segment_ids` and `key` are as in a call.
         """
-        rows = call_part(self.embedding, tokens)
+        rows = call_part(
+            self.embedding, in_range_where_masked(tokens, mask, self.config.vocab_size)
+        )
         return self._from_rows(rows, tokens, mask, positions, segment_ids, key)
 
     def _from_rows(

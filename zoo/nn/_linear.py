@@ -76,3 +76,13 @@ class Linear(eqx.Module):
         if any(split.axes):
             y = constrain(y, output_split(split))
         return add_bias(y, layer.bias)
+
+
+class NewLinear(Linear):
+    """A layer that was added to a trained model, and so must be trained beside any adapters."""
+
+
+def mark_as_new(layer: Linear) -> NewLinear:
+    new: Any = object.__new__(NewLinear)
+    vars(new).update(vars(layer))
+    return new

@@ -8,16 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError
-from zoo._kernels.broadcast import expand_to_rank
+from zoo._kernels.broadcast import expand_to_rank, widened
 from zoo._kernels.recompute import saving_only_inputs
 from zoo._parallel.batched import BATCH_AXIS, is_mapped
 from zoo._sharding.annotations import param, statistic_field
 
 T = TypeVar("T")
-
-
-def _widened(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
 def _normalise(x: Array, weight: Array, bias: Array | None, eps: float, centre: bool) -> Array:
@@ -28,7 +24,7 @@ def _normalise(x: Array, weight: Array, bias: Array | None, eps: float, centre: 
 
     @saving_only_inputs
     def normalise(x: Array, weight: Array, bias: Array | None) -> Array:
-        y = _widened(x)
+        y = widened(x)
         y = y - y.mean(-1, keepdims=True) if centre else y
         y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * expand_to_rank(weight, y)
         return (y if bias is None else y + expand_to_rank(bias, y)).astype(x.dtype)
@@ -128,7 +124,7 @@ class BatchNorm(eqx.nn.StatefulLayer):
             The output; with a `state`, that and the new state.
         """
         # Without a state, eqx.nn.Sequential passes a placeholder and expects it back.
-        space, y = tuple(range(1, x.ndim)), _widened(x)
+        space, y = tuple(range(1, x.ndim)), widened(x)
         mean, variance = (
             state.get(self.index) if isinstance(state, eqx.nn.State) else (self.mean, self.variance)
         )

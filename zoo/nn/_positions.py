@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from zoo._errors import UsageError
+from zoo._kernels.broadcast import add_shared, take_rows, widened
 from zoo._sharding.constraints import gathered
 
 
@@ -31,13 +32,21 @@ def positions_for(
             f"The model takes one sequence of shape (time,), but got {jnp.shape(tokens)}. "
             "Map over a batch with zoo.batched(model)."
         )
-    if positions is not None:
-        return positions
-    if limit is not None and len(tokens) > limit and segment_ids is None:
-        raise UsageError(f"{len(tokens)} tokens exceed the model's context length, {limit}.")
-    return default_positions(len(tokens), mask, segment_ids)
+    if positions is None:
+        if limit is not None and len(tokens) > limit and segment_ids is None:
+            raise UsageError(f"{len(tokens)} tokens exceed the model's context length, {limit}.")
+        positions = default_positions(len(tokens), mask, segment_ids)
+    return positions if limit is None else in_range_where_masked(positions, mask, limit)
 
 
-def look_up(table: Float[Array, "rows dim"], rows: Int[Array, " time"]) -> Float[Array, "time dim"]:
-    """NaN for a row that the table lacks."""
-    return jnp.take(gathered(table), rows, axis=0, mode="fill")
+def add_rows(
+    x: Float[Array, "time dim"], table: Float[Array, "rows dim"], rows: Int[Array, " time"]
+) -> Float[Array, "time dim"]:
+    """`x + table[rows]`, with NaN for a row that the table lacks."""
+    found = take_rows(widened(gathered(table)), rows, "fill")
+    return add_shared(x, found).astype(jnp.result_type(x, table))
+
+
+def in_range_where_masked(ids: Array, mask: Array | None, count: int) -> Array:
+    """Padding may have any id. One that a table lacks would give NaN, which no mask removes."""
+    return ids if mask is None else jnp.where(mask, ids, jnp.clip(ids, 0, count - 1))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
+from zoo._kernels.broadcast import take_rows
 from zoo._kernels.dense import project
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, constrain_to, gathered
@@ -88,7 +89,7 @@ class Embedding(AbstractVocabulary):
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"Tokens must be integers, but have type {tokens.dtype}.")
         tokens = tokens.astype(jnp.int32)
-        x = constrain(jnp.take(gathered(self).weight, tokens, axis=0, mode="clip"), Split(None))
+        x = constrain(take_rows(gathered(self).weight, tokens, "clip"), Split(None))
         return jnp.where(((tokens >= 0) & (tokens < self.vocab_size))[..., None], x, jnp.nan)
 
 

@@ -20,6 +20,7 @@ from zoo._sharding.batch import as_arrays, place_batch
 from zoo._sharding.layout import arrays_in, usable_axes, warn_idle_axes
 from zoo._sharding.mesh import COMMON_AXES, factorings, mesh_from, sizes_of
 from zoo._sharding.placement import shard, to_host
+from zoo._train.optimizers import for_trainer
 from zoo._train.trainer import Trainer
 from zoo.testing._compare import Comparison, Difference, Trial
 from zoo.testing._shards import check_must_split, check_shards
@@ -212,7 +213,7 @@ def assert_same_training(
     comparison = Comparison.for_precision(dtypes, rtol, atol)
 
     def trainer_on(mesh: Mesh, swap: bool) -> Trainer:
-        chain = optax.chain(_exchanging(swap), optimizer)
+        chain = optax.chain(_exchanging(swap), for_trainer(optimizer))
         return Trainer(loss_fn, chain, mesh, donate=False, **trainer_options)
 
     reference = trainer_on(mesh_from({}), swap=True)

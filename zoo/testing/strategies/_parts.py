@@ -137,6 +137,8 @@ class Parts:
             use_bias=True,
             split_bias=True,
         )
+        if self.draw(rarely()):  # which takes the place of every tuned kernel
+            options["dropout"] = 0.25
         size = 16 if "fsdp" in self.sizes else 4
         return call("nn.Attention", self.dim, heads, kv_heads, size, **options, key=KEY)
 

@@ -1,0 +1,98 @@
+"""Reading and writing a checkpoint's config.json and generation_config.json."""
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from zoo._errors import UsageError, first_few
+from zoo._hub import Repository, UnavailableError
+from zoo.models._extras import NEUTRAL_GENERATION, Extras
+from zoo.models._family import Family
+from zoo.models._hugging_face import require
+from zoo.models._registry import family_for
+
+CONFIG, GENERATION = "config.json", "generation_config.json"
+_TOKEN_IDS = {"bos_id": "bos_token_id", "eos_id": "eos_token_id"}
+
+# Keys that any config may have. These describe the file, or a head's classes, and are not kept.
+_OF_THE_FILE = r"_.*|transformers.*|(torch_)?dtype|id2label|label2id|num_labels"
+# These are checked below, or do not change what a model computes.
+_COMMON = "|".join(
+    [
+        r"auto_map|pruned_heads|add_cross_attention|is_(encoder_decoder|decoder|causal)",
+        r"\w+_token_id|tie_\w+|use_(cache|bfloat16)|output_\w+|return_dict\w*|torchscript",
+        r"chunk_size_feed_forward|gradient_checkpointing|attn_implementation|tokenizer_class",
+        r"problem_type|finetuning_task|task_specific_params|prefix",
+        r"max_length|length_penalty|early_stopping|num_return_sequences",
+        *NEUTRAL_GENERATION,
+    ]
+)
+
+
+class Settings:
+    """Whatever would change the mathematics is implemented or refused."""
+
+    def __init__(self, repository: Repository, options: Mapping[str, Any]):
+        self.stored = stored = repository.json(CONFIG)
+        self.family, self.options = family_for(stored.get("model_type", "")), options
+        require(stored, quantization_config=(), pruned_heads=({},), auto_map=({},))
+        require(stored, add_cross_attention=(False,))
+        self.generation = _generation(repository) if self.family.kind == "decoder" else None
+        written = self.family.write_config(self.family.read_config(stored, None))
+        self.others = {
+            key: value
+            for key, value in stored.items()
+            if key not in written and not re.fullmatch(_OF_THE_FILE, key)
+        }
+        if self.family.other_settings is not None:
+            known = f"{_COMMON}|{self.family.other_settings}"
+            if unknown := [key for key in self.others if not re.fullmatch(known, key)]:
+                warnings.warn(
+                    f"The config.json of {repository.name} has {first_few(unknown)}, which is no "
+                    f"setting of {stored['model_type']} that zoo knows. It has no effect here.",
+                    stacklevel=3,
+                )
+
+    def config(self, tensors: set[str] | None) -> Any:
+        config = self.family.read_config(self.stored, tensors)
+        fields = vars(config)
+        if unknown := self.options.keys() - fields.keys():
+            raise UsageError(
+                f"{type(config).__name__} has no {min(unknown)}, only {', '.join(fields)}."
+            )
+        changes: dict[str, Any] = {"extras": Extras(self._kept(), self.generation).as_field()}
+        for field, key in _TOKEN_IDS.items():
+            if self.generation and self.generation.get(key) is not None:
+                changes[field] = self.generation[key]
+        if self.options.get("dropout") == 0:  # of every kind
+            changes |= {field: 0.0 for field in fields if field.endswith("_dropout")}
+        changes = {field: value for field, value in changes.items() if field in fields}
+        return dataclasses.replace(config, **(changes | dict(self.options)))
+
+    def _kept(self) -> dict[str, Any]:
+        """Not the keys that the family has read: `write_config` says the same in its own way."""
+        return {
+            key: value
+            for key, value in self.others.items()
+            if not re.fullmatch(self.family.other_settings or "(?!)", key)
+        }
+
+
+def _generation(repository: Repository) -> dict[str, Any] | None:
+    try:
+        return repository.json(GENERATION) if repository.find(GENERATION) else None
+    except UnavailableError as error:  # a cached model must load without the hub
+        warnings.warn(f"{error}\nGoing on with the token ids of {CONFIG}.", stacklevel=4)
+        return None
+
+
+def settings_files(family: Family, config: Any) -> dict[str, dict[str, Any]]:
+    """The contents of an export's JSON files, by name."""
+    extras, written = Extras.of(config), family.write_config(config)
+    files = {CONFIG: extras.config | written}
+    if extras.generation is not None:
+        ids = {key: written[key] for key in _TOKEN_IDS.values() if written.get(key) is not None}
+        files[GENERATION] = extras.generation | ids
+    return files
