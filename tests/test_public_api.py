@@ -68,7 +68,12 @@ def documented(module):
 
 
 def is_constructed_by_users(thing):
-    made_by_zoo = (zoo.StepReport, zoo.data.ImageSource, zoo.data.TextSource)
+    made_by_zoo = (
+        zoo.StepReport,
+        zoo.data.ImageSource,
+        zoo.data.TextSource,
+        zoo.testing.strategies.Case,
+    )
     if not inspect.isclass(thing):
         return True
     return not issubclass(thing, Exception) and thing not in (*made_by_zoo, zoo.nn.HasAuxiliaryLoss)

@@ -126,7 +126,11 @@ def _with_our_names(batch: Any) -> dict[str, Array]:
         if theirs in batch and ours not in batch:
             batch[ours] = batch.pop(theirs)
     used = {"tokens", "targets", *_INPUTS}
-    if "targets" not in batch and jnp.shape(batch.get("labels", ())) == jnp.shape(batch["tokens"]):
+    if (
+        "targets" not in batch
+        and "labels" in batch
+        and batch["labels"].shape == batch["tokens"].shape
+    ):
         used.add("labels")
     if unused := sorted(batch.keys() - used):
         warnings.warn(

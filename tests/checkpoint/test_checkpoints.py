@@ -2,6 +2,7 @@ import gc
 import json
 import shutil
 import signal
+import types
 
 import equinox as eqx
 import jax
@@ -13,6 +14,7 @@ import pytest
 import zoo
 from tests.helpers import KEY, TINY, assert_equal, examples, held, mesh, mlp, start
 from zoo._checkpoint.checksum import checksum
+from zoo._checkpoint.save import Writer
 
 
 def trained(on, steps=2):
@@ -216,3 +218,18 @@ def test_other_folders_and_urls_are_refused(tmp_path):
         zoo.save_checkpoint(tmp_path, mlp())
     with pytest.raises(ValueError, match="is a URL"):
         zoo.save_checkpoint("file://" + str(tmp_path), mlp())
+
+
+@pytest.mark.parametrize(
+    ("reason", "hosts", "remedy"),
+    [("No space left on device", 2, "Make room"), ("barrier timed out", 2, "host may have died")],
+)
+def test_a_failed_write_names_the_remedy_for_its_cause(
+    tmp_path, monkeypatch, reason, hosts, remedy
+):
+    def fail():
+        raise RuntimeError(reason)
+
+    monkeypatch.setattr(jax, "process_count", lambda: hosts)
+    with pytest.raises(OSError, match=f"(?s){reason}.*{remedy}"):
+        Writer(tmp_path, types.SimpleNamespace(wait_until_finished=fail)).wait()

@@ -125,6 +125,7 @@ def test_bad_tfrecords(tmp_path, contents, message):
         (["train", "bus"], ("bus", "train")),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*names no split, and is not read")
 def test_splits_are_told_from_classes(tmp_path, folders, classes):
     for folder in folders:
         write(tmp_path / folder / "a.png", encoded(GREY))

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shutil
-import subprocess
 
 import equinox as eqx
 import jax
@@ -14,7 +12,6 @@ from safetensors.numpy import load_file
 import zoo
 from tests.helpers import (
     CHECKPOINTS,
-    KEY,
     TINY,
     assert_close,
     assert_equal,
@@ -95,26 +92,3 @@ print((peak() - before) / sum(s.data.nbytes for x in arrays for s in x.addressab
 """
     print(ratio := float(script(source)))
     assert 0.9 < ratio < 1.5
-
-
-@pytest.mark.hub
-@pytest.mark.skipif("TRANSFORMERS_PYTHON" not in os.environ, reason="needs TRANSFORMERS_PYTHON")
-def test_transformers_loads_what_we_write(tmp_path):
-    """From scratch, so that nothing carries over from a file that transformers wrote."""
-    expected = {}
-    for name in CHECKPOINTS:
-        loaded = zoo.from_pretrained(TINY / name)
-        config = loaded.config
-        if hasattr(config, "init_std"):
-            config = type(config)(**{**vars(config), "init_std": 0.3})
-        model = zoo.init_sharded(
-            lambda key, c=config, m=loaded: type(m)(c, key=key), mesh(), key=KEY
-        )
-        zoo.save_pretrained(model, tmp_path / name, max_file_bytes=30_000)
-        inputs, options, _ = recorded(shutil.copy(TINY / name / "io.npz", tmp_path / name))
-        expected[name] = np.array(forward(eqx.nn.inference_mode(model), inputs, **options)), options
-    reference = [os.environ["TRANSFORMERS_PYTHON"], TINY.parent / "reference.py", "run"]
-    subprocess.run([*reference, *tmp_path.iterdir()], check=True)
-    for name, (ours, options) in expected.items():
-        kept = options["mask"] if ours.ndim == 3 else ...
-        assert_close(np.load(tmp_path / name / "outputs.npy")[kept], ours[kept], atol=1e-4)

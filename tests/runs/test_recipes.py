@@ -12,6 +12,7 @@ import zoo
 from tests import files
 from tests.helpers import TINY, assert_equal, cli, slow
 from zoo._cli.spreadsheet import as_text
+from zoo._runs.trained import Trained
 
 
 def train(recipe, out, *flags):
@@ -29,6 +30,8 @@ def test_images_then_predict_without_the_data(tmp_path):
     data = files.coloured_photos(tmp_path / "data", ["007", "=green", "red"], 10)
     flags = ["--data", data, "--image-size", 8, "--epochs", 4, "--batch-size", 9]
     assert train("images", tmp_path / "run", *flags)[-1]["eval_accuracy"] == 1
+    printed = cli("train", "images", "--out", tmp_path / "run", "--mesh", "data=1", *flags)
+    assert f"Training on 27 images from {data} (train), in 3 classes (007, =green, red)" in printed
     moved = data.rename(tmp_path / "moved")
     records = files.framed(
         [files.example({"image": (moved / "red/0.JPG").read_bytes(), "id": b"12e4"})]
@@ -217,3 +220,14 @@ def test_a_run_directory_may_have_its_recipes_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files.write(tmp_path / "text/run.json", "{}")
     assert "--lora-rank" in cli("train", "text", "--help")
+
+
+def test_predict_takes_a_schedule_free_runs_average(tmp_path, monkeypatch):
+    monkeypatch.chdir(files.write(tmp_path / "data/a.csv", files.csv()).parents[1])
+    source = OWN.replace("optax.adam(0.1)", "optax.contrib.schedule_free_sgd(1.0, b1=0.5)")
+    source = source.replace("epochs=60)", "epochs=3), zoo.data.batches(source, 12)")
+    reports = train(files.write(tmp_path / "own.py", source), tmp_path / "run", "--folder", "data")
+    model = Trained("run", zoo.make_mesh(data=1)).model
+    logits = zoo.batched(model)(np.float32(files.PIXELS) / 255)
+    loss = zoo.losses.classification(logits, files.LABELS).value
+    assert loss == pytest.approx(reports[-1]["eval_loss"], rel=1e-4)

@@ -38,6 +38,10 @@ class Slow(Source):
         return super().__getitem__(index)
 
 def build(config):
+    if "BUILDING" in os.environ:
+        open(f"{os.environ['BUILDING']}{jax.process_index()}", "w").close()
+        time.sleep(100)
+
     def loss(model, batch, key):
         return zoo.losses.classification(zoo.batched(model)(batch["x"], key=key), batch["y"])
 
@@ -137,11 +141,13 @@ def test_a_run_survives_sigterm_kill_and_a_full_disk(recipe, whole, launch, tmp_
     assert sorted(path.name for path in (run / "checkpoints").glob("[!.]*")) == ["36", "45", "54"]
 
 
-def two_hosts(launch, tmp_path, **environment):
+def two_hosts(launch, tmp_path, *more, **environment):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2"]
     return [
-        launch(*flags, "--process-id", str(i), READS=str(tmp_path / f"reads{i}"), **environment)
+        launch(
+            *flags, *more, "--process-id", str(i), READS=str(tmp_path / f"reads{i}"), **environment
+        )
         for i in range(2)
     ]
 
@@ -175,3 +181,21 @@ def test_two_hosts_stop_together_and_one_goes_on(recipe, whole, launch, tmp_path
 
     command("train", recipe, "--mesh", "tensor=2", "--out", run)
     assert_same_run(run, whole)
+
+
+@pytest.mark.slow
+def test_sigterm_before_training_stops_a_host(launch, tmp_path):
+    hosts = two_hosts(launch, tmp_path, BUILDING=str(tmp_path / "building"))
+    while not (tmp_path / "building1").exists():
+        assert hosts[1].poll() is None
+        time.sleep(0.1)
+    hosts[1].terminate()
+    assert hosts[1].wait(20) == -signal.SIGTERM
+
+
+@pytest.mark.slow
+def test_hosts_plan_one_mesh_and_refuse_one_that_leaves_a_host_out(launch, tmp_path):
+    hosts = two_hosts(launch, tmp_path, "--mesh", "data=1")
+    assert 2 in [host.wait(100) for host in hosts]
+    assert any("leaves host 1 without devices" in log.read_text() for log in tmp_path.glob("*.log"))
+    assert [host.wait(300) for host in two_hosts(launch, tmp_path, "--mesh", "auto")] == [0, 0]

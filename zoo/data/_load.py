@@ -98,7 +98,7 @@ def load_splits(
         num_classes = len(train.classes)
         if num_classes == 1:
             warnings.warn(
-                f"{name} has only one class, {train.classes[0]}, so there is nothing to tell apart.",
+                f"{name} has only one class, {train.classes[0]}, so nothing can be learned.",
                 stacklevel=2,
             )
     for split in filter(splits.__contains__, ("val", "test")):

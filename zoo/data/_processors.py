@@ -40,7 +40,7 @@ def read_processor(
     elif (kind := re.sub(r"(ImageProcessor|FeatureExtractor)\w*", "", named)) not in _DEFAULTS:
         warnings.warn(f"zoo does not know {named}, and reads it as ViT's.", stacklevel=3)
     given = {key: value for key, value in stored.items() if value is not None}
-    settings = _COMMON | _DEFAULTS.get(kind, _DEFAULTS["ViT"]) | given
+    settings: dict[str, Any] = _COMMON | _DEFAULTS.get(kind, _DEFAULTS["ViT"]) | given
     if unknown := [key for key in ("do_pad", "do_flip_channel_order") if settings.get(key)]:
         raise UsageError(f"{PROCESSOR} has {unknown[0]}=True, which zoo does not implement.")
     if not settings.get("do_resize", True):

@@ -1,0 +1,89 @@
+"""Exports and defaults, against transformers itself, which runs in TRANSFORMERS_PYTHON."""
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+
+import equinox as eqx
+import numpy as np
+import pytest
+
+import zoo
+from tests import files
+from tests.helpers import CHECKPOINTS, KEY, TINY, assert_close, cli, forward, recorded
+from tests.pretrained.test_meanings import CHECKPOINTS as MEANINGS
+from tests.pretrained.test_meanings import RECIPE
+from zoo.models._registry import families
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("TRANSFORMERS_PYTHON" not in os.environ, reason="needs TRANSFORMERS_PYTHON"),
+]
+
+
+def in_transformers(*arguments):
+    line = [os.environ["TRANSFORMERS_PYTHON"], TINY.parent / "reference.py", *arguments]
+    done = subprocess.run(list(map(str, line)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout or "null")
+
+
+def test_transformers_loads_what_we_write(tmp_path):
+    """From scratch, so that nothing carries over from a file that transformers wrote."""
+    expected = {}
+    for name in CHECKPOINTS:
+        loaded = zoo.from_pretrained(TINY / name)
+        config = dataclasses.replace(loaded.config, extras=None)
+        model = zoo.testing.with_random_weights(
+            eqx.filter_eval_shape(type(loaded), config, key=KEY)
+        )
+        zoo.save_pretrained(model, tmp_path / name, max_file_bytes=30_000)
+        inputs, options, _ = recorded(shutil.copy(TINY / name / "io.npz", tmp_path / name))
+        expected[name] = np.array(forward(eqx.nn.inference_mode(model), inputs, **options)), options
+    in_transformers("run", *tmp_path.iterdir())
+    for name, (ours, options) in expected.items():
+        kept = options["mask"] if ours.ndim == 3 else ...
+        assert_close(np.load(tmp_path / name / "outputs.npy")[kept], ours[kept], atol=1e-4)
+
+
+def test_every_setting_is_known_and_an_absent_one_has_its_default(tmp_path):
+    kinds = [kind for family in families() for kind in family.model_types]
+    for kind, stored in in_transformers("defaults", *kinds).items():
+        configs = []
+        for contents in (stored, {"model_type": kind}):
+            (tmp_path / "config.json").write_text(json.dumps(contents))
+            config = eqx.filter_eval_shape(zoo.from_pretrained, tmp_path).config
+            family = next(family for family in families() if kind in family.model_types)
+            configs.append(family.write_config(config))
+        assert configs[0] == configs[1]
+
+
+def test_exported_runs_mean_the_same(tmp_path):
+    (tmp_path / "pairs.py").write_text(RECIPE)
+    (tmp_path / "words.txt").write_text("w5 w6 w7\n" * 100)
+    photos, photo = files.coloured_photos(tmp_path / "photos"), MEANINGS / "wide.png"
+    images = ["images", "--data", photos, "--epochs", 1, "--learning-rate", 0.01]
+    text = ["text", "--data", tmp_path / "words.txt", "--steps", 1, "--context", 8]
+    runs = {
+        "pairs": [tmp_path / "pairs.py", "--pretrained", MEANINGS / "bert"],
+        "text": [*text, "--pretrained", MEANINGS / "llama"],
+        "squashed": [*images, "--pretrained", MEANINGS / "vit"],
+        "resized": [*images, "--pretrained", MEANINGS / "resnet", "--image-size", 24],
+        "cropped": [*images, "--model", "vit", "--image-size", 8],
+    }
+    for name, flags in runs.items():
+        cli("train", *flags, "--mesh", "data=1", "--out", tmp_path / "runs" / name)
+        cli("export", tmp_path / "runs" / name, tmp_path / name)
+    *found, original = in_transformers(
+        "use", photo, *(tmp_path / name for name in runs), MEANINGS / "bert"
+    )
+    found = dict(zip(runs, found, strict=True))
+
+    assert found.pop("pairs") == pytest.approx(original, abs=1e-5)
+    ours = cli("generate", tmp_path / "runs/text", "w5 w6 w7", "--max-new-tokens", 10)
+    assert found.pop("text") == ours.strip() and len(ours.split()) < 13
+    for name, probabilities in found.items():
+        row = cli("predict", tmp_path / "runs" / name, photo).splitlines()[1].split(",")
+        assert max(probabilities) == pytest.approx(float(row[2]), abs=2e-4), name
