@@ -131,6 +131,7 @@ def test_released_signatures_still_hold():
     for line in released:
         name, _, listed = line.partition("(")
         found = ", " + str(signature(pkgutil.resolve_name(name)))[1:-1] + ","
+        found = found.replace("=Ellipsis", "")  # an argument that may now be left out
         positional, _, keywords = listed[:-1].partition("*")
         assert found.startswith(", " + positional.rstrip(", ")), name
         for keyword in re.split(r", (?=[*\w]+(?:=|,|$))", keywords)[1:]:

@@ -12,6 +12,7 @@ from zoo._checkpoint.load import load_checkpoint
 from zoo._checkpoint.save import save_checkpoint
 from zoo._errors import ShardingWarning, UsageError
 from zoo._generation.generate import generate
+from zoo._infer.splits import infer_splits
 from zoo._loss import Loss
 from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
@@ -50,6 +51,7 @@ __all__ = [
     "explain",
     "from_pretrained",
     "generate",
+    "infer_splits",
     "init_distributed",
     "init_sharded",
     "load_checkpoint",

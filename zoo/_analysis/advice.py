@@ -1,11 +1,17 @@
 """Where a layout wastes communication or work."""
 
+import dataclasses
 from collections.abc import Iterator
+
+from jaxtyping import PyTree
 
 from zoo._analysis.report import StepReport
 from zoo._errors import first_few
+from zoo._sharding.annotations import parts_of
+from zoo._sharding.layout import idle_axes
 from zoo._sharding.mesh import sizes_of
 from zoo._sharding.show import format_bytes
+from zoo.nn import Block
 
 
 def memory_advice(report: StepReport) -> str:
@@ -19,6 +25,12 @@ def memory_advice(report: StepReport) -> str:
         f"Weights and optimizer state take {format_bytes(memory.weights + memory.optimizer)}. Use "
         "more devices on fsdp or tensor, LoRA, or an optimizer with less state, such as Adafactor."
     )
+
+
+def with_advice(report: StepReport, model: PyTree) -> StepReport:
+    sequence_parallel = any(block.sequence_parallel for block in parts_of(model, Block).values())
+    advice = [*idle_axes(model, sizes_of(report.mesh)), *advise(report, sequence_parallel)]
+    return dataclasses.replace(report, advice=advice)
 
 
 def advise(report: StepReport, sequence_parallel: bool) -> Iterator[str]:

@@ -9,9 +9,10 @@ import equinox as eqx
 from jaxtyping import PyTree
 
 from zoo._analysis.chips import Chip
-from zoo._analysis.explain import bytes_held, trace
+from zoo._analysis.compiled import bytes_held
+from zoo._analysis.explain import optimizer_layout, trace
 from zoo._parallel.pipeline import microbatch_count
-from zoo._sharding.batch import batch_size
+from zoo._sharding.batch import lengths_of
 from zoo._sharding.layout import Placement, count_of, layout
 from zoo._sharding.mesh import mesh_from
 from zoo._sharding.split import BATCH_AXES
@@ -36,7 +37,7 @@ class Estimator:
     def __init__(self, step: Step, state: TrainState, batch: PyTree, chip: Chip):
         alone = mesh_from({}, [step.mesh.devices.flat[0]])
         traced = trace(dataclasses.replace(step, mesh=alone, accumulation_steps=1), state, batch)
-        self.state, self.chip, self.examples = state, chip, batch_size(batch)
+        self.state, self.chip, self.examples = state, chip, max(lengths_of(batch), default=1)
         self.itemsize = 4 if step.compute_dtype is None else 2
         trained = eqx.filter_eval_shape(lambda model: step.partition(model)[0], state.model)
         self.trained = {p.leaf.path for p in layout(trained, {})}
@@ -54,8 +55,9 @@ class Estimator:
             self.activations[key] += min(others) * product.runs * self.itemsize
 
     def state_bytes(self, sizes: Sizes) -> int:
-        placements = layout(self.state, sizes)
-        return sum(bytes_held(placements, part, sizes) for part in ("model", "opt_state"))
+        return bytes_held(
+            layout(self.state.model, sizes) + optimizer_layout(self.state, sizes), sizes
+        )
 
     def seconds(self, sizes: Sizes) -> float:
         chip, placements = self.chip, layout(self.state.model, sizes)

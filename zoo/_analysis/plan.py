@@ -2,23 +2,26 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtyping import PyTree
 
 from zoo._analysis.advice import memory_advice
 from zoo._analysis.chips import chip_of
-from zoo._analysis.estimate import Estimator
-from zoo._analysis.explain import abstract_state, explain_step
+from zoo._analysis.estimate import Estimator, Sizes
+from zoo._analysis.explain import abstract_state, annotated, explain_step, inferred_splits
 from zoo._analysis.report import Plan, StepReport
 from zoo._errors import UsageError, check_count
+from zoo._sharding.batch import checked_batch, lengths_of
 from zoo._sharding.layout import count_of, layout, usable_axes
-from zoo._sharding.mesh import describe, factorings, mesh_from
+from zoo._sharding.mesh import describe, factorings, mesh_from, sizes_of
 from zoo._sharding.show import format_bytes
 from zoo._sharding.split import BATCH_AXES
-from zoo._train.feed import checked_batch
 from zoo._train.trainer import Trainer
+
+_CLOSE = 1.03  # a mesh within this of the best is listed
+_ESTIMATE_ERROR = 1.5  # how far the estimate may overrate one kind of mesh against another
 
 
 def valid_meshes(model: PyTree, count: int) -> list[dict[str, int]]:
@@ -41,6 +44,7 @@ def plan(
     *,
     model_state: PyTree = None,
     top: int = 4,
+    infer: bool = False,
 ) -> list[StepReport]:
     """Reports on the best meshes for a training step, fastest first.
 
@@ -54,12 +58,17 @@ def plan(
         model_state: the model's `eqx.nn.State`, if it has one.
         memory_limit: in bytes per device; by default the device's own.
         devices: by default, all there are.
-        top: how many meshes that fit to compile.
+        top: how many meshes that fit to compile. Up to as many again are tried if they could be
+            within 3% of the best, and listed if they are.
+        infer: whether a model with no `tensor` splits gets those of `zoo.infer_splits`.
     """
     check_count("top", top)
     pool = list(mesh_from({"data": -1}, devices).devices.flat) if devices is None else list(devices)
     step, chip, batch = trainer._step, chip_of(pool), checked_batch(batch)
     state, limit = abstract_state(step, model, model_state), memory_limit or chip.memory or math.inf
+    inferred = inferred_splits(step, state, batch, 2, infer)
+    if infer:
+        step, state = annotated(step, state, inferred)
     estimator, meshes = Estimator(step, state, batch, chip), valid_meshes(state.model, len(pool))
     held = {describe(sizes): estimator.state_bytes(sizes) for sizes in meshes}
     if (least := min(held.values())) > limit:
@@ -70,19 +79,23 @@ def plan(
             "state, such as Adafactor."
         )
     queue = sorted((s for s in meshes if held[describe(s)] <= limit), key=estimator.seconds)
-    fitting: list[StepReport] = []
-    failed: list[StepReport] = []
-    while queue and len(fitting) < top and len(failed) < top + 2:
-        sizes, parts = queue.pop(0), step.accumulation_steps
+
+    def compile_for(sizes: dict[str, int]) -> StepReport:
+        parts, rows = step.accumulation_steps, estimator.examples // count_of(BATCH_AXES, sizes)
         while True:
             candidate = dataclasses.replace(
                 step, mesh=mesh_from(sizes, pool), accumulation_steps=parts
             )
             report = explain_step(candidate, state, batch, trainer._donate, memory_limit)
-            rows = estimator.examples // count_of(BATCH_AXES, sizes)
-            if report.fits or (more := _more_accumulation(report, rows)) is None:
-                break
+            if report.fits or (more := _more_accumulation(report, rows, batch)) is None:
+                applied = infer and bool(inferred)
+                return dataclasses.replace(report, inferred=inferred, inferred_applied=applied)
             parts = more
+
+    fitting: list[StepReport] = []
+    failed: list[StepReport] = []
+    while queue and len(fitting) < top and len(failed) < top + 2:
+        report = compile_for(queue.pop(0))
         (fitting if report.fits else failed).append(report)
         if len(failed) == top and not fitting:  # speed has had its turn; now the lightest
             queue.sort(key=lambda sizes: held[describe(sizes)])
@@ -94,11 +107,40 @@ def plan(
             f"{format_bytes(best.bytes_per_device)} per device, of {format_bytes(limit)}.\n"
             + memory_advice(best)
         )
-    return Plan(sorted(fitting, key=lambda report: report.seconds))
+    further = [compile_for(sizes) for sizes in _contenders(queue, fitting, estimator.seconds)[:top]]
+    ranked = sorted(fitting + [r for r in further if r.fits], key=lambda report: report.seconds)
+    return Plan(ranked[:top] + [r for r in ranked[top:] if r.seconds <= _CLOSE * ranked[0].seconds])
 
 
-def _more_accumulation(report: StepReport, rows: int) -> int | None:
+def _contenders(
+    queue: list[dict[str, int]], compiled: list[StepReport], estimate: Callable[[Sizes], float]
+) -> list[dict[str, int]]:
+    """The meshes that could be close to the best, those of an untried kind first.
+
+    The estimate errs alike for meshes that split weights and sequences alike. So the best few are
+    often just ways to share the batch between data and fsdp, and say little of the others.
+    """
+
+    def kind(sizes: Sizes) -> frozenset[tuple[str, int]]:
+        return frozenset((axis, n) for axis, n in sizes.items() if axis not in ("data", "fsdp"))
+
+    best, tried = min(r.seconds for r in compiled), {kind(sizes_of(r.mesh)) for r in compiled}
+    optimism = min(r.seconds / estimate(sizes_of(r.mesh)) for r in compiled)
+    untried, alike = [], []
+    for sizes in sorted(queue, key=estimate):
+        seconds = optimism * estimate(sizes)
+        if kind(sizes) not in tried and seconds <= _ESTIMATE_ERROR * _CLOSE * best:
+            untried.append(sizes)
+            tried.add(kind(sizes))
+        elif seconds <= _CLOSE * best:
+            alike.append(sizes)
+    return untried + alike
+
+
+def _more_accumulation(report: StepReport, rows: int, batch: PyTree) -> int | None:
     """Enough to fit, if the temporaries shrank in proportion; at most one example a device."""
+    if len(lengths := lengths_of(batch)) > 1:  # every field is cut, and must divide
+        rows = math.gcd(rows, *lengths)
     memory, now = report.memory, report.accumulation_steps
     room = max((memory.limit or 0) - (report.bytes_per_device - memory.temporaries), 1)
     wanted = max(now * memory.temporaries / room, 2 * now)

@@ -2,8 +2,9 @@
 
 import collections
 import io
+import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -15,11 +16,12 @@ from zoo._errors import first_few
 from zoo._sharding.layout import to_spec
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import format_bytes, format_shape, format_spec, mesh_picture
+from zoo._sharding.split import Split
 
 
 def _recorded(renderable: Any, width: int) -> Console:
     console = Console(file=io.StringIO(), record=True, width=width, force_jupyter=False)
-    console.print(renderable)
+    console.print(renderable, crop=False)
     return console
 
 
@@ -63,6 +65,24 @@ def _work(report: Any) -> Text:
 
 def _advice(report: Any) -> list[Text]:
     return [Text(f"Advice   {line}", "yellow") for line in report.advice]
+
+
+def annotation_code(splits: Mapping[str, Split]) -> str:
+    lines = "".join(f"    {json.dumps(path)}: zoo.{split},\n" for path, split in splits.items())
+    return f"model = zoo.annotate(model, {{\n{lines}}})"
+
+
+def _inferred(report: Any) -> list[Text]:
+    if not report.inferred:
+        return []
+    title = "This model has no tensor splits. These were inferred, and "
+    title += (
+        "are applied above:" if report.inferred_applied else "infer=True (--infer) applies them:"
+    )
+    return [
+        Text(f"\n{title}"),
+        Text(annotation_code(report.inferred), no_wrap=True, overflow="ignore"),
+    ]
 
 
 def _communication(report: Any) -> Table | Text:
@@ -124,6 +144,7 @@ def report(report: Any) -> Group:
         ),
         *_advice(report),
         *(Text(f"Unread   {line}", "red") for line in report.unread),
+        *_inferred(report),
     )
 
 
@@ -142,4 +163,5 @@ def plan(reports: Sequence[Any]) -> Group:
         _work(reports[0]),
         _table("mesh,>accumulation,>step,>compute,>communication,>memory", rows),
         *_advice(reports[0]),
+        *_inferred(reports[0]),
     )

@@ -60,6 +60,8 @@ class StepReport:
         advice: where the layout wastes communication or work.
         unread: what in the program was not understood; normally nothing.
         hlo: the compiled program.
+        inferred: for a model with no `tensor` splits, those of `zoo.infer_splits`.
+        inferred_applied: whether this report is of the model with those.
     """
 
     mesh: Mesh
@@ -76,6 +78,8 @@ class StepReport:
     advice: list[str]
     unread: list[str]
     hlo: str
+    inferred: dict[str, Split] = dataclasses.field(default_factory=dict)
+    inferred_applied: bool = False
 
     @property
     def bytes_per_device(self) -> int:
@@ -104,6 +108,7 @@ class StepReport:
             "mesh": {**dict.fromkeys(["data"], 1), **sizes_of(self.mesh)},
             "device": self.mesh.devices.flat[0].device_kind,
             "weights": [vars(weight) | {"split": repr(weight.split)} for weight in self.weights],
+            "inferred": {path: repr(split) for path, split in self.inferred.items()},
             "memory": vars(self.memory),
             "collectives": [vars(collective) for collective in self.collectives],
         }

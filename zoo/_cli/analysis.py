@@ -27,6 +27,7 @@ def _bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | Non
 def _options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables."),
+        click.option("--infer", is_flag=True, help="Infer tensor splits, if the model has none."),
         click.option("--memory-limit", callback=_bytes, help="Per device, such as 16GiB."),
         click.option("--topology", help="Compile for TPUs that are not here, such as v5e:4x4."),
     ):
@@ -42,14 +43,19 @@ def _print(result: Any, as_json: bool) -> None:
         )
     else:
         console = Console()
-        console.print(result) if console.is_terminal else click.echo(result)
+        console.print(result, crop=False) if console.is_terminal else click.echo(result)
 
 
 @click.command(cls=RecipeCommand)
 @_options
 @click.option("--hlo", type=click.Path(dir_okay=False, path_type=Path), help="Write the HLO here.")
 def explain(
-    chosen: Chosen, topology: str | None, memory_limit: int | None, as_json: bool, hlo: Path | None
+    chosen: Chosen,
+    topology: str | None,
+    memory_limit: int | None,
+    as_json: bool,
+    hlo: Path | None,
+    infer: bool = False,
 ) -> None:
     """Compile a recipe's step, and show what it holds, moves and computes.
 
@@ -57,7 +63,9 @@ def explain(
     """
     devices = None if topology is None else tpu_devices(topology)
     report = explain_step(
-        **abstract_step(*chosen.on_mesh(devices, memory_limit)), memory_limit=memory_limit
+        **abstract_step(*chosen.on_mesh(devices, memory_limit)),
+        memory_limit=memory_limit,
+        infer=infer,
     )
     if hlo is not None:
         local_path(hlo).write_text(report.hlo)
@@ -68,7 +76,12 @@ def explain(
 @_options
 @click.option("--top", type=click.IntRange(min=1), default=4, help="How many meshes to compile.")
 def plan(
-    chosen: Chosen, topology: str | None, memory_limit: int | None, as_json: bool, top: int
+    chosen: Chosen,
+    topology: str | None,
+    memory_limit: int | None,
+    as_json: bool,
+    top: int,
+    infer: bool = False,
 ) -> None:
     """Rank the meshes for a recipe by estimated step time.
 
@@ -79,4 +92,4 @@ def plan(
     devices = None if topology is None else tpu_devices(topology)
     if not as_json:
         click.echo(f"Compiling the {top} most promising meshes, which can take minutes.", err=True)
-    _print(chosen.plan(devices, memory_limit, top=top), as_json)
+    _print(chosen.plan(devices, memory_limit, top=top, infer=infer), as_json)

@@ -51,21 +51,24 @@ def zoo(files: tuple[str, ...]) -> None:
 )
 def train(chosen: Chosen, out: Path | None) -> None:
     """Train a recipe, on the accelerators found or else on virtual CPU devices."""
-    run_recipe(chosen.name, chosen.config, *chosen.on_mesh(), out)
+    recipe, mesh = chosen.on_mesh()
+    run_recipe(chosen.name, chosen.config, recipe, mesh, out, chosen.inferred)
 
 
 @zoo.command(cls=RecipeCommand, devices=8)
 def check(chosen: Chosen) -> None:
     """Compare a recipe's training with one device's, on --mesh or on every mesh that fits."""
-    meshes = (
-        [chosen.on_mesh()[1]] if chosen.asked_mesh else every_mesh(abstract_model(chosen.recipe)[0])
-    )
+    if chosen.asked_mesh:
+        recipe, mesh = chosen.on_mesh()
+        meshes = [mesh]
+    else:
+        recipe, meshes = chosen.recipe, every_mesh(abstract_model(chosen.recipe)[0])
     click.echo(f"Largest differences from one device, on {describe_devices(jax.device_count())}")
     click.echo(
         "One device runs the reference kernels. Each mesh runs its own, and an accelerator's."
     )
     try:
-        for line in check_recipe(chosen.recipe, meshes):
+        for line in check_recipe(recipe, meshes):
             click.echo(line)
     except AssertionError as error:
         click.echo(f"FAILED: {error}", err=True)

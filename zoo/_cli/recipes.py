@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+import jax
 from jax.sharding import Mesh
 
 from zoo._analysis.plan import plan
+from zoo._analysis.render import annotation_code
 from zoo._analysis.report import StepReport
 from zoo._cli.devices import (
     DEFAULT_MESH,
@@ -20,10 +22,18 @@ from zoo._cli.devices import (
 from zoo._cli.flags import options_for
 from zoo._cli.process import keep_no_programs_by_host
 from zoo._runs import hub_recipe
-from zoo._runs.recipe import Recipe, abstract_step, build_recipe, load_recipe, recipe_names
+from zoo._runs.recipe import (
+    Recipe,
+    abstract_step,
+    build_recipe,
+    load_recipe,
+    recipe_names,
+    with_splits,
+)
 from zoo._sharding.cluster import in_cluster
 from zoo._sharding.hosts import init_distributed
 from zoo._sharding.mesh import mesh_from, use_cpu_devices
+from zoo._sharding.split import Split
 
 mesh_option = click.option(
     "--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2; for a recipe, also auto."
@@ -42,6 +52,7 @@ host_options = [
     click.option("--process-id", type=click.IntRange(min=0), metavar="I"),
 ]
 _HOST_FLAGS = ("coordinator", "num_processes", "process_id")
+_YIELDING = {"infer"}
 
 
 def start_devices(
@@ -61,6 +72,7 @@ class Chosen:
     module: Any
     config: Any
     asked_mesh: str | None
+    inferred: dict[str, Split] = dataclasses.field(default_factory=dict)  # by --mesh auto
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -74,8 +86,13 @@ class Chosen:
 
     def on_mesh(self, devices: Any = None, memory_limit: int | None = None) -> tuple[Recipe, Mesh]:
         if self.asked_mesh == "auto":
-            best = self.plan(devices, memory_limit)[0]
+            best = self.plan(devices, memory_limit, infer=True)[0]
             recipe = dataclasses.replace(self.recipe, accumulation_steps=best.accumulation_steps)
+            if best.inferred:
+                self.inferred, recipe = best.inferred, with_splits(recipe, best.inferred)
+                if jax.process_index() == 0:
+                    code = annotation_code(best.inferred)
+                    click.echo(f"Applying tensor splits that were inferred:\n{code}", err=True)
             return recipe, best.mesh
         preferred = getattr(self.module, "MESH", DEFAULT_MESH)
         mesh = choose_mesh(self.asked_mesh, preferred, devices)
@@ -97,7 +114,8 @@ class RecipeCommand(click.Command):
             option(self)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        return super().get_params(ctx) + ctx.meta.get("flags", [])
+        ours = [p for p in super().get_params(ctx) if p.name not in ctx.meta.get("yielded", ())]
+        return ours + ctx.meta.get("flags", [])
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # The recipe decides which flags there are, and importing it may start JAX. So the recipe's
@@ -124,7 +142,11 @@ class RecipeCommand(click.Command):
                     DEFAULT_MESH if mesh == "auto" else getattr(module, "MESH", DEFAULT_MESH)
                 )
                 start_devices(mesh, None, self.devices or preferred, hosts)
-            ctx.meta["flags"] = options_for(module.Config, {p.name or "" for p in self.params})
+            # These flags of ours yield to a recipe's field of the same name.
+            own = {field.name for field in dataclasses.fields(module.Config)}
+            ctx.meta["yielded"] = own & _YIELDING
+            taken = {p.name or "" for p in self.params} - _YIELDING
+            ctx.meta["flags"] = options_for(module.Config, taken)
             self.help = f"{self.help}\n\n{module.__doc__ or ''}"
         elif known.args and known.args[0] != "--help":
             raise click.UsageError(f"Name the recipe before its flags. {self.epilog}", ctx)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from zoo._sharding.hosts import on_first_host
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import mesh_picture, weights_table
+from zoo._sharding.split import Split
 from zoo._storage import local_path
 from zoo._train.fit import Report
 from zoo._train.optimizers import keeps_an_average
@@ -38,7 +40,14 @@ def _new_directory(name: str) -> Path:
     return Path("runs") / f"{Path(name).stem}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}"
 
 
-def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | None) -> None:
+def run_recipe(
+    name: str,
+    config: Any,
+    recipe: Recipe,
+    mesh: Mesh,
+    out: Path | None,
+    inferred: Mapping[str, Split],
+) -> None:
     """Trains, or goes on training. Only the first host prints and writes logs."""
     check_every_host_takes_part(mesh)
     run, started = RunDirectory(local_path(out or _new_directory(name))), time.monotonic()
@@ -68,6 +77,7 @@ def run_recipe(name: str, config: Any, recipe: Recipe, mesh: Mesh, out: Path | N
             "working_directory": None if model_description else os.getcwd(),
             "config": dataclasses.asdict(config),
             "model": model_description,
+            "inferred_splits": {path: repr(split) for path, split in inferred.items()},
             "averaged": averaged,
             "classes": recipe.classes,
             "images": _image_format(recipe),

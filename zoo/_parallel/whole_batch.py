@@ -5,6 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
 from zoo._parallel.batched import BATCH_AXIS
@@ -18,14 +20,38 @@ def over_batch(function: Callable[..., PyTree], *examples: PyTree) -> PyTree:
     )
 
 
-@jax.custom_batching.custom_vmap
 def _row(whole: Array, index: Array) -> Array:
+    return _row_primitive.bind(whole, index)
+
+
+def _batch(operands: Any, dims: Any) -> tuple[Array, int]:
+    """Mapped over the batch, the indexing is the identity, which the compiler could not tell."""
+    (whole, index), (whole_dim, index_dim) = operands, dims
+    if index_dim is None:  # some vmap inside the batch's
+        return _row(jnp.moveaxis(whole, whole_dim, 1), index), 0
+    return whole if whole_dim is None else jnp.moveaxis(whole, whole_dim, 0)[index, index], 0
+
+
+def _transpose(cotangent: Array, whole: Any, index: Array) -> list[Array | None]:
+    """Only for a gradient that is taken inside the batch, where each example has its own."""
+    return [
+        jnp.zeros(whole.aval.shape, whole.aval.dtype)
+        .at[index]
+        .set(ad.instantiate_zeros(cotangent)),
+        None,
+    ]
+
+
+def _index(whole: Array, index: Array) -> Array:
     return whole[index]
 
 
-@_row.def_vmap
-def _rows(size: int, mapped: list[bool], whole: Array, index: Array) -> Any:
-    """Mapped over the batch, the indexing is the identity, which the compiler could not tell."""
-    if not mapped[1]:  # some vmap inside the batch's
-        return _row(jnp.moveaxis(whole, 0, 1), index), True
-    return whole[index, index] if mapped[0] else whole, True
+_row_primitive = core.Primitive("zoo_row")
+_row_primitive.def_impl(_index)
+_row_primitive.def_abstract_eval(
+    lambda whole, _: jax.core.ShapedArray(whole.shape[1:], whole.dtype)
+)
+mlir.register_lowering(_row_primitive, mlir.lower_fun(_index, multiple_results=False))
+batching.primitive_batchers[_row_primitive] = _batch
+ad.defjvp(_row_primitive, lambda tangent, whole, index: _row(tangent, index), None)
+ad.primitive_transposes[_row_primitive] = _transpose

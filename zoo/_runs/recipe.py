@@ -18,8 +18,10 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
 from zoo._pretrained.load import from_pretrained
+from zoo._sharding.annotations import annotate
 from zoo._sharding.mesh import mesh_from
 from zoo._sharding.placement import init_from
+from zoo._sharding.split import Split
 from zoo._train.trainer import Trainer
 from zoo.data import ImageFormat, Tokenizer
 
@@ -89,6 +91,14 @@ def keys_for(recipe: Recipe) -> tuple[PRNGKeyArray, PRNGKeyArray]:
 def with_state(made: Any) -> tuple[PyTree, PyTree]:
     stateful = isinstance(made, tuple) and len(made) == 2 and isinstance(made[1], eqx.nn.State)
     return made if stateful else (made, None)
+
+
+def with_splits(recipe: Recipe, splits: Mapping[str, Split]) -> Recipe:
+    def make_model(*arguments: Any) -> Any:
+        model, state = with_state(recipe.make_model(*arguments))
+        return annotate(model, splits) if state is None else (annotate(model, splits), state)
+
+    return dataclasses.replace(recipe, make_model=make_model)
 
 
 def model_for(recipe: Recipe, mesh: Mesh) -> tuple[PyTree, PyTree]:

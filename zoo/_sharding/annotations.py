@@ -95,7 +95,12 @@ def _metadata(cls: type) -> dict[str, Mapping[str, Any]]:
 def split_of(module: eqx.Module, name: str) -> Split:
     """The split of one of a module's own weights: `annotate`'s if any, else the declared one."""
     if name in (overrides := getattr(type(module), "_zoo_splits", {})):
-        return overrides[name]
+        # Under a vmap or a scan over the module, its weights have lost their leading dimensions.
+        split, weight = overrides[name], vars(module).get(name)
+        if isinstance(weight, jax.core.Tracer) and weight.ndim < len(split.axes):
+            axes = split.axes[len(split.axes) - weight.ndim :]
+            return Split(*axes, unit=split.unit) if any(axes) else REPLICATED
+        return split
     split = _metadata(type(module)).get(name.partition(".")[0], {}).get(_SPLIT, REPLICATED)
     where = f"The split of {type(module).__name__}.{name}"
     return check_split(split(module) if callable(split) else split, where)

@@ -16,6 +16,7 @@ from zoo._sharding.placement import is_tracing, put
 from zoo._sharding.split import BATCH_AXES
 
 T = TypeVar("T")
+_NO_EXAMPLES = "The batch holds no examples. Give it arrays (not lists) with one row per example."
 
 
 def as_arrays(batch: PyTree) -> PyTree:
@@ -35,9 +36,25 @@ def as_arrays(batch: PyTree) -> PyTree:
     return jax.tree.map(convert, batch)
 
 
+def lengths_of(batch: PyTree) -> set[int]:
+    """Of the fields. Scalars belong to the whole batch and have none."""
+    return {x.shape[0] for x in jax.tree.leaves(batch) if is_shaped(x) and x.shape}
+
+
+def checked_batch(batch: PyTree) -> PyTree:
+    """As arrays. Its fields may differ in length, and a loss that draws its own needs none."""
+    batch = as_arrays(batch)
+    lists = jax.tree.leaves(batch, is_leaf=lambda x: isinstance(x, list))
+    if lengths_of(batch) == {0} or (
+        not lengths_of(batch) and any(isinstance(x, list) for x in lists)
+    ):
+        raise UsageError(_NO_EXAMPLES)
+    return batch
+
+
 def batch_size(batch: PyTree) -> int:
-    """The length that all fields share. Scalars belong to the whole batch and have none."""
-    lengths = {x.shape[0] for x in jax.tree.leaves(batch) if is_shaped(x) and x.shape}
+    """The length that all fields share."""
+    lengths = lengths_of(batch)
     if len(lengths) > 1:
         listed = ", ".join(
             f"{path_name(keys)} has {x.shape[0]}"
@@ -49,9 +66,7 @@ def batch_size(batch: PyTree) -> int:
             "Give each field one row per example, and keep other arrays out of the batch."
         )
     if not any(lengths):
-        raise UsageError(
-            "The batch holds no examples. Give it arrays (not lists) with one row per example."
-        )
+        raise UsageError(_NO_EXAMPLES)
     return lengths.pop()
 
 
@@ -95,8 +110,7 @@ def shard_batch(batch: T, mesh: Mesh) -> T:
         mesh: from `zoo.make_mesh`.
     """
     spec = to_spec([batch_axes(sizes_of(mesh))])
-    batch = as_arrays(batch)
-    batch_size(batch)
+    batch = checked_batch(batch)
     if not is_tracing(batch):
         return place_batch(batch, mesh)
     split = NamedSharding(mesh, spec)

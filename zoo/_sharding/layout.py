@@ -146,8 +146,10 @@ def usable_axes(model: PyTree) -> list[str]:
 
 def idle_axes(model: PyTree, sizes: Mapping[str, int]) -> list[str]:
     usable = usable_axes(model)
+    remedies = {"tensor": "zoo.infer_splits finds annotations; or use data or fsdp instead"}
     return [
-        f"This model cannot use {axis}={size}: {_IDLE[axis]}. Use data or fsdp instead."
+        f"This model cannot use {axis}={size}: {_IDLE[axis]}. "
+        f"{remedies.get(axis, 'Use data or fsdp instead')}."
         for axis, size in sizes.items()
         if axis not in usable
     ]

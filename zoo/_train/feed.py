@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from zoo._errors import UsageError
-from zoo._sharding.batch import as_arrays, batch_size, place_batch
+from zoo._sharding.batch import checked_batch, place_batch
 from zoo._sharding.hosts import rows_of_this_host
 from zoo._sharding.placement import is_key
 from zoo._train.program import batch_signature
@@ -32,12 +32,6 @@ class Chunk(NamedTuple):
     data: PyTree
     steps: int
     stacked: bool
-
-
-def checked_batch(batch: PyTree) -> PyTree:
-    batch = as_arrays(batch)
-    batch_size(batch)
-    return batch
 
 
 def check_iterable(batches: Iterable[PyTree], name: str) -> None:
@@ -83,7 +77,7 @@ def chunks(
             if (found := batch_signature(batch)) != signature:
                 yield from flush()
                 signature, structure, room = found, jax.tree.structure(batch), capacity(batch)
-            if room == 1 or not all(map(_on_host, leaves)):
+            if room == 1 or not leaves or not all(map(_on_host, leaves)):
                 yield from flush()
                 yield Chunk(place_batch(batch, mesh), 1, False)
                 continue

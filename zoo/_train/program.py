@@ -22,6 +22,7 @@ from zoo._sharding.placement import check_alive, place_copies
 from zoo._train.flops import products
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
+from zoo.nn._stock_tables import build_global_tables, has_global_tables
 
 # One dispatch takes up to this many steps and bytes of input, and a limited amount of arithmetic.
 # The choice rests on shapes, not clocks, so that every host and run makes the same.
@@ -51,6 +52,8 @@ class Program:
         self.shardings = array_shardings(state, self.mesh)
         self._train, self._evaluate = eqx.filter_jit(step.train), eqx.filter_jit(step.evaluate)
         self._capacities: dict[Hashable, int] = {}
+        self._has_tables = has_global_tables(state.model)
+        self._tables_built: set[Hashable] = set()
         whole = NamedSharding(self.mesh, PartitionSpec())
 
         def compiled(function: Callable[..., Any]) -> Any:
@@ -82,12 +85,20 @@ class Program:
                 arrays[i] = copy
         return arrays
 
+    def prepare_for(self, arrays: list[Any], batch: PyTree) -> None:
+        """Call this, outside the mesh, before a batch may be traced."""
+        if self._has_tables and (signature := batch_signature(batch)) not in self._tables_built:
+            self._tables_built.add(signature)
+            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (arrays, batch))
+            build_global_tables(self._evaluation, *shapes)
+
     def trace(self, arrays: list[Any], batch: PyTree) -> jax.stages.Traced:
         """Traces one step from the shapes of its arguments."""
 
         def abstract(x: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
+        self.prepare_for(arrays, batch)
         batch = jax.tree.map(lambda x: abstract(x, batch_sharding(x.shape, self.mesh)), batch)
         with jax.set_mesh(self.mesh):
             return self.one.trace(list(map(abstract, arrays, self.shardings)), batch)

@@ -16,10 +16,11 @@ from zoo._inspection import needs
 from zoo._kernels.loops import before_update
 from zoo._loss import Loss
 from zoo._sharding.annotations import walk
-from zoo._sharding.batch import batch_size, constrain_batch
+from zoo._sharding.batch import constrain_batch, lengths_of
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.placement import constrain_tree
 from zoo._train.loss_scaling import scaled_gradient
+from zoo._train.microbatches import microbatch_count, stacked_microbatches
 from zoo._train.state import TrainState
 from zoo.nn import store_statistics
 
@@ -46,6 +47,7 @@ class Step:
     accumulation_steps: int
     compute_dtype: Any
     trainable: PyTree
+    observe: Callable[[PyTree], PyTree] = lambda model: model  # explain marks the layers with this
 
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
         """The trained weights, and the rest. Stored statistics are never trained."""
@@ -85,13 +87,17 @@ class Step:
             params: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
         ) -> tuple[Measured, PyTree]:
             def objective(params: PyTree) -> tuple[Array, tuple[Measured, PyTree]]:
-                found = self._measure(eqx.combine(params, frozen), batch, key, model_state)
+                found = self._measure(
+                    eqx.combine(params, frozen), batch, key, model_state, state.step
+                )
                 return found[0].metrics["loss"], found
 
             if self._computes_in_float16(state.model):
                 grads, (measured, model_state) = scaled_gradient(objective, params)
             else:
                 grads, (measured, model_state) = jax.grad(objective, has_aux=True)(params)
+            # For a complex weight, JAX gives the conjugate of the direction of steepest ascent.
+            grads = jax.tree.map(jnp.conj, grads)
             return measured._replace(grads=constrain_tree(grads, self.mesh)), model_state
 
         def over_batch(params: PyTree) -> tuple[Measured, PyTree]:
@@ -121,7 +127,7 @@ class Step:
             _: None, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
         ) -> tuple[Measured, PyTree]:
             model = state.evaluation_model()
-            return self._measure(model, batch, key, _fresh(model_state))[0], model_state
+            return self._measure(model, batch, key, model_state, state.step)[0], model_state
 
         measured, _ = self._accumulate(measure, None, batch, state.key, state.model_state)
         return measured.weight, measured.metrics
@@ -132,15 +138,14 @@ class Step:
         return any(x.dtype == jnp.float16 for x in arrays_in(model))
 
     def _measure(
-        self, model: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
+        self, model: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree, step: Array
     ) -> tuple[Measured, PyTree]:
         if self.compute_dtype is not None:
             model = cast_weights(model, self.compute_dtype)
-        if model_state is None and needs(self.loss_fn, "state"):
-            raise UsageError(_BOTH_WAYS)
-        extra = {} if model_state is None else {"state": _fresh(model_state)}
-        loss = _checked(self.loss_fn(model, constrain_batch(batch), key=key, **extra), model_state)
-        weight = batch_size(batch) if loss.weight is None else loss.weight
+        model = self.observe(model)
+        result = call_loss(self.loss_fn, model, constrain_batch(batch), key, model_state, step)
+        loss = _checked(result, model_state)
+        weight = max(lengths_of(batch), default=1) if loss.weight is None else loss.weight
         metrics = {"loss": loss.value, **(loss.metrics or {})}
         weight, means = jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics)
@@ -157,13 +162,10 @@ class Step:
         key: PRNGKeyArray,
         model_state: PyTree,
     ) -> tuple[Measured, PyTree]:
-        size = batch_size(batch)
-        count = min(self.accumulation_steps, size)
-        if count == 1:
+        rows, shared = eqx.partition(batch, lambda x: x.ndim > 0)
+        if (count := microbatch_count(rows, self.accumulation_steps)) == 1:
             measured, model_state = measure(params, batch, key, model_state)
             return _zero_if_empty(measured), model_state
-
-        rows, shared = eqx.partition(batch, lambda x: x.ndim > 0)
 
         def add(carry: tuple[PyTree, PyTree], part: tuple[PyTree, PRNGKeyArray]) -> Any:
             measured, model_state = measure(params, eqx.combine(part[0], shared), part[1], carry[1])
@@ -172,22 +174,31 @@ class Step:
             return (constrain_tree(total, self.mesh), model_state), (weight, metrics)
 
         wide = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, "f4")), params)
-        carry, parts, keys = (wide, model_state), [], jax.random.split(key, count)
-        # The first size % count microbatches hold one example more than the others.
-        length, longer = divmod(size, count)
-        for start, each, part_keys in (
-            (0, length + 1, keys[:longer]),
-            (longer * (length + 1), length, keys[longer:]),
-        ):
-            if len(part_keys):
-                stacked = _cut(rows, start, len(part_keys), each)
-                carry, part = jax.lax.scan(add, carry, (stacked, part_keys))
-                parts.append(part)
+        carry, parts = (wide, model_state), []
+        for stacked in stacked_microbatches(rows, jax.random.split(key, count)):
+            carry, part = jax.lax.scan(add, carry, stacked)
+            parts.append(part)
         weights, metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
         divisor = jnp.where(weights.sum() == 0, 1, weights.sum())
         metrics = jax.tree.map(lambda m: (weights * m).sum() / divisor, metrics)
         grads = jax.tree.map(lambda t, p: (t / divisor).astype(p.dtype), carry[0], params)
         return Measured(weights.sum(), metrics, grads), carry[1]
+
+
+def call_loss(
+    loss_fn: Callable[..., Any],
+    model: PyTree,
+    batch: PyTree,
+    key: PRNGKeyArray,
+    model_state: PyTree,
+    step: Array,
+) -> Any:
+    if model_state is None and needs(loss_fn, "state"):
+        raise UsageError(_BOTH_WAYS)
+    extra = {} if model_state is None else {"state": _fresh(model_state)}
+    if needs(loss_fn, "step"):
+        extra["step"] = step
+    return loss_fn(model, batch, key=key, **extra)
 
 
 def cast_weights(model: PyTree, dtype: Any) -> PyTree:
@@ -201,12 +212,6 @@ def cast_weights(model: PyTree, dtype: Any) -> PyTree:
         for leaf in walk(model)
     ]
     return jax.tree.unflatten(jax.tree.structure(model), leaves)
-
-
-def _cut(rows: PyTree, start: int, count: int, each: int) -> PyTree:
-    return jax.tree.map(
-        lambda x: x[start : start + count * each].reshape(count, each, *x.shape[1:]), rows
-    )
 
 
 def _zero_if_empty(measured: Measured) -> Measured:

@@ -16,11 +16,11 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from zoo._checkpoint.save import writing
 from zoo._errors import UsageError, check_count
 from zoo._inspection import takes
-from zoo._sharding.batch import place_batch
+from zoo._sharding.batch import checked_batch, place_batch
 from zoo._sharding.layout import warn_idle_axes
 from zoo._sharding.mesh import describe, sizes_of
 from zoo._sharding.placement import shard
-from zoo._train.feed import HasEpochs, batches_from, check_iterable, checked_batch
+from zoo._train.feed import HasEpochs, batches_from, check_iterable
 from zoo._train.fit import Callback, Fit
 from zoo._train.optimizers import for_trainer, warn_of_poor_updates
 from zoo._train.program import Program, flatten
@@ -36,7 +36,8 @@ class Trainer:
 
     Args:
         loss_fn: `loss_fn(model, batch, key=key)`, returning a scalar mean or a `zoo.Loss`. It
-            also gets `state=` if `init` was given a `model_state`.
+            also gets `state=` if `init` was given a `model_state`, and `step=` if it has that
+            argument with no default.
         optimizer: any optax optimizer.
         mesh: from `zoo.make_mesh`.
         accumulation_steps: the number of microbatches that each batch is cut into.
@@ -113,6 +114,7 @@ class Trainer:
         """
         batch = place_batch(checked_batch(batch), self.mesh)
         program, arrays = self._prepare(state)
+        program.prepare_for(arrays, batch)
         with jax.set_mesh(self.mesh):
             arrays, metrics = program.one(arrays, batch)
         self._throttle(metrics["loss"])
@@ -193,6 +195,7 @@ class Trainer:
         results = []
         for batch in batches_from(batches, 0, self.mesh):
             batch = place_batch(checked_batch(batch), self.mesh)
+            program.prepare_for(arrays, batch)
             with jax.set_mesh(self.mesh):
                 results.append(program.evaluate(arrays, batch))
             self._throttle(results[-1][0])

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from zoo._errors import UsageError, check_count, check_function
 from zoo._inspection import inherits
 from zoo._parallel.experts import dispatch_to_experts, experts_are_split
-from zoo._sharding.annotations import param
+from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
 from zoo.nn._linear import Linear
@@ -142,8 +142,8 @@ class MixtureOfExperts(eqx.Module):
         # With every expert at hand, mixing first leaves one sequence to all-reduce, not one each.
         layer = gathered(self)
         gate, up = (jnp.einsum("td,ehd->teh", x, weight) for weight in (layer.gate, layer.up))
-        hidden = constrain(
-            (self.activation(gate) * up * shares[..., None]).astype(x.dtype), Split("tensor")
+        hidden = self._split_hidden(
+            (self.activation(gate) * up * shares[..., None]).astype(x.dtype)
         )
         return constrain(jnp.einsum("teh,edh->td", hidden, layer.down), Split(None))
 
@@ -163,10 +163,14 @@ class MixtureOfExperts(eqx.Module):
         results = (results * shares[..., None]).astype(x.dtype)
         return jnp.zeros_like(x).at[tokens].add(results, mode="drop")
 
+    def _split_hidden(self, hidden: Float[Array, "*any hidden"]) -> Float[Array, "*any hidden"]:
+        by_width = ("tensor",) in split_of(self, "up").groups[1:2]
+        return constrain(hidden, Split("tensor")) if by_width else hidden
+
     def _experts(self, x: Float[Array, "experts slots dim"]) -> Float[Array, "experts slots dim"]:
         layer = gathered(self)
         gate, up = (jnp.einsum("esd,ehd->esh", x, weight) for weight in (layer.gate, layer.up))
-        hidden = constrain(self.activation(gate) * up, Split("tensor"))
+        hidden = self._split_hidden(self.activation(gate) * up)
         return constrain(jnp.einsum("esh,edh->esd", hidden, layer.down), Split(None))
 
 

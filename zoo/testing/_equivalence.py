@@ -22,6 +22,7 @@ from zoo._sharding.mesh import COMMON_AXES, factorings, mesh_from, sizes_of
 from zoo._sharding.placement import shard, to_host
 from zoo._train.optimizers import for_trainer
 from zoo._train.trainer import Trainer
+from zoo.nn._stock_tables import build_global_tables, has_global_tables
 from zoo.testing._compare import Comparison, Difference, Trial
 from zoo.testing._shards import check_must_split, check_shards
 
@@ -143,6 +144,8 @@ def assert_same_outputs(
         with jax.set_mesh(trial.mesh), _running(trial.kernels):
             return to_host(forward(placed, *inputs))
 
+    if has_global_tables(model):
+        build_global_tables(forward, model, arguments, key)
     trials, expected = _trials(meshes, kernels, model), run(Trial(mesh_from({}), "reference"))
     if not arrays_in(expected):
         raise UsageError("The model returns no array, so there is nothing to compare.")
