@@ -130,6 +130,8 @@ CASES = {
         stock.Laplacian, floats(64, 2), [mlp("field.", i) | mlp("field.", i + 2) for i in (0, 1)]
     ),
     "recurrent": Case(stock.Recurrent, floats(8, 20, 16), [mlp("head.")]),
+    "lstm": Case(stock.LSTM, TOKENS, [{"head.weight": COLUMN, "cell.weight_*": COLUMN}]),
+    "operator network": Case(stock.OperatorNetwork, floats(16, 100), [mlp("*.") | mlp("*.", 2)]),
     "eqx-zoo llama": Case(
         eqx_zoo_llama,
         TOKENS,

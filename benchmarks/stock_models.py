@@ -225,3 +225,34 @@ class Recurrent(eqx.Module):
     def __call__(self, x: Any) -> Any:
         _, states = jax.lax.scan(lambda h, x: (self.cell(x, h),) * 2, jnp.zeros(64), x)
         return vmap(self.head)(states)
+
+
+class OperatorNetwork(eqx.Module):
+    """A DeepONet. Its input is a function's samples, of which some also serve as query points."""
+
+    branch: nn.MLP
+    trunk: nn.MLP
+
+    def __init__(self) -> None:
+        self.branch, self.trunk = nn.MLP(100, 128, 128, 3, key=KEY), nn.MLP(1, 128, 128, 3, key=KEY)
+
+    def __call__(self, x: Any) -> Any:
+        return vmap(self.trunk)(x[:40, None]) @ self.branch(x)
+
+
+class LSTM(eqx.Module):
+    table: nn.Embedding
+    cell: nn.LSTMCell
+    head: nn.Linear
+
+    def __init__(self) -> None:
+        self.table, self.head = nn.Embedding(1000, 128, key=KEY), linear(128, 1000)
+        self.cell = nn.LSTMCell(128, 128, key=KEY)
+
+    def __call__(self, tokens: Any) -> Any:
+        def advance(state: Any, x: Any) -> Any:
+            state = self.cell(x, state)
+            return state, state[0]
+
+        _, outputs = jax.lax.scan(advance, (jnp.zeros(128),) * 2, vmap(self.table)(tokens))
+        return vmap(self.head)(outputs)

@@ -125,6 +125,10 @@ def test_public_api():
     assert lines == SNAPSHOT.read_text().splitlines()
 
 
+# The same four meshes, and any other that is as good as the best.
+NEW_DEFAULTS = {("zoo.plan", "top=4"): "top=None"}
+
+
 def test_released_signatures_still_hold():
     """A released parameter keeps its name, its default and, unless it is a keyword, its place."""
     released = [line for line in RELEASED.read_text().splitlines() if "(" in line]

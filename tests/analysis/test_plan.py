@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import equinox as eqx
 import jax
 import optax
@@ -6,7 +8,7 @@ import pytest
 import zoo
 from tests import files
 from tests.helpers import command, examples, llama, loss_fn, mesh, mlp
-from zoo._analysis.plan import valid_meshes
+from zoo._analysis.plan import _contenders, valid_meshes
 from zoo._sharding.mesh import describe
 
 TRAINER, FOUR = zoo.Trainer(loss_fn, optax.sgd(0.1), mesh()), jax.devices()[:4]
@@ -24,6 +26,25 @@ def test_wide_layers_go_to_tensor_and_large_batches_to_data():
     assert [r.seconds for r in reports] == sorted(r.seconds for r in reports)
     assert len(reports) == 3 and "communication" in repr(reports)
     assert describe(plan([12, 16, 16, 4], 8192, top=2)[0].mesh) == "data=4"
+
+
+@pytest.mark.slow
+def test_no_mesh_within_three_percent_of_the_best_is_left_out():
+    model = eqx.filter_eval_shape(mlp, [16, 8192, 8192, 8192, 16])
+    trainer = zoo.Trainer(loss_fn, optax.adam(0.1), mesh())
+    arguments = trainer, model, examples(8, 16), jax.devices()[:8], 2**40
+    every, found = zoo.plan(*arguments, top=10), zoo.plan(*arguments)
+    close = [describe(r.mesh) for r in every if r.seconds <= 1.03 * every[0].seconds]
+    assert len(every) == 10 and len(close) > 1
+    assert [describe(report.mesh) for report in found][: len(close)] == close
+
+
+def test_a_mesh_of_an_untried_kind_is_compiled_though_its_estimate_is_worse():
+    compiled = [SimpleNamespace(mesh=mesh(fsdp=4), seconds=2.0)]
+    estimates = {"fsdp=4": 1, "data=2,fsdp=2": 1.02, "data=4": 1.2, "tensor=4": 1.3, "context=4": 2}
+    queue = [{"data": 2, "fsdp": 2}, {"data": 4}, {"tensor": 4}, {"context": 4}]
+    found = _contenders(queue, compiled, lambda sizes: estimates[describe(sizes)])
+    assert found == [{"tensor": 4}, {"data": 2, "fsdp": 2}]
 
 
 def test_accumulation_where_memory_needs_it():

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from jaxtyping import PyTree
 
+from zoo._analysis.collectives import Collective
 from zoo._analysis.report import StepReport
 from zoo._errors import first_few
 from zoo._sharding.annotations import parts_of
@@ -42,20 +43,26 @@ def advise(report: StepReport, sequence_parallel: bool) -> Iterator[str]:
     if moved := [path for c in regrouped for path in c.weights if path not in biases]:
         named = first_few(moved, 3)
         yield f"The split of {named} is undone in each step. Split it as its input is."
+    bias_bytes = {w.bytes_per_device for w in report.weights if w.path in biases}
+
+    def is_for_the_update(c: Collective) -> bool:
+        has_a_gradients_size = c.phase == "backward" and c.bytes // max(c.count, 1) in bias_bytes
+        return c.phase == "update" or has_a_gradients_size or not biases.isdisjoint(c.weights)
+
     least = 0.05 * sum(c.bytes for c in on_tensor)
     between = [
-        c.layer for c in regrouped if not c.weights and c.phase != "update" and c.bytes > least
+        c.layer for c in regrouped if not c.weights and not is_for_the_update(c) and c.bytes > least
     ]
     if between and not sequence_parallel:
         yield (
             f"Activations are regrouped over tensor at {first_few(between, 3)}. "
             "A COLUMN layer followed by a ROW layer needs only one all-reduce."
         )
-    gathering = [c.layer for c in regrouped if c.phase == "update" or biases & set(c.weights)]
+    gathering = [c.layer for c in regrouped if is_for_the_update(c)]
     if gathering and biases:
         yield (
             f"The update gathers over tensor at {first_few(gathering, 3)}. If that is a "
-            "replicated bias on a COLUMN layer, split_bias=True saves it."
+            "replicated bias on a COLUMN layer, splitting it (split_bias=True) saves that."
         )
     if report.flops and (repeated := report.device_flops * report.mesh.size / report.flops) > 1.5:
         whole = [w.path for w in report.weights if w.undivided]

@@ -17,7 +17,7 @@ from zoo._analysis.report import StepReport
 from zoo._analysis.scopes import with_scopes
 from zoo._errors import UsageError
 from zoo._infer.splits import infer_splits
-from zoo._sharding.annotations import annotate, is_shaped, walk, weights_in
+from zoo._sharding.annotations import annotate, is_shaped, shape_of, walk, weights_in
 from zoo._sharding.batch import checked_batch
 from zoo._sharding.layout import Placement, layout, usable_axes
 from zoo._sharding.mesh import sizes_of
@@ -27,14 +27,14 @@ from zoo._train.state import TrainState
 from zoo._train.step import Step
 from zoo._train.trainer import Trainer
 
-_ABSENT: Any = ...
+_ABSENT: Any = ...  # None is a batch, and may be an argument of a step
 
 
 def abstract_state(step: Step, model: PyTree, model_state: PyTree) -> TrainState:
     if isinstance(model, TrainState):
         model, model_state = model.model, model.model_state
     model, model_state = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype) if is_shaped(x) else x,
+        lambda x: shape_of(x) if is_shaped(x) else x,
         (model, model_state),
     )
 

@@ -12,7 +12,7 @@ from zoo._analysis.advice import with_advice
 from zoo._analysis.compiled import report_on
 from zoo._analysis.report import StepReport
 from zoo._errors import UsageError
-from zoo._sharding.annotations import parts_of, weights_in
+from zoo._sharding.annotations import parts_of, shape_of, weights_in
 from zoo._sharding.layout import arrays_in, layout, with_arrays
 from zoo._sharding.mesh import sizes_of
 
@@ -33,7 +33,7 @@ def explain_own_step(
             placement = dataclasses.replace(placement, groups=_groups(sharding, len(leaf.shape)))
         else:
             sharding = NamedSharding(mesh, placement.spec) if is_state else None
-        shapes.append(jax.ShapeDtypeStruct(leaf.shape, leaf.value.dtype, sharding=sharding))
+        shapes.append(shape_of(leaf.value, sharding))
         if leaf.follows is not None:
             optimizer.append(placement)
         elif is_state:

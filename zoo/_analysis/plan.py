@@ -43,7 +43,7 @@ def plan(
     memory_limit: int | None = None,
     *,
     model_state: PyTree = None,
-    top: int = 4,
+    top: int | None = None,
     infer: bool = False,
 ) -> list[StepReport]:
     """Reports on the best meshes for a training step, fastest first.
@@ -58,11 +58,11 @@ def plan(
         model_state: the model's `eqx.nn.State`, if it has one.
         memory_limit: in bytes per device; by default the device's own.
         devices: by default, all there are.
-        top: how many meshes that fit to compile. Up to as many again are tried if they could be
-            within 3% of the best, and listed if they are.
+        top: the most meshes to list. By default four, and any other within 3% of the best.
         infer: whether a model with no `tensor` splits gets those of `zoo.infer_splits`.
     """
-    check_count("top", top)
+    count = 4 if top is None else top
+    check_count("top", count)
     pool = list(mesh_from({"data": -1}, devices).devices.flat) if devices is None else list(devices)
     step, chip, batch = trainer._step, chip_of(pool), checked_batch(batch)
     state, limit = abstract_state(step, model, model_state), memory_limit or chip.memory or math.inf
@@ -94,10 +94,10 @@ def plan(
 
     fitting: list[StepReport] = []
     failed: list[StepReport] = []
-    while queue and len(fitting) < top and len(failed) < top + 2:
+    while queue and len(fitting) < count and len(failed) < count + 2:
         report = compile_for(queue.pop(0))
         (fitting if report.fits else failed).append(report)
-        if len(failed) == top and not fitting:  # speed has had its turn; now the lightest
+        if len(failed) == count and not fitting:  # speed has had its turn; now the lightest
             queue.sort(key=lambda sizes: held[describe(sizes)])
     if not fitting:
         best = min(failed, key=lambda report: report.bytes_per_device)
@@ -107,9 +107,10 @@ def plan(
             f"{format_bytes(best.bytes_per_device)} per device, of {format_bytes(limit)}.\n"
             + memory_advice(best)
         )
-    further = [compile_for(sizes) for sizes in _contenders(queue, fitting, estimator.seconds)[:top]]
+    further = map(compile_for, _contenders(queue, fitting, estimator.seconds)[:count])
     ranked = sorted(fitting + [r for r in further if r.fits], key=lambda report: report.seconds)
-    return Plan(ranked[:top] + [r for r in ranked[top:] if r.seconds <= _CLOSE * ranked[0].seconds])
+    close = sum(report.seconds <= _CLOSE * ranked[0].seconds for report in ranked)
+    return Plan(ranked[: top or max(count, close)])
 
 
 def _contenders(

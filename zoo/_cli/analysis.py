@@ -74,13 +74,13 @@ def explain(
 
 @click.command(cls=RecipeCommand, devices=8)
 @_options
-@click.option("--top", type=click.IntRange(min=1), default=4, help="How many meshes to compile.")
+@click.option("--top", type=click.IntRange(min=1), help="The most meshes to list.")
 def plan(
     chosen: Chosen,
     topology: str | None,
     memory_limit: int | None,
     as_json: bool,
-    top: int,
+    top: int | None,
     infer: bool = False,
 ) -> None:
     """Rank the meshes for a recipe by estimated step time.
@@ -91,5 +91,5 @@ def plan(
         raise click.UsageError("plan chooses the mesh. Give --topology or --cpu-devices instead.")
     devices = None if topology is None else tpu_devices(topology)
     if not as_json:
-        click.echo(f"Compiling the {top} most promising meshes, which can take minutes.", err=True)
+        click.echo("Compiling the most promising meshes, which can take minutes.", err=True)
     _print(chosen.plan(devices, memory_limit, top=top, infer=infer), as_json)

@@ -20,7 +20,7 @@ from zoo._cli.devices import check_every_host_takes_part, describe_devices
 from zoo._cli.display import ProgressDisplay, draw_curves, format_report
 from zoo._runs.description import describe_model
 from zoo._runs.directory import RunDirectory
-from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for
+from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for, with_splits
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.mesh import describe
@@ -59,6 +59,9 @@ def run_recipe(
         for use, batches in (("Training", recipe.batches), ("Evaluating", recipe.eval_batches)):
             if isinstance(batches, Batches) and isinstance(batches.source, ImageSource | Windows):
                 console.print(f"{use} on {batches.source}", soft_wrap=True)
+        if not inferred and run.has_progress and (inferred := run.inferred_splits()):
+            console.print("Applying the tensor splits that were inferred for this run")
+            recipe = with_splits(recipe, inferred)
         model, model_state = model_for(recipe, mesh)
         trainer = trainer_for(recipe, mesh, model)
         state = trainer.init(model, key=keys_for(recipe)[1], model_state=model_state)
@@ -77,7 +80,7 @@ def run_recipe(
             "working_directory": None if model_description else os.getcwd(),
             "config": dataclasses.asdict(config),
             "model": model_description,
-            "inferred_splits": {path: repr(split) for path, split in inferred.items()},
+            "inferred_splits": {p: dataclasses.asdict(split) for p, split in inferred.items()},
             "averaged": averaged,
             "classes": recipe.classes,
             "images": _image_format(recipe),

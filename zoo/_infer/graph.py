@@ -13,6 +13,7 @@ class Value:
     """One array of the trace.
 
     `weights` names those that it is computed from, if it is computed from nothing else.
+    `is_data` says that it is computed from the batch, and from no weight.
     """
 
     dims: tuple[Dim, ...]
@@ -21,6 +22,7 @@ class Value:
     is_activation: bool
     needs_gradient: bool
     weights: frozenset[str] = frozenset()
+    is_data: bool = False
 
 
 class Saving(NamedTuple):
@@ -64,6 +66,11 @@ class Graph:
             Value(dims, shape, size, is_activation, needs_gradient, frozenset(weights))
         )
         return self.values[-1]
+
+    def data(self, aval: Any) -> Value:
+        value = self.value(aval, is_activation=True, needs_gradient=False)
+        value.is_data = True
+        return value
 
     def find(self, dim: Dim) -> Dim:
         while self._parents[dim] != dim:

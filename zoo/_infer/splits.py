@@ -14,7 +14,7 @@ from zoo._infer.search import choose
 from zoo._infer.walk import walk
 from zoo._kernels.selector import using
 from zoo._loss import Loss
-from zoo._sharding.annotations import Leaf, parts_of, weights_in
+from zoo._sharding.annotations import Leaf, parts_of, shape_of, weights_in
 from zoo._sharding.batch import as_arrays
 from zoo._sharding.layout import arrays_in, with_arrays
 from zoo._sharding.split import Split
@@ -55,7 +55,7 @@ def infer_splits(
         graph.value(aval, False, _is_trained(leaf), [leaf.path])
         for leaf, aval in zip(leaves, avals, strict=False)
     ]
-    walk(graph, jaxpr, weights + [graph.value(aval, True, False) for aval in avals[len(leaves) :]])
+    walk(graph, jaxpr, weights + [graph.data(aval) for aval in avals[len(leaves) :]])
     graph.finish()
 
     given, options = set(), {}
@@ -80,9 +80,7 @@ def _trace(model: PyTree, loss_fn: Callable[..., Any], batch: PyTree, model_stat
         return result.value if isinstance(result, Loss) else result
 
     with using("reference"):
-        return jax.make_jaxpr(loss)(
-            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays_in(arguments)]
-        )
+        return jax.make_jaxpr(loss)([shape_of(x) for x in arrays_in(arguments)])
 
 
 def _is_trained(leaf: Leaf) -> bool:

@@ -18,11 +18,11 @@ def walk(graph: Graph, jaxpr: Any, inputs: Sequence[Value], runs: int = 1) -> li
     known = dict(zip(jaxpr.invars, inputs, strict=True))
 
     def read(variable: Any) -> Value:
-        """Each use of a constant is a new one, so that it joins nothing that is not related."""
+        """Every device has constants and data whole, so no use of them binds another."""
         value = None if isinstance(variable, core.Literal) else known.get(variable)
         if value is None or not (value.is_activation or value.weights):
             return graph.value(variable.aval, False, False)
-        return value
+        return graph.data(variable.aval) if value.is_data else value
 
     for equation in jaxpr.eqns:
         operands = [read(variable) for variable in equation.invars]
@@ -52,6 +52,8 @@ def _results(
         )
         for out in equation.outvars
     ]
+    if is_activation and not weights and all(x.is_data for x in operands if x.is_activation):
+        results = [graph.data(out.aval) for out in equation.outvars]
     operation = Operation(graph, operands, results, equation.params, runs)
     try:
         apply_rule(name, operation)
@@ -71,9 +73,8 @@ def _is_call(equation: core.JaxprEqn, jaxpr: Any) -> bool:
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     if equation.primitive.name.startswith(("reduce", "scatter", "sort")):  # theirs is for scalars
         return False
-    return shapes(inner.invars) == shapes(equation.invars) and shapes(inner.outvars) == shapes(
-        equation.outvars
-    )
+    same_operands = shapes(inner.invars) == shapes(equation.invars)
+    return same_operands and shapes(inner.outvars) == shapes(equation.outvars)
 
 
 def _activation(graph: Graph, variable: Any) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 
 from zoo._checkpoint.load import steps_in
 from zoo._errors import UsageError, changes
+from zoo._sharding.split import Split
 from zoo._storage import write_whole
 from zoo._text import read_text
 from zoo._train.fit import Report
@@ -48,6 +49,10 @@ class RunDirectory:
         if newer:
             raise UsageError(f"{self.path} was written by a newer zoo. Upgrade zoo.")
         return record
+
+    def inferred_splits(self) -> dict[str, Split]:
+        stored = self.record().get("inferred_splits", {})
+        return {path: Split(*split["axes"], unit=split["unit"]) for path, split in stored.items()}
 
     @property
     def has_progress(self) -> bool:

@@ -47,6 +47,12 @@ def statistic_field() -> Any:
     return eqx.field(metadata={_STATISTIC: True, _NDIM: 1})
 
 
+def shape_of(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
+    """As JAX would take it, which is in 32 bits for a NumPy array of 64."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(array.shape, dtype, sharding=sharding)
+
+
 def is_shaped(x: Any) -> bool:
     """An array, or the abstract stand-in for one."""
     return isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
