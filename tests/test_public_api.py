@@ -139,4 +139,4 @@ def test_released_signatures_still_hold():
         positional, _, keywords = listed[:-1].partition("*")
         assert found.startswith(", " + positional.rstrip(", ")), name
         for keyword in re.split(r", (?=[*\w]+(?:=|,|$))", keywords)[1:]:
-            assert f", {keyword}," in found, name
+            assert f", {NEW_DEFAULTS.get((name, keyword), keyword)}," in found, name

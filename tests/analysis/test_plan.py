@@ -30,10 +30,12 @@ def test_wide_layers_go_to_tensor_and_large_batches_to_data():
 
 @pytest.mark.slow
 def test_no_mesh_within_three_percent_of_the_best_is_left_out():
-    model = eqx.filter_eval_shape(mlp, [16, 8192, 8192, 8192, 16])
-    trainer = zoo.Trainer(loss_fn, optax.adam(0.1), mesh())
-    arguments = trainer, model, examples(8, 16), jax.devices()[:8], 2**40
-    every, found = zoo.plan(*arguments, top=10), zoo.plan(*arguments)
+    def loss(model, batch, key):
+        return (jax.vmap(model)(batch["x"]) ** 2).mean()
+
+    model = eqx.filter_eval_shape(eqx.nn.MLP, 16, 16, 8192, 3, key=jax.random.key(0))
+    arguments = zoo.Trainer(loss, optax.adam(0.1), mesh()), model, examples(8, 16), None, 2**40
+    every, found = zoo.plan(*arguments, top=10, infer=True), zoo.plan(*arguments, infer=True)
     close = [describe(r.mesh) for r in every if r.seconds <= 1.03 * every[0].seconds]
     assert len(every) == 10 and len(close) > 1
     assert [describe(report.mesh) for report in found][: len(close)] == close
@@ -43,7 +45,7 @@ def test_a_mesh_of_an_untried_kind_is_compiled_though_its_estimate_is_worse():
     compiled = [SimpleNamespace(mesh=mesh(fsdp=4), seconds=2.0)]
     estimates = {"fsdp=4": 1, "data=2,fsdp=2": 1.02, "data=4": 1.2, "tensor=4": 1.3, "context=4": 2}
     queue = [{"data": 2, "fsdp": 2}, {"data": 4}, {"tensor": 4}, {"context": 4}]
-    found = _contenders(queue, compiled, lambda sizes: estimates[describe(sizes)])
+    found = _contenders(queue, compiled, lambda sizes: estimates.get(describe(sizes), 9))
     assert found == [{"tensor": 4}, {"data": 2, "fsdp": 2}]
 
 

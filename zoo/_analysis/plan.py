@@ -129,13 +129,19 @@ def _contenders(
     optimism = min(r.seconds / estimate(sizes_of(r.mesh)) for r in compiled)
     untried, alike = [], []
     for sizes in sorted(queue, key=estimate):
-        seconds = optimism * estimate(sizes)
+        seconds = optimism * min(estimate(sizes), estimate(_with_fsdp_as_tensor(sizes)))
         if kind(sizes) not in tried and seconds <= _ESTIMATE_ERROR * _CLOSE * best:
             untried.append(sizes)
             tried.add(kind(sizes))
         elif seconds <= _CLOSE * best:
             alike.append(sizes)
     return untried + alike
+
+
+def _with_fsdp_as_tensor(sizes: Sizes) -> Sizes:
+    """The compiler may gather a small batch and leave the weights split, as `tensor` does."""
+    others = {axis: size for axis, size in sizes.items() if axis != "fsdp"}
+    return others | {"tensor": count_of(("fsdp", "tensor"), sizes)} if "fsdp" in sizes else sizes
 
 
 def _more_accumulation(report: StepReport, rows: int, batch: PyTree) -> int | None:
