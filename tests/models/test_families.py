@@ -194,3 +194,9 @@ def test_mistakes():
         llama(num_kv_heads=3)
     with pytest.raises(ValueError, match="channels first"):
         zoo.from_pretrained(TINY / "resnet")(np.ones((16, 16, 3)))
+
+
+@pytest.mark.parametrize("value", ["n/a", float("nan"), float("inf")])
+def test_a_setting_that_is_no_number_is_refused(value):
+    with pytest.raises(ValueError, match="attention_dropout must be a finite number"):
+        zoo.models.LlamaConfig(attention_dropout=value)

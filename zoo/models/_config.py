@@ -1,6 +1,7 @@
 """What the models' configs have in common."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,11 @@ def check_config(config: Any) -> None:
             object.__setattr__(config, field.name, tuple(value))
         if field.type in (int, int | None) and value is not None and not field.name.endswith("_id"):
             check_count(field.name, value)
+        is_no_number = isinstance(value, str) or (
+            isinstance(value, float) and not math.isfinite(value)
+        )
+        if field.type in (float, float | None) and is_no_number:
+            raise UsageError(f"{field.name} must be a finite number, but is {value!r}.")
     if (activation := getattr(config, "activation", "relu")) not in ACTIVATIONS:
         raise UsageError(f"The activation {activation!r} is not one of {', '.join(ACTIVATIONS)}.")
     if (labels := getattr(config, "labels", None)) and len(labels) != config.num_classes:
