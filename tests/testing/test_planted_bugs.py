@@ -8,9 +8,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import zoo
-from tests.helpers import KEY, examples, loss_fn, mesh, mlp, script
+from tests.helpers import KEY, examples, loss_fn, mesh, mlp, random_model, script
 from zoo._kernels import convolution
-from zoo.testing import assert_same_outputs, assert_same_training
+from zoo.testing import assert_same_outputs, assert_same_training, strategies
 
 BATCH = examples()
 MESHES = [mesh(data=2), mesh(data=2, tensor=2)]
@@ -117,3 +117,28 @@ def test_a_kernel_that_is_wrong_on_every_mesh(monkeypatch, kernel, subject):
         assert_same_outputs(lambda x: layer(x), x, meshes=MESHES[0])
     with pytest.raises(AssertionError, match=f"{subject}.*, the loss differs"):
         assert_same_training(layer, lambda m, x, key: zoo.batched(m)(x).sum(), x, MESHES[0])
+
+
+@pytest.mark.slow
+def test_a_difference_that_half_precision_may_explain_says_so():
+    config = zoo.models.ResNetConfig(
+        num_classes=3, stem_size=12, hidden_sizes=(48,), depths=(3,), block="bottleneck"
+    )
+    model = random_model(zoo.models.ResNet, config)
+    batch = {"x": np.random.default_rng(0).standard_normal((2, 3, 16, 16), "f4")}
+    arguments = model, strategies.loss_fn, batch, mesh(data=2, tensor=3)
+    options = {"model_state": eqx.nn.State(model), "steps": 1, "kernels": ["cpu"]}
+    with pytest.raises(AssertionError, match="may be rounding"):
+        zoo.testing.assert_same_training(*arguments, **options, compute_dtype="bfloat16")
+    zoo.testing.assert_same_training(*arguments, **options)
+
+
+def test_a_fault_in_half_precision_is_not_put_down_to_rounding():
+    def loss(model, x, key):
+        factor = 2.0 if jax.sharding.get_abstract_mesh().size > 1 else 1.0
+        y = jax.vmap(model)(x.astype("bfloat16")).sum()
+        return factor * y - jax.lax.stop_gradient(factor * y)
+
+    model, x = random_model(eqx.nn.Linear, 4, 4), np.ones((4, 4), "f4")
+    with pytest.raises(AssertionError, match=r"gradient of weight differs.*\)\.$"):
+        zoo.testing.assert_same_training(model, loss, x, mesh(data=2), compute_dtype="bfloat16")

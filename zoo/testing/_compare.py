@@ -27,6 +27,14 @@ class Difference:
     kernels: str
 
 
+class TooDifferent(AssertionError):
+    """A finite difference beyond the tolerance."""
+
+
+class Inconclusive(TooDifferent):
+    """A difference in half precision that is no larger than one device's own rounding may be."""
+
+
 class Trial(NamedTuple):
     """A mesh, and the form of the kernels that runs on it."""
 
@@ -79,7 +87,7 @@ class Comparison:
             error, scale = np.abs(a - b).max(initial=0), np.abs(b).max(initial=0)
             allowed = self.atol + self.rtol * scale if inexact else 0.0
             if error > allowed:
-                raise AssertionError(
+                raise TooDifferent(
                     f"{subject} differs from one device's by {error:.3g}, where {allowed:.3g} is "
                     f"allowed (atol {self.atol:g} + rtol {self.rtol:g} x its largest value, "
                     f"{scale:.3g})."

@@ -21,9 +21,10 @@ from zoo._sharding.layout import arrays_in, usable_axes, warn_idle_axes
 from zoo._sharding.mesh import COMMON_AXES, factorings, mesh_from, sizes_of
 from zoo._sharding.placement import shard, to_host
 from zoo._train.optimizers import for_trainer
+from zoo._train.state import TrainState
 from zoo._train.trainer import Trainer
 from zoo.nn._stock_tables import build_global_tables, has_global_tables
-from zoo.testing._compare import Comparison, Difference, Trial
+from zoo.testing._compare import Comparison, Difference, Inconclusive, TooDifferent, Trial
 from zoo.testing._shards import check_must_split, check_shards
 
 Meshes = Mesh | Sequence[Mesh] | None
@@ -165,6 +166,12 @@ def _exchanging(swap: bool) -> optax.GradientTransformation:
     return optax.GradientTransformation(optax.trace(0.0).init, update)
 
 
+_MAY_BE_ROUNDING = (
+    "But compute_dtype alone moves one device's gradients by over half of what is allowed, so this "
+    "may be rounding. Check without compute_dtype."
+)
+
+
 def assert_same_training(
     model: PyTree,
     loss_fn: Callable[..., Any],
@@ -215,9 +222,22 @@ def assert_same_training(
     dtypes = [x.dtype for x in arrays_in(model)] + [trainer_options.get("compute_dtype") or "f4"]
     comparison = Comparison.for_precision(dtypes, rtol, atol)
 
-    def trainer_on(mesh: Mesh, swap: bool) -> Trainer:
+    def trainer_on(mesh: Mesh, swap: bool, **changes: Any) -> Trainer:
         chain = optax.chain(_exchanging(swap), for_trainer(optimizer))
-        return Trainer(loss_fn, chain, mesh, donate=False, **trainer_options)
+        return Trainer(loss_fn, chain, mesh, donate=False, **trainer_options | changes)
+
+    def is_rough(before: TrainState, rounded: TrainState, trial: Trial) -> bool:
+        """Whether `compute_dtype` alone moves one device's gradients by half of the tolerance."""
+        if trainer_options.get("compute_dtype") is None:
+            return False
+        with _running("reference"):
+            exact, _ = trainer_on(mesh_from({}), True, compute_dtype=None).step(before, batch)
+        halved = Comparison(comparison.rtol / 2, comparison.atol / 2)
+        try:
+            halved.check("", rounded.opt_state[0].trace, exact.opt_state[0].trace, trial)
+        except TooDifferent:
+            return True
+        return False
 
     reference = trainer_on(mesh_from({}), swap=True)
     for trial in _trials(meshes, kernels, model):
@@ -240,7 +260,12 @@ def assert_same_training(
                     ("weight", new.model, same.model),
                     ("optimizer state", *({"opt_state": s.opt_state[1]} for s in (new, same))),
                 ):
-                    comparison.check(kind, pair[0], pair[1], trial, f" at step {step}")
+                    try:
+                        comparison.check(kind, pair[0], pair[1], trial, f" at step {step}")
+                    except TooDifferent as error:
+                        if kind == "gradient of" and is_rough(before, same, trial):
+                            raise Inconclusive(f"{error} {_MAY_BE_ROUNDING}") from None
+                        raise
                 check_shards(new.model, trial.mesh, new.opt_state)
                 check_must_split(new.model, trial.mesh, must_split)
                 state = new

@@ -19,7 +19,7 @@ from zoo._parallel.batched import batched
 from zoo._sharding.annotations import parts_of
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
-from zoo.testing._compare import Difference
+from zoo.testing._compare import Difference, Inconclusive
 
 
 class Code(str):
@@ -137,9 +137,11 @@ class Case:
         options = {"optimizer": self._optimizer, **self._options, **options}
         if parts_of(self.model, eqx.nn.StateIndex):
             options["model_state"] = Code("eqx.nn.State(model)")
-        return self._run(
-            "assert_same_training", Code("model"), self._loss, Code("batch"), **options
-        )
+        arguments = "assert_same_training", Code("model"), self._loss, Code("batch")
+        try:
+            return self._run(*arguments, **options)
+        except Inconclusive:
+            return self._run(*arguments, **options | {"compute_dtype": None})
 
     def _run(self, name: str, *arguments: Any, **options: Any) -> list[Difference]:
         def value(x: Any) -> Any:
