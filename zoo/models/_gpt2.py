@@ -205,7 +205,8 @@ def _names(config: GPT2Config) -> dict[str, str | StoredWeight]:
 
 
 def _example(n: int) -> GPT2Config:
-    return GPT2Config(vocab_size=53, hidden_size=4 * n, num_layers=n, num_heads=n, dropout=0.1)
+    sizes: dict[str, Any] = {"hidden_size": 4 * n, "num_layers": n, "num_heads": n}
+    return GPT2Config(**sizes, vocab_size=53, max_length=64, dropout=0.1)
 
 
 FAMILY = Family(
