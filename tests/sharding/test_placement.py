@@ -99,8 +99,8 @@ def test_batches():
     placed = zoo.shard_batch({**examples(), "scale": 0.5, "id": np.array(["a"] * 16)}, on)
     assert (held(placed["x"]), held(placed["scale"]), placed["id"]) == ((4, 12), (), None)
     assert_equal(zoo.shard_batch(examples(13), on), examples(13))
-    with pytest.raises(ValueError, match="x has 4, y has 5"):
-        zoo.shard_batch({"x": np.ones(4), "y": np.ones(5)}, on)
+    unequal = zoo.shard_batch({"x": np.ones(4), "y": np.ones(5)}, mesh(data=2))
+    assert (held(unequal["x"]), held(unequal["y"])) == ((2,), (5,))
 
 
 def test_constrain():

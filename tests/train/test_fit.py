@@ -86,8 +86,8 @@ def test_a_non_finite_loss_names_its_step():
 
 def test_a_bad_batch_loses_no_training():
     trainer, state = start(ON)
-    with pytest.raises(ValueError, match="same length") as raised:
-        trainer.fit(state, [examples()] * 3 + [{"x": np.ones((2, 12)), "y": np.ones(3)}])
+    with pytest.raises(ValueError, match="x has 2, y has 3") as raised:
+        trainer.fit(state, [examples()] * 3 + [{"x": np.ones((2, 12)), "y": np.ones(3, int)}])
     assert_close(raised.value.state.model, plain_training(mlp(), optax.sgd(0.1), [examples()] * 3))
 
 

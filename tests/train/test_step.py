@@ -228,6 +228,7 @@ def test_an_axis_that_the_model_cannot_use_gives_a_warning():
     ("options", "batch", "message"),
     [
         ({"accumulation_steps": 2}, {"x": np.ones((4, 12)), "y": np.ones(3, int)}, r"\[3, 4\]"),
+        ({}, {"x": np.ones((4, 12)), "y": np.ones(3, int)}, "x has 4, y has 3"),
         ({}, examples(0), "no examples"),
         ({"loss": lambda m, b, key: b["x"][:, 0]}, BATCHES[0], r"shape \(16,\). Take its mean"),
         ({"loss": lambda m, b, key: (1.0, {})}, BATCHES[0], "use zoo.Loss"),

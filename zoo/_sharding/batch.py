@@ -52,17 +52,20 @@ def checked_batch(batch: PyTree) -> PyTree:
     return batch
 
 
+def listed_lengths(batch: PyTree) -> str:
+    return ", ".join(
+        f"{path_name(keys)} has {x.shape[0]}"
+        for keys, x in jax.tree.leaves_with_path(batch)
+        if is_shaped(x) and x.shape
+    )
+
+
 def batch_size(batch: PyTree) -> int:
     """The length that all fields share."""
     lengths = lengths_of(batch)
     if len(lengths) > 1:
-        listed = ", ".join(
-            f"{path_name(keys)} has {x.shape[0]}"
-            for keys, x in jax.tree.leaves_with_path(batch)
-            if is_shaped(x) and x.shape
-        )
         raise UsageError(
-            f"The fields of a batch must have the same length, but {listed}.\n"
+            f"The fields of a batch must have the same length, but {listed_lengths(batch)}.\n"
             "Give each field one row per example, and keep other arrays out of the batch."
         )
     if not any(lengths):

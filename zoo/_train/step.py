@@ -16,7 +16,7 @@ from zoo._inspection import needs
 from zoo._kernels.loops import before_update
 from zoo._loss import Loss
 from zoo._sharding.annotations import walk
-from zoo._sharding.batch import constrain_batch, lengths_of
+from zoo._sharding.batch import constrain_batch, lengths_of, listed_lengths
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.placement import constrain_tree
 from zoo._train.loss_scaling import scaled_gradient
@@ -198,7 +198,12 @@ def call_loss(
     extra = {} if model_state is None else {"state": _fresh(model_state)}
     if needs(loss_fn, "step"):
         extra["step"] = step
-    return loss_fn(model, batch, key=key, **extra)
+    try:
+        return loss_fn(model, batch, key=key, **extra)
+    except Exception as error:
+        if len(lengths_of(batch)) > 1:
+            error.add_note(f"The batch's fields differ in length: {listed_lengths(batch)}.")
+        raise
 
 
 def cast_weights(model: PyTree, dtype: Any) -> PyTree:

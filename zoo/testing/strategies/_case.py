@@ -137,11 +137,11 @@ class Case:
         options = {"optimizer": self._optimizer, **self._options, **options}
         if parts_of(self.model, eqx.nn.StateIndex):
             options["model_state"] = Code("eqx.nn.State(model)")
-        arguments = "assert_same_training", Code("model"), self._loss, Code("batch")
+        name, arguments = "assert_same_training", (Code("model"), self._loss, Code("batch"))
         try:
-            return self._run(*arguments, **options)
+            return self._run(name, *arguments, **options)
         except Inconclusive:
-            return self._run(*arguments, **options | {"compute_dtype": None})
+            return self._run(name, *arguments, **options | {"compute_dtype": None})
 
     def _run(self, name: str, *arguments: Any, **options: Any) -> list[Difference]:
         def value(x: Any) -> Any:
