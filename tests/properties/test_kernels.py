@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.helpers import assert_close, draws
 from zoo._kernels import cross_entropy, recompute
 from zoo._kernels.attention import attend
-from zoo._kernels.convolution import average_pool, convolve
+from zoo._kernels.convolution import relu_and_pool, convolve
 from zoo._kernels.dense import project
 from zoo._kernels.selector import FORMS, using
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
@@ -53,7 +53,7 @@ def test_dense(count, leading, width):
 @draws(6)
 def test_convolution_and_pooling(count, channels, size, stride, padding, height):
     def kernel(x, weight, bias):
-        return convolve(average_pool(x), weight, bias, stride, padding)
+        return convolve(relu_and_pool(x), weight, bias, stride, padding)
 
     assert_forms_agree(kernel, (2, channels, 2 * height + 1, 12), (3, channels, size, size), (3,))
     count()

@@ -102,17 +102,18 @@ def _gradients(
     return d_x, jnp.stack(products).reshape(kernel.shape)
 
 
-def average_pool(x: Float[Array, "channels height width"]) -> Float[Array, "channels half half"]:
-    """The mean of each 2x2 square. An odd row or column is left out."""
+def relu_and_pool(x: Float[Array, "channels height width"]) -> Float[Array, "channels half half"]:
+    """The mean of each 2x2 square, after a ReLU. An odd row or column is left out."""
     form = select(reference=_pool_reference, cpu=_pool_last, accelerator=_pool_last)
     return form(x, x.shape[1] // 2, x.shape[2] // 2)
 
 
 def _pool_reference(x: Array, rows: int, columns: int) -> Array:
-    return x[:, : 2 * rows, : 2 * columns].reshape(-1, rows, 2, columns, 2).mean((2, 4))
+    x = jax.nn.relu(x)[:, : 2 * rows, : 2 * columns]
+    return x.reshape(-1, rows, 2, columns, 2).mean((2, 4))
 
 
 def _pool_last(x: Array, rows: int, columns: int) -> Array:
-    """These transposes cancel those of the convolutions around it."""
-    x = x.transpose(1, 2, 0)[: 2 * rows, : 2 * columns]
+    """These transposes cancel those of the convolutions around it, with nothing between them."""
+    x = jax.nn.relu(x.transpose(1, 2, 0))[: 2 * rows, : 2 * columns]
     return x.reshape(rows, 2, columns, 2, -1).mean((1, 3)).transpose(2, 0, 1)

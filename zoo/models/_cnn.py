@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo import nn
 from zoo._errors import UsageError
 from zoo._inspection import inherits
-from zoo._kernels.convolution import average_pool
+from zoo._kernels.convolution import relu_and_pool
 from zoo._kernels.recompute import per_example
 from zoo._sharding.split import COLUMN, REPLICATED, ROW
 from zoo.models._config import check_config
@@ -43,7 +43,7 @@ def _convolve_and_pool(
     convolutions: tuple[nn.Conv2d, ...], x: Float[Array, "channels height width"]
 ) -> Float[Array, " flat"]:
     for convolution in convolutions:
-        x = average_pool(jax.nn.relu(convolution(x)))
+        x = relu_and_pool(convolution(x))
     return x.reshape(-1)
 
 
