@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.helpers import assert_close, draws
 from zoo._kernels import cross_entropy, recompute
 from zoo._kernels.attention import attend
-from zoo._kernels.convolution import relu_and_pool, convolve
+from zoo._kernels.convolution import convolve, relu_and_pool
 from zoo._kernels.dense import project
 from zoo._kernels.selector import FORMS, using
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
