@@ -47,7 +47,8 @@ PAIRS = st.sampled_from([nn.FeedForward, nn.Attention]).flatmap(
 @given(PAIRS.filter(lambda case: case.mesh.shape["fsdp"] == case.mesh.shape["context"] == 1))
 @draws(8)
 def test_a_column_row_pair_costs_one_all_reduce(count, case):
-    found = collectives(case.model, case.batch["x"], case.mesh, phase="forward")
+    model = eqx.nn.inference_mode(case.model)  # it may have dropout, and gets no key
+    found = collectives(model, case.batch["x"], case.mesh, phase="forward")
     output = case.batch["x"].nbytes // case.mesh.shape["data"]
     moved = [(c.kind, c.axes, c.bytes) for c in found if c.bytes > 4]  # all but the loss
     assert moved == [("all-reduce", ("tensor",), output)]
