@@ -10,7 +10,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import zoo
-from tests.helpers import assert_close, collectives, draws, llama, mesh, tokens
+from tests.helpers import assert_close, collectives, draws, llama, mesh, random_model, tokens
 from zoo._kernels.attention import attend
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._parallel.ring import attend_in_ring, holders
@@ -104,3 +104,10 @@ def test_sequence_parallelism_changes_only_the_layout():
         if c.kind == "all-gather"
     ]
     assert sum(c.count for c in gathers) >= 4 and not any(c.weights for c in gathers)
+
+
+def test_the_ring_hides_its_padding_without_a_mask():
+    """JAX 0.10 gave the keys' segments the padding of the queries', which was the same array."""
+    layer = random_model(zoo.nn.Attention, 4, 2)
+    x = np.random.default_rng(0).standard_normal((1, 13, 4), "f4")
+    zoo.testing.assert_same_outputs(layer, x, meshes=mesh(context=2), kernels=["cpu"])

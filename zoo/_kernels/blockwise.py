@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from zoo._kernels.gradient import with_gradient
+from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.visibility import PADDING, Pattern, Visibility
 
 _HIDDEN = -1e30
@@ -175,7 +176,3 @@ def attend_blockwise(
     )
     length, (q, k, v) = len(q), (pad_to_multiple(x, size) for x in (q, k, v))
     return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring())[:length]
-
-
-def pad_to_multiple(x: Array, multiple: int, value: Any = 0) -> Array:
-    return jnp.pad(x, [(0, -len(x) % multiple)] + [(0, 0)] * (x.ndim - 1), constant_values=value)

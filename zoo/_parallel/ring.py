@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from zoo._kernels.blockwise import Places, Ring, attend_blocks, block_size, pad_to_multiple
+from zoo._kernels.blockwise import Places, Ring, attend_blocks, block_size
+from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.visibility import PADDING, Visibility
 
 

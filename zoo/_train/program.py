@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree
 
 from zoo._kernels.loops import step_loop
-from zoo._sharding.annotations import is_shaped
+from zoo._sharding.annotations import is_shaped, shape_of
 from zoo._sharding.batch import batch_sharding
 from zoo._sharding.layout import array_shardings
 from zoo._sharding.placement import check_alive, place_copies
@@ -89,8 +89,7 @@ class Program:
         """Call this, outside the mesh, before a batch may be traced."""
         if self._has_tables and (signature := batch_signature(batch)) not in self._tables_built:
             self._tables_built.add(signature)
-            shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (arrays, batch))
-            build_global_tables(self._evaluation, *shapes)
+            build_global_tables(self._evaluation, *jax.tree.map(shape_of, (arrays, batch)))
 
     def trace(self, arrays: list[Any], batch: PyTree) -> jax.stages.Traced:
         """Traces one step from the shapes of its arguments."""
