@@ -43,6 +43,8 @@ class Config:
     """Split the biases of column layers too, which saves small all-gathers."""
     layout: Literal["classes", "splits"] | None = None
     """What the data's subfolders are, where both could be meant."""
+    implementation: Literal["splash", "cudnn"] | None = None
+    """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
 
     def __post_init__(self) -> None:
         if self.freeze and self.pretrained is None:
@@ -51,6 +53,8 @@ class Config:
             raise ValueError("--pretrained brings its own model. Leave out --model.")
         if self.split_bias and self.model == "resnet":
             raise ValueError("A ResNet's convolutions have no biases. Leave out --split-bias.")
+        if self.implementation and self.pretrained is None and self.model != "vit":
+            raise ValueError(f"The {self.model} has no attention. Leave out --implementation.")
 
 
 def from_scratch(config: Config, size: int, classes: tuple[str, ...], key: PRNGKeyArray) -> Any:
@@ -65,12 +69,21 @@ def from_scratch(config: Config, size: int, classes: tuple[str, ...], key: PRNGK
         return models.ResNet(models.ResNetConfig(**head, **stages, block="basic"), key=key)
     patch = next(n for n in range(max(size // 8, 1), 0, -1) if size % n == 0)
     sizes: dict[str, Any] = {"hidden_size": 192, "num_layers": 6, "intermediate_size": 768}
-    sizes |= {"image_size": size, "patch_size": patch}
+    sizes |= {"image_size": size, "patch_size": patch, "implementation": config.implementation}
     return models.ViT(models.ViTConfig(**head, **sizes, split_bias=config.split_bias), key=key)
 
 
 def head_only(model: Any) -> Any:
     return eqx.tree_at(lambda m: m.head, jax.tree.map(lambda _: False, model), True)
+
+
+def pretrained_options(config: Config) -> dict[str, Any]:
+    options: dict[str, Any] = {"remat": config.remat}
+    if config.split_bias:
+        options["split_bias"] = True
+    if config.implementation is not None:
+        options |= {"implementation": config.implementation, "attention_dropout": 0.0}
+    return options
 
 
 def build(config: Config) -> zoo.Recipe:
@@ -118,8 +131,7 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=head_only if config.freeze else None,
         pretrained=config.pretrained,
-        pretrained_options={"remat": config.remat}
-        | ({"split_bias": True} if config.split_bias else {}),
+        pretrained_options=pretrained_options(config),
         images=images,
         classes=train.classes,
     )

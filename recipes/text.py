@@ -1,7 +1,7 @@
 """Model a text file: with a GPT-2 over its characters, or by fine-tuning a checkpoint."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -41,6 +41,8 @@ class Config:
     seed: int = 0
     split_bias: bool = False
     """Split the biases of column layers too, which saves small all-gathers."""
+    implementation: Literal["splash", "cudnn"] | None = None
+    """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
 
     def __post_init__(self) -> None:
         if self.lora_rank and self.pretrained is None:
@@ -63,6 +65,15 @@ def matrices(params: Any) -> Any:
     return jax.tree.map(mark, params, is_leaf=lambda node: isinstance(node, zoo.nn.Stack))
 
 
+def pretrained_options(config: Config) -> dict[str, Any]:
+    options: dict[str, Any] = {"remat": config.remat}
+    if config.split_bias:
+        options["split_bias"] = True
+    if config.implementation is not None:
+        options |= {"implementation": config.implementation, "attention_dropout": 0.0}
+    return options
+
+
 def build(config: Config) -> zoo.Recipe:
     train, held_out = zoo.data.load_splits(config.data)
     if not isinstance(train, zoo.data.TextSource):
@@ -83,6 +94,7 @@ def build(config: Config) -> zoo.Recipe:
                 dropout=config.dropout,
                 remat=config.remat,
                 split_bias=config.split_bias,
+                implementation=config.implementation,
             )
             return zoo.models.GPT2(sizes, key=key)
         model = eqx.nn.inference_mode(pretrained, False)
@@ -113,7 +125,6 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
-        pretrained_options={"remat": config.remat}
-        | ({"split_bias": True} if config.split_bias else {}),
+        pretrained_options=pretrained_options(config),
         tokenizer=tokenizer,
     )

@@ -1,4 +1,5 @@
 import gc
+import importlib.metadata
 import os
 import pathlib
 import shutil
@@ -9,6 +10,8 @@ import time
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true")
 # The tests' programs are tiny, so their time goes into optimising machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitters take half as long
+    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # One cache of compiled programs for this run, which its workers and child processes inherit.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/zoo-{os.getpid()}")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

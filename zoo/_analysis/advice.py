@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 from zoo._analysis.collectives import Collective
 from zoo._analysis.report import StepReport
 from zoo._errors import first_few
+from zoo._kernels.attention import BLOCKWISE, LONGEST_DENSE
 from zoo._sharding.annotations import parts_of
 from zoo._sharding.layout import idle_axes
 from zoo._sharding.mesh import sizes_of
@@ -37,6 +38,12 @@ def with_advice(report: StepReport, model: PyTree) -> StepReport:
 def advise(report: StepReport, sequence_parallel: bool) -> Iterator[str]:
     if not report.fits:
         yield memory_advice(report)
+    if unfused := [layer for layer, kernel in report.kernels.items() if kernel == BLOCKWISE]:
+        yield (
+            f"Attention over more than {LONGEST_DENSE:,} tokens is not fused, at "
+            f'{first_few(unfused, 3)}. Try implementation="splash" on TPUs, or "cudnn" on NVIDIA '
+            "GPUs: they keep the scores out of main memory."
+        )
     on_tensor = [c for c in report.collectives if c.axes == ("tensor",)]
     regrouped = [c for c in on_tensor if c.kind in ("all-gather", "all-to-all")]
     biases = {w.path for w in report.weights if w.is_bias and not any(w.axes)}

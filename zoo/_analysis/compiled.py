@@ -13,11 +13,13 @@ from zoo._analysis.chips import chip_of
 from zoo._analysis.collectives import collectives_in
 from zoo._analysis.hlo import Module
 from zoo._analysis.report import Memory, StepReport, Weight
+from zoo._analysis.scopes import scopes_in
 from zoo._analysis.work import kernels
 from zoo._errors import UsageError
+from zoo._kernels.marks import kernel_in
 from zoo._sharding.layout import Placement
 from zoo._sharding.mesh import sizes_of
-from zoo._train.flops import count_flops
+from zoo._train.flops import Product, products
 
 
 def report_on(
@@ -33,12 +35,13 @@ def report_on(
     held = bytes_held(weights, sizes), bytes_held(optimizer, sizes)
     with jax.set_mesh(mesh):
         hlo, total, temporaries = _compile(traced, sum(held))
-    collectives, work = [], []
+    collectives, work, traced_products = [], [], list(products(traced.jaxpr.jaxpr))
     unread = ["Collectives and time: the compiler gives no program that does not fit."]
     if hlo:
         module = Module(hlo)
         collectives = collectives_in(module, mesh.shape, paths)
-        work, unread = list(kernels(module)), module.unread
+        depthwise = [p.depthwise_kernel for p in traced_products if p.depthwise_kernel]
+        work, unread = list(kernels(module, depthwise)), module.unread
     other = max(total - temporaries - sum(held), 0)
     return StepReport(
         mesh=mesh,
@@ -48,7 +51,7 @@ def report_on(
         weights=[_weight(placement, sizes) for placement in weights],
         memory=Memory(*held, temporaries, other, chip.memory if limit is None else limit),
         collectives=collectives,
-        flops=count_flops(traced.jaxpr.jaxpr),
+        flops=sum(product.flops for product in traced_products),
         device_flops=sum(k.flops * k.runs for k in work),
         compute_seconds=sum(chip.computing(k.flops, k.bytes) * k.runs for k in work),
         communication_seconds=sum(
@@ -57,7 +60,17 @@ def report_on(
         advice=[],
         unread=unread,
         hlo=hlo,
+        kernels=_kernels_by_layer(traced_products),
     )
+
+
+def _kernels_by_layer(found: list[Product]) -> dict[str, str]:
+    names: dict[str, dict[str, None]] = {}
+    for product in found:
+        if kernel := kernel_in(product.scopes):
+            layer = ", ".join(scopes_in(product.scopes)) or "the model"
+            names.setdefault(layer, {})[kernel] = None
+    return {layer: "; ".join(kernels) for layer, kernels in names.items()}
 
 
 def bytes_held(placements: list[Placement], sizes: Mapping[str, int]) -> int:

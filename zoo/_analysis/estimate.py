@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 from zoo._analysis.chips import Chip
 from zoo._analysis.compiled import bytes_held
 from zoo._analysis.explain import optimizer_layout, trace
+from zoo._kernels.selector import without_fused_kernels
 from zoo._parallel.pipeline import microbatch_count
 from zoo._sharding.batch import lengths_of
 from zoo._sharding.layout import Placement, count_of, layout
@@ -36,7 +37,10 @@ class Estimator:
 
     def __init__(self, step: Step, state: TrainState, batch: PyTree, chip: Chip):
         alone = mesh_from({}, [step.mesh.devices.flat[0]])
-        traced = trace(dataclasses.replace(step, mesh=alone, accumulation_steps=1), state, batch)
+        with without_fused_kernels():  # which these devices may refuse
+            traced = trace(
+                dataclasses.replace(step, mesh=alone, accumulation_steps=1), state, batch
+            )
         self.state, self.chip, self.examples = state, chip, max(lengths_of(batch), default=1)
         self.itemsize = 4 if step.compute_dtype is None else 2
         trained = eqx.filter_eval_shape(lambda model: step.partition(model)[0], state.model)

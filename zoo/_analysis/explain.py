@@ -1,6 +1,7 @@
 """Compiling a training step from shapes, and reporting on it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxtyping import PyTree
 from zoo._analysis.advice import with_advice
 from zoo._analysis.compiled import report_on
 from zoo._analysis.own_step import explain_own_step
+from zoo._analysis.portable import report_or_portable
 from zoo._analysis.report import StepReport
 from zoo._analysis.scopes import with_scopes
 from zoo._errors import UsageError
@@ -77,7 +79,8 @@ def explain(
     if not isinstance(trainer, Trainer):
         if infer or model_state is not None:
             raise UsageError("infer and model_state need a Trainer, which knows the loss.")
-        return explain_own_step(trainer, arguments, mesh, memory_limit)
+        own_step = functools.partial(explain_own_step, trainer, arguments, mesh, memory_limit)
+        return report_or_portable(own_step, arguments)
     if len(arguments) != 2 or mesh is not None:
         raise UsageError("With a Trainer, call explain(trainer, model, batch). It has its mesh.")
     step, batch = trainer._step, checked_batch(batch)
@@ -120,6 +123,12 @@ def annotated(step: Step, state: TrainState, splits: dict[str, Split]) -> tuple[
 
 
 def explain_step(
+    step: Step, state: TrainState, batch: PyTree, donate: bool, limit: int | None
+) -> StepReport:
+    return report_or_portable(lambda: _report(step, state, batch, donate, limit), state.model)
+
+
+def _report(
     step: Step, state: TrainState, batch: PyTree, donate: bool, limit: int | None
 ) -> StepReport:
     sizes, unread = sizes_of(step.mesh), []

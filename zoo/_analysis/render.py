@@ -130,6 +130,7 @@ def report(report: Any) -> Group:
         _work(report),
         mesh_picture(report.mesh),
         _table("weight,shape,split,>per device,left whole because", weights),
+        *([_table("layer,kernel", list(report.kernels.items()))] if report.kernels else []),
         _communication(report),
         Text(
             f"Memory   {format_bytes(report.bytes_per_device)} per device{verdict}",

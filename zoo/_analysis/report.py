@@ -53,7 +53,7 @@ class StepReport:
             `reason` if it is left whole.
         memory: the bytes of `weights`, `optimizer`, `temporaries` and `other`, and the `limit`.
         collectives: each one's `kind`, `axes`, `layer`, `phase`, `count` and `bytes` in a step.
-        flops: the model's arithmetic in a step.
+        flops: the arithmetic in a step, without padding's taps and skipped blocks of attention.
         device_flops: one device's part of that, repeated work included.
         compute_seconds: an estimate.
         communication_seconds: an estimate.
@@ -62,6 +62,7 @@ class StepReport:
         hlo: the compiled program.
         inferred: for a model with no `tensor` splits, those of `zoo.infer_splits`.
         inferred_applied: whether this report is of the model with those.
+        kernels: by the path of each attention and expert layer, the kernel that it gets.
     """
 
     mesh: Mesh
@@ -80,6 +81,7 @@ class StepReport:
     hlo: str
     inferred: dict[str, Split] = dataclasses.field(default_factory=dict)
     inferred_applied: bool = False
+    kernels: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def bytes_per_device(self) -> int:

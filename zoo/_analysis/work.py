@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from zoo._analysis.hlo import Instruction, Module
+from zoo._kernels.marks import cost_in, share_in
+from zoo._train.flops import taps_on_input
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "while", "call"}
 _FREE |= {"conditional", "opt-barrier", "custom-call", "partition-id"}
@@ -17,17 +17,54 @@ _FREE |= {"all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collectiv
 class Kernel(NamedTuple):
     flops: float
     bytes: float
-    runs: int
+    runs: float
 
 
-def kernels(module: Module) -> Iterator[Kernel]:
+def kernels(module: Module, depthwise: Sequence[tuple[int, ...]] = ()) -> Iterator[Kernel]:
+    """`depthwise` has the spatial shape of each depthwise kernel whose gradient is taken."""
+    unmatched = list(depthwise)
     for instruction, runs in module.executed:
-        caller, opcode = instruction.computation.caller, instruction.opcode
-        if opcode in _FREE or opcode.endswith(("-start", "-done")):
+        callers, opcode = list(_callers(instruction)), instruction.opcode
+        if any(caller.opcode == "fusion" or _stated_cost(caller) for caller in callers):
             continue
-        if caller is None or caller.opcode != "fusion":
+        share = math.prod(share_in(c.source) for c in callers if c.opcode == "conditional")
+        if flops := _stated_cost(instruction):
+            yield Kernel(flops, _traffic(instruction, [instruction]), runs * share)
+        elif opcode not in _FREE and not opcode.endswith(("-start", "-done")):
             inner = list(_fused(module, instruction))
-            yield Kernel(sum(map(_flops, inner)), _traffic(instruction, inner), runs)
+            flops = sum(_stated_cost(x) or _flops(x) / _excess(x, unmatched) for x in inner)
+            yield Kernel(flops, _traffic(instruction, inner), runs * share)
+
+
+def _callers(instruction: Instruction) -> Iterator[Instruction]:
+    while instruction.computation.caller is not None:
+        instruction = instruction.computation.caller
+        yield instruction
+
+
+def _stated_cost(instruction: Instruction) -> float | None:
+    """Of a kernel whose shapes mislead. On a TPU, `ragged_dot` is a mostly masked convolution."""
+    is_fused = instruction.opcode == "custom-call" and "tpu_custom_call" in instruction.attributes
+    if is_fused or instruction.opcode in ("while", "convolution", "ragged-dot"):
+        return cost_in(instruction.source)
+    return None
+
+
+def _excess(instruction: Instruction, depthwise: list[tuple[int, ...]]) -> int:
+    """The CPU compiler takes a depthwise kernel's gradient from the diagonal of a dense one's.
+
+    No mesh causes that, so only the diagonal counts. A match is removed from `depthwise`.
+    """
+    if instruction.opcode != "convolution" or instruction.source:
+        return 1
+    labels, out = instruction.find(r"dim_labels=\S*->(\w+)") or "", instruction.arrays[0][0]
+    spatial = tuple(out[labels.index(str(dim))] for dim in range(len(out) - 2))
+    channels = out[labels.index("f")]
+    is_grouped = instruction.find(r"_group_count=(\d+)")
+    if is_grouped or spatial not in depthwise or out[labels.index("b")] != channels:
+        return 1
+    depthwise.remove(spatial)
+    return channels
 
 
 def _fused(module: Module, instruction: Instruction) -> Iterator[Instruction]:
@@ -68,10 +105,13 @@ def _flops(instruction: Instruction) -> float:
             else int(name != "pad")
             for name in ("size", "stride", "lhs_dilate", "rhs_dilate", "pad")
         )
-        at = np.add.outer(
-            np.arange(out[of_out.index(str(dim))]) * stride - pad, np.arange(size) * gap
+        total *= taps_on_input(
+            inputs=left[of_left.index(str(dim))],
+            outputs=out[of_out.index(str(dim))],
+            taps=size,
+            stride=stride,
+            before=pad,
+            input_gap=spread,
+            tap_gap=gap,
         )
-        total *= (
-            (at >= 0) & (at % spread == 0) & (at // spread < left[of_left.index(str(dim))])
-        ).sum()
-    return float(total)
+    return total

@@ -91,7 +91,9 @@ def generate(
     checkpoint: str, prompt: str, dtype: str, mesh: str | None, cpu_devices: int | None, **how: Any
 ) -> None:
     """Continue PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
-    click.echo(_trained(checkpoint, mesh, cpu_devices, dtype).complete(prompt, **how))
+    trained = _trained(checkpoint, mesh, cpu_devices, dtype)
+    trained.complete(prompt, lambda text: click.echo(text, nl=False), **how)
+    click.echo()
 
 
 @zoo.command()

@@ -14,7 +14,7 @@ from zoo._errors import UsageError, check_count
 from zoo._generation.cached import can_cache, generate_cached
 from zoo._generation.sampling import Sampling
 from zoo._generation.uncached import generate_uncached, vocabulary_size
-from zoo._sharding.placement import mesh_of, shard, to_host
+from zoo._sharding.placement import is_tracing, mesh_of, shard, to_host
 from zoo.models import AbstractLanguageModel
 from zoo.models._extras import Extras
 from zoo.models._registry import family_of
@@ -30,6 +30,8 @@ def generate(
     top_p: float | None = None,
     eos_id: int | Sequence[int] | None = None,
     key: PRNGKeyArray | None = None,
+    *,
+    callback: Callable[[Int[np.ndarray, " batch"]], Any] | None = None,
 ) -> Int[Array, "batch max_new_tokens"]:
     """Continues each prompt, on the mesh that the model's weights are on.
 
@@ -37,7 +39,7 @@ def generate(
         model: any callable from one sequence of tokens to its logits. An `AbstractLanguageModel`
             of zoo's layers runs in one compiled loop with a cache. Any other is called on the
             whole text for each new token.
-        tokens: the prompts, padded on the left to one length.
+        tokens: the prompts, as lists of any lengths, or as an array that is padded on the left.
         max_new_tokens: how many tokens to add to each.
         mask: False at the padding.
         temperature: 0 is greedy. Above that, logits are divided by it, and tokens are sampled.
@@ -46,12 +48,12 @@ def generate(
         eos_id: one token or several. A row that gives one repeats it from then on, and the loop
             ends when every row has.
         key: for sampling.
+        callback: gets each row's newest token, as soon as there is one.
 
     Returns:
         The new tokens, without the prompts.
     """
-    tokens = np.asarray(to_host(tokens))
-    mask = np.ones(tokens.shape, bool) if mask is None else np.asarray(to_host(mask), bool)
+    tokens, mask = _padded(to_host(tokens), to_host(mask))
     _check_prompts(model, tokens, mask, max_new_tokens)
     if temperature < 0 or not (top_p is None or 0 < top_p <= 1):
         raise UsageError(
@@ -60,6 +62,8 @@ def generate(
     check_count("top_k", 1 if top_k is None else top_k)
     if temperature > 0 and key is None:
         raise UsageError("Sampling needs a key: pass key=jax.random.key(0), or temperature=0.")
+    if callback is not None and is_tracing(model):
+        raise UsageError("A callback needs each token's value. Call zoo.generate outside jit.")
     if not max_new_tokens:
         return jnp.zeros((len(tokens), 0), jnp.int32)
     if isinstance(model, AbstractLanguageModel):
@@ -75,7 +79,21 @@ def generate(
     route: Any = generate_cached if can_cache(model) else generate_uncached
     with jax.set_mesh(mesh):
         prompts = np.where(mask, tokens, 0).astype(np.int32)
-        return route(model, prompts, mask, max_new_tokens, sampling)
+        return route(model, prompts, mask, max_new_tokens, sampling, callback)
+
+
+def _padded(tokens: Any, mask: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The prompts as one array, and its mask."""
+    is_listed = isinstance(tokens, Sequence) and all(np.ndim(row) == 1 for row in tokens)
+    lengths = np.array([len(row) for row in tokens] if is_listed else [], int)
+    if len(set(lengths)) <= 1:
+        tokens = np.asarray(tokens)
+        return tokens, np.ones(tokens.shape, bool) if mask is None else np.asarray(mask, bool)
+    if mask is not None:
+        raise UsageError("Prompts of different lengths are padded for you. Leave out the mask.")
+    longest = lengths.max()
+    rows = [np.pad(row, (longest - len(row), 0)) for row in tokens]
+    return np.stack(rows), np.arange(longest) >= longest - lengths[:, None]
 
 
 def _mention_unused(recommended: dict[str, Any], used: dict[str, Any]) -> None:

@@ -61,7 +61,12 @@ def _ignores_padding(model: Model, texts: Array, lengths: Any) -> bool:
 
 
 def generate_uncached(
-    model: Model, prompts: Any, mask: Any, count: int, sampling: Sampling
+    model: Model,
+    prompts: Any,
+    mask: Any,
+    count: int,
+    sampling: Sampling,
+    callback: Callable[[np.ndarray], Any] | None,
 ) -> Int[Array, "batch count"]:
     lengths, rows = mask.sum(1), np.arange(len(prompts))
     # A token that the first prompt lacks, so that a model which looks at the padding shows it.
@@ -73,6 +78,8 @@ def generate_uncached(
     logits_after = _logits_after if _ignores_padding(model, texts, lengths) else _exact_logits
     for i in range(count):
         out = sampling.extend(out, i, logits_after(model, texts, lengths + i))
+        if callback is not None:
+            callback(np.array(out)[:, i])
         if not isinstance(out, jax.core.Tracer) and sampling.finished(out).all():
             break
         texts = texts.at[rows, lengths + i].set(out[:, i], mode="drop")

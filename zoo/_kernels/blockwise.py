@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from zoo._kernels.gradient import with_gradient
+from zoo._kernels.marks import running_share
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.visibility import PADDING, Pattern, Visibility
 
@@ -41,13 +42,18 @@ def _product(spec: str, a: Array, b: Array) -> Array:
     return jnp.einsum(spec, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
 
 
-def _scores(
-    pattern: Pattern, q: Array, k: Array, rows: Places, columns: Places
-) -> tuple[Array, Array]:
-    index = jnp.arange(k.shape[1])
+def soft_capped(scores: Array, cap: float | None) -> Array:
+    return scores if cap is None else cap * jnp.tanh(scores / cap)
+
+
+def _scores(q: Array, k: Array, soft_cap: float | None) -> Array:
+    return soft_capped(_product("hgqd,hkd->hgqk", q, k) * q.shape[-1] ** -0.5, soft_cap)
+
+
+def _seen(pattern: Pattern, rows: Places, columns: Places) -> Bool[Array, "1 1 size size"]:
+    index = jnp.arange(len(rows.segments))
     seen = pattern.allows(rows.starts - columns.starts + index[:, None] - index[None, :])
-    seen = (seen & (rows.segments[:, None] == columns.segments[None, :]))[None, None]
-    return jnp.where(seen, _product("hgqd,hkd->hgqk", q, k) * q.shape[-1] ** -0.5, _HIDDEN), seen
+    return (seen & (rows.segments[:, None] == columns.segments[None, :]))[None, None]
 
 
 def _sweep(
@@ -61,11 +67,13 @@ def _sweep(
 
     Each side is (places, data, sums), by block. The columns travel round the ring, sums and all.
     """
-    size = rows[0].segments.shape[1]
+    blocks, size = rows[0].segments.shape
+    share = pattern.share_of_blocks(ring.size * blocks, size)
 
     def pair(row: Any, column: Any) -> tuple[Any, PyTree]:
         needed = pattern.allows_any(row[0].starts - column[0].starts, size)
-        sums = jax.lax.cond(needed, visit, lambda r, c: (r[2], c[2]), row, column)
+        with running_share(share):
+            sums = jax.lax.cond(needed, visit, lambda r, c: (r[2], c[2]), row, column)
         return (*row[:2], sums[0]), sums[1]
 
     def one_row(columns: Any, row: Any) -> tuple[Any, PyTree]:
@@ -81,11 +89,19 @@ def _sweep(
 
 
 def _forward(
-    pattern: Pattern, ring: Ring, q: Queries, k: Keys, v: Keys, rows: Places, columns: Places
+    pattern: Pattern,
+    soft_cap: float | None,
+    ring: Ring,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    rows: Places,
+    columns: Places,
 ) -> Any:
     def visit(row: Any, column: Any) -> tuple[PyTree, None]:
         (at, q, (most, total, out)), (other, (k, v), _) = row, column
-        scores, seen = _scores(pattern, q, k, at, other)
+        seen = _seen(pattern, at, other)
+        scores = jnp.where(seen, _scores(q, k, soft_cap), _HIDDEN)
         new = jnp.maximum(most, scores.max(-1, keepdims=True))
         weights, fading = jnp.where(seen, jnp.exp(scores - new), 0), jnp.exp(most - new)
         out = fading * out + _product("hgqk,hkd->hgqd", weights, v)
@@ -103,6 +119,7 @@ def _forward(
 
 def _backward(
     pattern: Pattern,
+    soft_cap: float | None,
     ring: Ring,
     q: Queries,
     k: Keys,
@@ -116,9 +133,11 @@ def _backward(
 
     def visit(row: Any, column: Any) -> tuple[PyTree, PyTree]:
         (at, (q, d_out, log_total, mean), d_q), (other, (k, v), (d_k, d_v)) = row, column
-        scores, seen = _scores(pattern, q, k, at, other)
-        weights = jnp.where(seen, jnp.exp(scores - log_total), 0)
+        seen, scores = _seen(pattern, at, other), _scores(q, k, soft_cap)
+        weights = jnp.where(seen, jnp.exp(jnp.where(seen, scores, _HIDDEN) - log_total), 0)
         d_scores = weights * (_product("hgqd,hkd->hgqk", d_out, v) - mean) * q.shape[-1] ** -0.5
+        if soft_cap is not None:
+            d_scores *= 1 - (scores / soft_cap) ** 2
         d_k += _product("hgqk,hgqd->hkd", d_scores, q)
         d_v += _product("hgqk,hgqd->hkd", weights, d_out)
         return d_q + _product("hgqk,hkd->hgqd", d_scores, k), (d_k, d_v)
@@ -148,13 +167,14 @@ def attend_blocks(
     rows: Places,
     columns: Places,
     ring: Ring,
+    soft_cap: float | None,
 ) -> Float[Array, "time heads dim"]:
     """For sequences that are already padded to whole blocks."""
     size, kv_heads, dim = rows.segments.shape[1], *k.shape[1:]
     blocks = q.reshape(-1, size, kv_heads, q.shape[1] // kv_heads, dim).transpose(0, 2, 3, 1, 4)
     k, v = (x.reshape(-1, size, kv_heads, dim).swapaxes(1, 2) for x in (k, v))
-    forward = functools.partial(_forward, pattern, ring)
-    backward = functools.partial(_backward, pattern, ring)
+    forward = functools.partial(_forward, pattern, soft_cap, ring)
+    backward = functools.partial(_backward, pattern, soft_cap, ring)
     out = with_gradient(forward, backward, (blocks, k, v), (rows, columns))
     return out.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
@@ -164,6 +184,7 @@ def attend_blockwise(
     k: Float[Array, "keys kv_heads dim"],
     v: Float[Array, "keys kv_heads dim"],
     visibility: Visibility,
+    soft_cap: float | None,
 ) -> Float[Array, "time heads dim"]:
     """On one device."""
     size, segments = block_size(len(q)), visibility.segments_or_one(len(q), len(k))
@@ -175,4 +196,4 @@ def attend_blockwise(
         jnp.arange(0, len(k), size), pad_to_multiple(segments.keys, size, PADDING).reshape(-1, size)
     )
     length, (q, k, v) = len(q), (pad_to_multiple(x, size) for x in (q, k, v))
-    return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring())[:length]
+    return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring(), soft_cap)[:length]

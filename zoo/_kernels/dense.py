@@ -57,6 +57,11 @@ def _product_of_rows(dtype: Any, batch_shards: int) -> Function:
     return product
 
 
+def times_transposed(x: Float[Array, "rows in"], weight: Array, dtype: Any) -> Array:
+    """`x @ weight.T` on one device, in the way that suits a CPU and the number of rows."""
+    return _product_of_rows(dtype, 1)(x, weight)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _weight_first(x: Array, weight: Array, dtype: Any) -> Array:
     """The right operand gets repacked, which costs more than the product of a few rows does.

@@ -1,53 +1,78 @@
 """Letting a function see the dimensions that vmap adds, so that it can merge them.
 
-A product that sums over a batch and a sequence makes the CPU compiler transpose its operand, and
-a hand-written gradient would run once for each example. So a primitive absorbs each vmap as a
-leading dimension.
+A product that sums over a batch and a sequence makes the CPU compiler transpose its operand, a
+hand-written gradient would run once for each example, and experts would sort each example's tokens
+alone. So a primitive absorbs each vmap as a leading dimension.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from zoo._kernels.primitives import new_primitive
+from zoo._kernels.primitives import new_primitive, varying_axes
+from zoo._sharding.split import STAGE_AXIS
 
-Function = Callable[[Array, Array], Array]
+Function = Callable[[PyTree, PyTree], Array]
 _primitive = new_primitive("zoo_leading")
 
 
-def with_vmap_dimensions(function: Function, x: Array, weight: Array) -> Array:
-    """`function(x, weight)`, for a function that takes any leading dimensions of `x`."""
-    if jax.sharding.get_abstract_mesh().manual_axes:  # there, a type says more than a shape
-        return function(x, weight)
-    return _primitive.bind(x, weight, function=function)
+@dataclasses.dataclass(frozen=True)
+class _Flat:
+    """A function of two trees, as one of their arrays. The first `inputs` are the first tree's."""
+
+    function: Function
+    structure: Any
+    inputs: int
+
+    def __call__(self, *operands: Array) -> Array:
+        return self.function(*jax.tree.unflatten(self.structure, operands))
 
 
-def _shape(x: Any, weight: Any, *, function: Function) -> Any:
-    out = jax.eval_shape(function, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in (x, weight)))
+def with_vmap_dimensions(function: Function, inputs: PyTree, weights: PyTree) -> Array:
+    """`function(inputs, weights)`, for a function that takes any leading dimensions of `inputs`."""
+    operands, structure = jax.tree.flatten((inputs, weights))
+    if any(map(varying_axes, operands)):  # in a user's shard_map, a type says more than a shape
+        return function(inputs, weights)
+    flat = _Flat(function, structure, len(jax.tree.leaves(inputs)))
+    return _primitive.bind(*operands, function=flat)
+
+
+def _shape(*avals: Any, function: _Flat) -> Any:
+    out = jax.eval_shape(function, *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals))
     return jax.core.ShapedArray(out.shape, out.dtype)
 
 
-def _batch(operands: Any, dims: Any, *, function: Function) -> tuple[Array, int]:
-    (x, weight), (x_dim, weight_dim) = operands, dims
-    if weight_dim is not None:
-        return jax.vmap(function, (x_dim, weight_dim))(x, weight), 0
-    return with_vmap_dimensions(function, jnp.moveaxis(x, x_dim, 0), weight), 0
+def _batch(axis: Any, operands: Any, dims: Any, *, function: _Flat) -> tuple[Array, int | None]:
+    count = function.inputs
+    if all(dim is None for dim in dims):
+        return _primitive.bind(*operands, function=function), None
+    if axis.name == STAGE_AXIS:  # any shard_map inside must keep each stage on its own devices
+        return jax.vmap(function, tuple(dims), spmd_axis_name="pipeline")(*operands), 0
+    if any(dim is not None for dim in dims[count:]):
+        return jax.vmap(function, tuple(dims))(*operands), 0
+    inputs = [
+        jnp.broadcast_to(x, (axis.size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
+        for x, dim in zip(operands[:count], dims[:count], strict=True)
+    ]
+    return _primitive.bind(*inputs, *operands[count:], function=function), 0
 
 
-def _transpose(cotangent: Any, x: Any, weight: Any, *, function: Function) -> list[Any]:
-    def pull_back(linear: Callable[[Array], Array], aval: Any) -> Array:
-        _, backward = jax.vjp(linear, jnp.zeros(aval.shape, aval.dtype))
-        return backward(ad.instantiate_zeros(cotangent))[0]
+def _transpose(cotangent: Any, *operands: Any, function: _Flat) -> list[Any]:
+    (at,) = (i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand))
 
-    if ad.is_undefined_primal(x):
-        return [pull_back(lambda x: function(x, weight), x.aval), None]
-    return [None, pull_back(lambda weight: function(x, weight), weight.aval)]
+    def linear(x: Array) -> Array:
+        return function(*operands[:at], x, *operands[at + 1 :])
+
+    _, backward = jax.vjp(linear, jnp.zeros(operands[at].aval.shape, operands[at].aval.dtype))
+    (gradient,) = backward(ad.instantiate_zeros(cotangent))
+    return [gradient if i == at else None for i in range(len(operands))]
 
 
 _primitive.def_abstract_eval(_shape)
-batching.primitive_batchers[_primitive] = _batch
+batching.fancy_primitive_batchers[_primitive] = _batch
 ad.primitive_transposes[_primitive] = _transpose

@@ -47,4 +47,10 @@ def jaxprs_in(equation: core.JaxprEqn) -> list[core.Jaxpr]:
         return list(core.jaxprs_in_params(equation.params))
     avals: list[Any] = [variable.aval for variable in equation.invars]
     shapes = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
-    return [jax.make_jaxpr(equation.params["function"])(*shapes).jaxpr]
+    with jax.sharding.use_abstract_mesh(avals[0].sharding.mesh):
+        return [jax.make_jaxpr(equation.params["function"])(*shapes).jaxpr]
+
+
+def varying_axes(x: Array) -> frozenset[str]:
+    """Inside a `shard_map` that checks types: the axes along which devices hold different data."""
+    return jax.typeof(x).manual_axis_type.varying

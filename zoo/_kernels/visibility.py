@@ -26,6 +26,13 @@ class Pattern:
         """For two blocks of `size` tokens whose first ones are `distance` apart."""
         return self.allows(jnp.clip(0, distance - size + 1, distance + size - 1))
 
+    def share_of_blocks(self, blocks: int, size: int) -> float:
+        """Of the pairs among so many blocks of `size` tokens: those that are not wholly hidden."""
+        apart = np.subtract.outer(np.arange(blocks), np.arange(blocks))
+        nearest = np.maximum((abs(apart) - 1) * size + 1, 0)
+        needed = nearest < (np.inf if self.window is None else self.window)
+        return float(np.mean(needed & (apart >= 0) if self.causal else needed))
+
 
 class Segments(NamedTuple):
     """A query sees only the keys of its own segment."""

@@ -1,46 +1,99 @@
 """Sending tokens to the devices that hold their experts."""
 
-from collections.abc import Callable
+import dataclasses
+import math
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from zoo._parallel.batched import is_mapped
-from zoo._parallel.whole_batch import over_batch
+from zoo._kernels.experts import (
+    Activation,
+    Experts,
+    Routed,
+    kernel_name,
+    mix_densely,
+    mix_in_groups,
+)
+from zoo._kernels.leading import with_vmap_dimensions
+from zoo._kernels.marks import kernel_named
+from zoo._kernels.padding import pad_to_multiple
+from zoo._kernels.per_device import on_each_device
+from zoo._kernels.selector import current_form
 from zoo._sharding.batch import batch_axes
-from zoo._sharding.constraints import constrain_spec
-from zoo._sharding.layout import count_of
+from zoo._sharding.layout import Groups, count_of
 from zoo._sharding.mesh import ambient_sizes
 
-Slots = Float[Array, "experts slots dim"]
 
+def mix_experts(
+    tokens: Routed, experts: Experts, activation: Activation, split: Groups, room: int | None
+) -> Float[Array, "time dim"]:
+    """For each token of one sequence, its experts' results times their shares.
 
-def experts_are_split(count: int) -> bool:
-    devices = ambient_sizes().get("expert", 1)
-    return devices > 1 and count % devices == 0
-
-
-def dispatch_to_experts(function: Callable[[Slots], Slots], slots: Slots) -> Slots:
-    """`function(slots)`, where the experts are.
-
-    The `expert` axis splits the batch before and after, and the experts in between. Each change
-    is an all-to-all.
+    Args:
+        tokens: the sequence, with its choices.
+        experts: their weights.
+        activation: of their gates.
+        split: the axes that split each dimension of `experts.up`.
+        room: if given, no expert is chosen by more of the sequence's tokens.
     """
-    if not experts_are_split(len(slots)) or not is_mapped():
-        return function(slots)
-    sizes = ambient_sizes()
-    rows, along = batch_axes(sizes), "context" if "context" in sizes else None
-    home = PartitionSpec(rows, None, along, None)
-    away = PartitionSpec(
-        tuple(axis for axis in rows if axis != "expert") or None, "expert", along, None
-    )
+    with kernel_named(kernel_name()):
+        if current_form() == "reference":
+            return mix_densely(tokens, experts, activation)
+        mix = _Mix(activation, split[0] == ("expert",), split[1] == ("tensor",), room)
+        return with_vmap_dimensions(mix, tokens, experts)
 
-    def exchange(batch: Float[Array, "batch experts slots dim"]) -> Array:
-        size = len(batch)  # padded, since an uneven exchange compiles to a gather
-        batch = jnp.pad(batch, [(0, -size % count_of(rows, sizes)), (0, 0), (0, 0), (0, 0)])
-        results = jax.vmap(function)(constrain_spec(constrain_spec(batch, home), away))
-        return constrain_spec(constrain_spec(results, away), home)[:size]
 
-    return over_batch(exchange, slots)
+@dataclasses.dataclass(frozen=True)
+class _Mix:
+    """Over a whole batch: each device sorts its own tokens."""
+
+    activation: Activation
+    by_expert: bool
+    by_width: bool
+    room: int | None
+
+    def __call__(self, tokens: Routed, experts: Experts) -> Float[Array, "*batch time dim"]:
+        sizes, shape = ambient_sizes(), tokens.x.shape
+        count, time = math.prod(shape[:-2]), shape[-2]
+        rows, along = batch_axes(sizes), "context" if "context" in sizes else None
+        expert, width = "expert" if self.by_expert else None, "tensor" if self.by_width else None
+
+        def padded(a: Array, value: int) -> Array:
+            a = pad_to_multiple(a.reshape(count, time, -1), count_of(rows, sizes), value)
+            return pad_to_multiple(a, sizes.get("context", 1), value, axis=1)
+
+        tokens = Routed(padded(tokens.x, 0), padded(tokens.chosen, -1), padded(tokens.shares, 0))
+        wide, narrow = PartitionSpec(expert, width, None), PartitionSpec(expert, None, width)
+        in_specs = PartitionSpec(rows or None, along), Experts(wide, wide, narrow)
+        out_spec = PartitionSpec(width, rows or None, along)
+        parts = on_each_device(self._local, in_specs, out_spec)(tokens, experts)
+        # Summed out here: inside, its gradient would be a second all-reduce.
+        return parts.sum(0, dtype=parts.dtype)[:count, :time].reshape(shape)
+
+    def _local(self, tokens: Routed, experts: Experts) -> Float[Array, "1 rows time dim"]:
+        shape = tokens.x.shape
+        tokens = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), tokens)
+        if self.by_expert:
+            y = self._exchange(tokens, experts, sequences=shape[0])
+        else:
+            y = mix_in_groups(tokens, experts, self.activation, tokens.chosen.size)
+        return y.reshape(1, *shape)
+
+    def _exchange(self, tokens: Routed, experts: Experts, sequences: int) -> Array:
+        """A token goes once to each device that has any of its experts, and comes back mixed."""
+        devices, each, length = jax.lax.axis_size("expert"), len(experts.up), len(tokens.x)
+        # Without a capacity, all of them may choose one device's experts.
+        slots = length if self.room is None else min(length, sequences * each * self.room)
+        needed = (tokens.chosen[None] // each == jnp.arange(devices)[:, None, None]).any(-1)
+        sent = jnp.argsort(~needed)[:, :slots]
+
+        def exchange(a: Float[Array, "devices slots last"]) -> Array:
+            return jax.lax.all_to_all(a, "expert", 0, 0)
+
+        here = jax.tree.map(lambda a: exchange(a[sent]).reshape(devices * slots, -1), tokens)
+        here = here._replace(chosen=here.chosen - each * jax.lax.axis_index("expert"))
+        results = mix_in_groups(here, experts, self.activation, tokens.chosen.size)
+        results = exchange(results.reshape(devices, slots, -1))
+        return jnp.zeros_like(tokens.x).at[sent].add(results)

@@ -8,19 +8,21 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, PyTree
 
+from zoo._kernels.broadcast import widened
 from zoo._parallel.batched import BATCH_AXIS, is_mapped
 from zoo._parallel.whole_batch import over_batch
 from zoo._sharding.batch import batch_axes, batch_size, constrain_batch
 from zoo._sharding.constraints import constrain_spec
 from zoo._sharding.layout import count_of
 from zoo._sharding.mesh import ambient_sizes
+from zoo._sharding.split import STAGE_AXIS
 
-_STAGE_AXIS = "zoo_stage"
 _PER_STAGE = 4  # microbatches; more would shrink the bubble, but also the products
 
 # (x, a run of layers, their per-example data, per-example data for all) -> (x, stacked outputs)
@@ -30,7 +32,7 @@ Run = Callable[[PyTree, PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
 def stage_count(depth: int) -> int:
     """1 where there is no pipeline to run: it needs the batch, and stages of equal depth."""
     stages = ambient_sizes().get("pipeline", 1)
-    return stages if depth % stages == 0 and is_mapped() and not is_mapped(_STAGE_AXIS) else 1
+    return stages if depth % stages == 0 and is_mapped() and not is_mapped(STAGE_AXIS) else 1
 
 
 def microbatch_count(examples: int, ways: int, stages: int) -> int:
@@ -49,7 +51,32 @@ def _constrain_leading(tree: PyTree, *axes: Any) -> PyTree:
 
 def pipelined(run: Run, x: PyTree, layers: PyTree, per_layer: PyTree, shared: PyTree) -> Any:
     """`run(x, layers, per_layer, shared)` for one example, with the layers cut into stages."""
-    return over_batch(functools.partial(_schedule, run, layers), x, per_layer, shared)
+    return over_batch(functools.partial(_in_replicas, run, layers), x, per_layer, shared)
+
+
+def _in_replicas(run: Run, layers: PyTree, *batch: PyTree) -> Any:
+    """Each replica along `data` runs a pipeline of its own, and adds up its ticks' gradients.
+
+    They are then reduced once. Left to the compiler, they would be in every tick.
+    """
+    replicas = ambient_sizes().get("data", 1)
+    if replicas == 1 or batch_size(batch[0]) % replicas:
+        return _schedule(run, layers, *batch)
+
+    def replica(wide: PyTree, batch: PyTree) -> Any:
+        return _schedule(run, jax.tree.map(lambda a, b: a.astype(b.dtype), wide, layers), *batch)
+
+    by_rows = PartitionSpec("data")
+    in_replicas = jax.shard_map(
+        replica,
+        in_specs=(PartitionSpec(), by_rows),
+        out_specs=by_rows,
+        axis_names={"data"},
+        check_vma=False,
+    )
+    # Reducing in bfloat16 here would abort the CPU compiler.
+    wide = jax.tree.map(lambda a: widened(a) if eqx.is_inexact_array(a) else a, layers)
+    return constrain_batch(jax.jit(in_replicas)(wide, batch))
 
 
 def _schedule(run: Run, layers: PyTree, x: PyTree, per_layer: PyTree, shared: PyTree) -> Any:
@@ -90,7 +117,7 @@ def _schedule(run: Run, layers: PyTree, x: PyTree, per_layer: PyTree, shared: Py
         entering = everywhere(jnp.minimum(time, count - 1))
         held = jax.tree.map(lambda new, old: only(0, new, jnp.roll(old, 1, 0)), entering, held)
         held = _constrain_leading(held, "pipeline", rows_axis)
-        done = jax.vmap(run_stage, axis_name=_STAGE_AXIS)(held, layers, per_layer, which)
+        done = jax.vmap(run_stage, axis_name=STAGE_AXIS)(held, layers, per_layer, which)
         done = _constrain_leading(done, "pipeline", rows_axis)
         return done[0], done
 

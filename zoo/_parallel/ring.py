@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
 from zoo._kernels.blockwise import Places, Ring, attend_blocks, block_size
+from zoo._kernels.marks import kernel_named
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.visibility import PADDING, Visibility
 
@@ -27,6 +28,7 @@ def attend_in_ring(
     v: Float[Array, "time kv_heads dim"],
     visibility: Visibility,
     devices: int,
+    soft_cap: float | None = None,
 ) -> Float[Array, "time heads dim"]:
     pattern, segments = visibility.pattern, visibility.segments_or_one(len(q), len(k))
     chunk = math.ceil(len(q) / (2 * devices))
@@ -48,7 +50,7 @@ def attend_in_ring(
     def local(*arrays: Array) -> Array:
         q, k, v, of_queries, of_keys, starts = (move(x, to_holders) for x in arrays)
         rows, columns = (Places(starts, ids.reshape(-1, size)) for ids in (of_queries, of_keys))
-        out = attend_blocks(q, k, v, pattern, rows, columns, Ring(devices, pass_on))
+        out = attend_blocks(q, k, v, pattern, rows, columns, Ring(devices, pass_on), soft_cap)
         return move(out, from_holders)
 
     multiple, split = 2 * devices * size, PartitionSpec("context")
@@ -58,4 +60,5 @@ def attend_in_ring(
     ring = jax.shard_map(
         local, in_specs=split, out_specs=split, axis_names={"context"}, check_vma=False
     )
-    return ring(*arrays, jnp.arange(0, len(arrays[0]), size))[: len(q)]
+    with kernel_named("blockwise, round a ring"):
+        return ring(*arrays, jnp.arange(0, len(arrays[0]), size))[: len(q)]

@@ -1,7 +1,7 @@
 """A Hugging Face model with AdamW and a batch of blanks: only its config.json is read."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -32,6 +32,8 @@ class Config:
     accumulation_steps: int = 1
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
+    implementation: Literal["splash", "cudnn"] | None = None
+    """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
 
 
 def _classify(model: Any, batch: Any, key: Any, state: Any = None) -> Any:
@@ -58,6 +60,9 @@ def build_for(name: str, config: Config) -> Recipe:
             model = lora.apply(model, "**.attention.*", config.lora_rank, key=key)
         return (model, eqx.nn.State(model)) if parts_of(model, eqx.nn.StateIndex) else model
 
+    options: dict[str, Any] = {"remat": config.remat}
+    if config.implementation is not None:
+        options |= {"implementation": config.implementation, "attention_dropout": 0.0}
     return Recipe(
         make_model,
         losses.language_modeling if causal else _classify,
@@ -67,5 +72,5 @@ def build_for(name: str, config: Config) -> Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=lora.trainable if config.lora_rank else None,
         pretrained=name,
-        pretrained_options={"remat": config.remat},
+        pretrained_options=options,
     )

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import sys
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from zoo._analysis.explain import abstract_state
 from zoo._checkpoint.load import load_checkpoint
 from zoo._errors import UsageError
 from zoo._generation.generate import generate
+from zoo._generation.stream import TextStream
 from zoo._pretrained.load import from_pretrained
 from zoo._runs.description import model_from
 from zoo._runs.directory import RunDirectory
@@ -104,16 +106,14 @@ class Trained:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer.from_pretrained(self.source if self.run is None else self.run.path)
 
-    def complete(self, prompt: str, seed: int, **options: Any) -> str:
-        """The prompt and its continuation."""
+    def complete(self, prompt: str, write: Callable[[str], Any], seed: int, **options: Any) -> None:
+        """Writes the prompt and its continuation, piece by piece as the tokens come."""
         tokenizer, config = self.tokenizer, getattr(self.model, "config", None)
         eos, bos = getattr(config, "eos_id", None), getattr(config, "bos_id", None)
         ids = tokenizer.encode(prompt)
         if not ids and bos is not None:
             ids = [bos]
-        new = generate(self.model, [ids], eos_id=eos, key=jax.random.key(seed), **options)[
-            0
-        ].tolist()
-        stops = eos if isinstance(eos, tuple) else (eos,)
-        end = next((i for i, token in enumerate(new) if token in stops), len(new))
-        return tokenizer.decode(ids + new[:end])
+        stream = TextStream(tokenizer, write, ids, eos if isinstance(eos, tuple) else (eos,))
+        key = jax.random.key(seed)
+        generate(self.model, [ids], eos_id=eos, key=key, callback=stream.add, **options)
+        stream.close()

@@ -9,6 +9,7 @@ from zoo._errors import UsageError, check_count, plural
 # Outermost first: the later an axis, the more it communicates, so the closer its devices lie.
 AXES = ("pipeline", "data", "fsdp", "expert", "context", "tensor")
 BATCH_AXES = ("data", "fsdp", "expert")
+STAGE_AXIS = "zoo_stage"  # names the vmap over a pipeline's stages
 
 Axis = str | tuple[str, ...] | None
 

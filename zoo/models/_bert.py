@@ -43,6 +43,7 @@ class BERTConfig(_encoder.EncoderConfig):
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
         attention_dropout: of the attention probabilities.
         head_dropout: of a classifier's pooled vector, if not `dropout`.
+        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
     """

@@ -9,6 +9,7 @@ import jax
 from jaxtyping import Array
 
 from zoo._errors import UsageError, check_count
+from zoo._kernels.attention import check_implementation
 
 
 def exact_gelu(x: Array) -> Array:
@@ -40,6 +41,7 @@ def check_config(config: Any) -> None:
             raise UsageError(f"{field.name} must be a finite number, but is {value!r}.")
     if (activation := getattr(config, "activation", "relu")) not in ACTIVATIONS:
         raise UsageError(f"The activation {activation!r} is not one of {', '.join(ACTIVATIONS)}.")
+    check_implementation(getattr(config, "implementation", None))
     if (labels := getattr(config, "labels", None)) and len(labels) != config.num_classes:
         raise UsageError(f"There are {len(labels)} labels, but num_classes={config.num_classes}.")
 

@@ -7,6 +7,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
+from zoo._kernels.attention import Implementation
 from zoo.models._config import ACTIVATIONS, check_config
 
 
@@ -25,6 +26,7 @@ class EncoderConfig:
     sequence_parallel: bool = False
     split_bias: bool = False
     attention_dropout: float = 0.0
+    implementation: Implementation = None
     extras: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -61,6 +63,7 @@ def blocks(c: EncoderConfig, *, post_norm: bool, qkv_bias: bool, key: PRNGKeyArr
                 dim,
                 c.num_heads,
                 dropout=c.attention_dropout,
+                implementation=c.implementation,
                 use_bias=qkv_bias,
                 output_bias=True,
                 **options,

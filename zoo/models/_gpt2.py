@@ -9,6 +9,7 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
+from zoo._kernels.attention import Implementation
 from zoo.models import _hugging_face as hf
 from zoo.models._config import ACTIVATIONS, check_config
 from zoo.models._family import Family, StoredWeight
@@ -40,6 +41,7 @@ class GPT2Config:
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
         attention_dropout: of the attention probabilities.
         embedding_dropout: of the embeddings, if not `dropout`.
+        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
     """
@@ -62,6 +64,7 @@ class GPT2Config:
     split_bias: bool = False
     attention_dropout: float = 0.0
     embedding_dropout: float | None = None
+    implementation: Implementation = None
     extras: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -97,6 +100,7 @@ class GPT2(AbstractLanguageModel):
                     c.num_heads,
                     causal=True,
                     dropout=c.attention_dropout,
+                    implementation=c.implementation,
                     use_bias=True,
                     **options,
                     key=k1,

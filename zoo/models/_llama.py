@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
+from zoo._kernels.attention import Implementation
 from zoo.models import _hugging_face as hf
 from zoo.models._config import ACTIVATIONS, check_config
 from zoo.models._family import Family, StoredWeight
@@ -44,6 +45,7 @@ class LlamaConfig:
         sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
         attention_dropout: of the attention probabilities.
+        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
     """
@@ -72,6 +74,7 @@ class LlamaConfig:
     sequence_parallel: bool = False
     split_bias: bool = False
     attention_dropout: float = 0.0
+    implementation: Implementation = None
     extras: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -95,6 +98,7 @@ def build_parts(
             rotary=c.rotary,
             qk_norm_eps=c.norm_eps if c.qk_norm else None,
             dropout=c.attention_dropout,
+            implementation=c.implementation,
             use_bias=c.qkv_bias,
             output_bias=c.output_bias,
             split_bias=c.split_bias,

@@ -43,6 +43,7 @@ class ViTConfig(_encoder.EncoderConfig):
         sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
         attention_dropout: of the attention probabilities.
+        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
     """

@@ -10,7 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count
-from zoo._kernels.attention import Implementation, attend, attend_densely
+from zoo._kernels.attention import (
+    Implementation,
+    attend,
+    attend_densely,
+    check_implementation,
+    is_fused,
+)
 from zoo._kernels.recompute import saving_only_products
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._parallel.ring import attend_in_ring
@@ -61,7 +67,9 @@ class Attention(eqx.Module):
         output_bias: for the output projection, if not `use_bias`.
         split_bias: splits the biases of queries, keys and values by heads too. Otherwise they
             are replicated.
-        implementation: for `jax.nn.dot_product_attention`; "cudnn" is its fused GPU kernel.
+        implementation: a fused kernel: "splash" for TPUs, which is interpreted on CPUs, or "cudnn"
+            for NVIDIA GPUs. "xla" is `jax.nn.dot_product_attention` at any length.
+        soft_cap: if given, scores become `soft_cap * tanh(scores / soft_cap)`.
         init_std: as in `Linear`.
         output_std: for the output projection, if not `init_std`.
         dtype: of the weights; by default float32.
@@ -82,6 +90,7 @@ class Attention(eqx.Module):
     rotary: Rotary | None = eqx.field(static=True)
     implementation: Implementation = eqx.field(static=True)
     dropout: eqx.nn.Dropout | None = None
+    soft_cap: float | None = eqx.field(static=True, default=None)
     _mesh_axes = ("context",)
 
     def __init__(
@@ -100,6 +109,7 @@ class Attention(eqx.Module):
         output_bias: bool | None = None,
         split_bias: bool = False,
         implementation: Implementation = None,
+        soft_cap: float | None = None,
         init_std: float | None = None,
         output_std: float | None = None,
         dtype: Any = None,
@@ -107,6 +117,7 @@ class Attention(eqx.Module):
     ):
         check_count("num_heads", num_heads)
         check_count("window", 1 if window is None else window)
+        check_implementation(implementation)
         kv_heads, size = num_kv_heads or num_heads, head_size or dim // num_heads
         if head_size is None and dim % num_heads:
             raise UsageError(f"{num_heads} heads do not divide the width {dim}. Give a head_size.")
@@ -137,7 +148,7 @@ class Attention(eqx.Module):
         )
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, kv_heads, size
         self.causal, self.window, self.rotary = causal, window, rotary
-        self.implementation = implementation
+        self.implementation, self.soft_cap = implementation, soft_cap
         self.dropout = eqx.nn.Dropout(dropout) if dropout else None
 
     def init_cache(self, capacity: int) -> KVCache:
@@ -194,15 +205,27 @@ class Attention(eqx.Module):
                 mask = filled if mask is None else filled & mask.astype(bool)
         segments = _segments(mask, segment_ids, start, time)
         visibility = Visibility(Pattern(self.causal, self.window), segments, start)
-        k, v = self._repeat_heads(k), self._repeat_heads(v)
-        if self.dropout is not None and not self.dropout.inference:
-            y = attend_densely(q, k, v, visibility, functools.partial(self.dropout, key=key))
-        elif cache is None and (devices := ambient_sizes().get("context", 1)) > 1:
-            y = attend_in_ring(q, k, v, visibility, devices)
-        else:
-            y = attend(q, k, v, visibility, self.implementation)
+        y = self._attend(q, k, v, visibility, cache is not None, key)
         y = call_part(self.output, constrain(y, BY_HEADS).reshape(time, -1))
         return y if cache is None else (y, cache)
+
+    def _attend(
+        self, q: Array, k: Array, v: Array, visibility: Visibility, cached: bool, key: Any
+    ) -> Float[Array, "time heads size"]:
+        k, v = self._repeat_heads(k), self._repeat_heads(v)
+        if self.dropout is not None and not self.dropout.inference:
+            if is_fused(self.implementation):
+                raise UsageError(
+                    f'implementation="{self.implementation}" cannot drop attention probabilities. '
+                    "Set that dropout, a config's attention_dropout, to 0."
+                )
+            dropout = functools.partial(self.dropout, key=key)
+            return attend_densely(q, k, v, visibility, self.soft_cap, dropout=dropout)
+        if not cached and (devices := ambient_sizes().get("context", 1)) > 1:
+            return attend_in_ring(q, k, v, visibility, devices, self.soft_cap)
+        # Splash has no form for a few queries at a changing place among the keys.
+        implementation = None if cached and self.implementation == "splash" else self.implementation
+        return attend(q, k, v, visibility, implementation, self.soft_cap)
 
     def _project(self, x: Float[Array, "time dim"]) -> list[Float[Array, "time heads size"]]:
         layers = self.query, self.key, self.value

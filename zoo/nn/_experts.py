@@ -7,13 +7,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count, check_function
 from zoo._inspection import inherits
-from zoo._parallel.experts import dispatch_to_experts, experts_are_split
+from zoo._kernels.experts import Experts, Routed
+from zoo._kernels.padding import pad_to_multiple
+from zoo._parallel.experts import mix_experts
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, gathered
+from zoo._sharding.layout import resolve
+from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import Split
 from zoo.nn._linear import Linear
 from zoo.nn._parts import call_part, is_tokenwise
@@ -29,9 +33,9 @@ class MixtureOfExperts(eqx.Module):
         num_experts: how many there are. The axis `expert` splits them.
         top_k: how many of them each token goes to.
         activation: an elementwise function.
-        capacity_factor: by default no token is dropped, and the work grows with the number of
-            experts. If given, an expert takes in training only this many times its even share of
-            each row's unmasked tokens, earliest first, and the work grows with `top_k`.
+        capacity_factor: by default no token is dropped. If given, an expert takes in training only
+            this many times its even share of each row's unmasked tokens, earliest first, which
+            bounds what the axis `expert` sends.
         init_std: as in `Linear`.
         dtype: of the weights; by default float32.
         key: for the initial values.
@@ -110,74 +114,51 @@ class MixtureOfExperts(eqx.Module):
             raise UsageError(f"Experts take one sequence of shape (time, dim), but got {x.shape}.")
         valid = jnp.ones(len(x), bool) if mask is None else mask.astype(bool)
         probabilities = jax.nn.softmax(call_part(self.router, x).astype(jnp.float32))
-        chosen = _mark_top(probabilities, self.top_k)
-        shares = jnp.where(chosen, probabilities, 0)
+        chosen = _top(probabilities, self.top_k)
+        picks = jax.nn.one_hot(chosen, len(self.up), dtype=bool)
+        shares = jnp.where(picks, probabilities[:, None], 0).sum(-1)
         shares = shares / shares.sum(-1, keepdims=True)
-        x = x.astype(self.up.dtype)  # the shares stay in float32, for their gradients' sake
+        wanted, room = picks.any(1) & valid[:, None], None
         if self.capacity_factor is not None and not self.inference:
-            # By the number of real tokens, so that padding gives no expert more room.
-            share = self.capacity_factor * self.top_k / len(self.up)
-            rooms = [min(math.ceil(round(share * n, 9)), n) for n in range(len(x) + 1)]
-            wanted = chosen & valid[:, None]
-            wanted &= jnp.cumsum(wanted, 0) <= jnp.array(rooms)[valid.sum()]
-            y = self._mix_some(x, shares, wanted, rooms[-1])
-        else:
-            y = self._mix(x, shares)
+            admitted, room = _within_capacity(wanted, valid, self.capacity_factor * self.top_k)
+            chosen = jnp.where((picks & admitted[:, None]).any(-1), chosen, -1)
+        # The shares stay in float32, for their gradients' sake.
+        y = self._mix(Routed(x.astype(self.up.dtype), chosen, shares), room)
         count = jnp.maximum(valid.sum(), 1)
         load, mean = (
-            jnp.where(valid[:, None], a, 0).sum(0) / count for a in (chosen, probabilities)
+            wanted.sum(0) / count,
+            jnp.where(valid[:, None], probabilities, 0).sum(0) / count,
         )
         return y, len(load) * (load * mean).sum()
 
-    def _mix(
-        self, x: Float[Array, "time dim"], shares: Float[Array, "time experts"]
-    ) -> Float[Array, "time dim"]:
-        if experts_are_split(len(self.up)):
-            slots = jnp.where(shares.T[..., None] > 0, x[None], 0)
-            return (
-                (dispatch_to_experts(self._experts, slots) * shares.T[..., None])
-                .sum(0)
-                .astype(x.dtype)
-            )
-        # With every expert at hand, mixing first leaves one sequence to all-reduce, not one each.
+    def _mix(self, tokens: Routed, room: int | None) -> Float[Array, "time dim"]:
         layer = gathered(self)
-        gate, up = (jnp.einsum("td,ehd->teh", x, weight) for weight in (layer.gate, layer.up))
-        hidden = self._split_hidden(
-            (self.activation(gate) * up * shares[..., None]).astype(x.dtype)
-        )
-        return constrain(jnp.einsum("teh,edh->td", hidden, layer.down), Split(None))
-
-    def _mix_some(
-        self,
-        x: Float[Array, "time dim"],
-        shares: Float[Array, "time experts"],
-        wanted: Bool[Array, "time experts"],
-        room: int,
-    ) -> Float[Array, "time dim"]:
-        # Each expert's slots hold the indices of its tokens; an empty one points past the end.
-        slots = jnp.where(wanted, jnp.cumsum(wanted, 0) - 1, room)
-        token, expert = jnp.indices(wanted.shape)
-        tokens = jnp.full((len(self.up), room), len(x)).at[expert, slots].set(token, mode="drop")
-        results = dispatch_to_experts(self._experts, x.at[tokens].get(mode="fill", fill_value=0))
-        shares = jnp.take_along_axis(shares.T, tokens, 1, mode="fill", fill_value=0)
-        results = (results * shares[..., None]).astype(x.dtype)
-        return jnp.zeros_like(x).at[tokens].add(results, mode="drop")
-
-    def _split_hidden(self, hidden: Float[Array, "*any hidden"]) -> Float[Array, "*any hidden"]:
-        by_width = ("tensor",) in split_of(self, "up").groups[1:2]
-        return constrain(hidden, Split("tensor")) if by_width else hidden
-
-    def _experts(self, x: Float[Array, "experts slots dim"]) -> Float[Array, "experts slots dim"]:
-        layer = gathered(self)
-        gate, up = (jnp.einsum("esd,ehd->esh", x, weight) for weight in (layer.gate, layer.up))
-        hidden = self._split_hidden(self.activation(gate) * up)
-        return constrain(jnp.einsum("esh,edh->esd", hidden, layer.down), Split(None))
+        split, _ = resolve(split_of(self, "up"), self.up.shape, ambient_sizes())
+        experts = Experts(layer.gate, layer.up, layer.down)
+        return constrain(mix_experts(tokens, experts, self.activation, split, room), Split(None))
 
 
-def _mark_top(scores: Float[Array, "time experts"], count: int) -> Bool[Array, "time experts"]:
-    """Marks the highest scores. The compiler would gather a split batch for `lax.top_k`."""
-    chosen = jnp.zeros(scores.shape, bool)
+def _top(scores: Float[Array, "time experts"], count: int) -> Int[Array, "time count"]:
+    """Where the highest scores are. The compiler would gather a split batch for `lax.top_k`."""
+    chosen = []
     for _ in range(count):
-        best = jnp.argmax(jnp.where(chosen, -1, scores), axis=-1)
-        chosen |= jax.nn.one_hot(best, scores.shape[-1], dtype=bool)
-    return chosen
+        chosen.append(jnp.argmax(scores, axis=-1))
+        scores = jnp.where(
+            jax.nn.one_hot(chosen[-1], scores.shape[-1], dtype=bool), -jnp.inf, scores
+        )
+    return jnp.stack(chosen, axis=-1)
+
+
+def _within_capacity(
+    wanted: Bool[Array, "time experts"], valid: Bool[Array, " time"], choices: float
+) -> tuple[Bool[Array, "time experts"], int]:
+    """The earliest of each expert's tokens, with room for `choices` a token; and the most room."""
+    time, experts = wanted.shape
+    # By the number of real tokens, so that padding gives no expert more room.
+    rooms = [min(math.ceil(round(choices / experts * n, 9)), n) for n in range(time + 1)]
+    # Each device counts along its own part of the sequence, and only their totals travel.
+    parts = ambient_sizes().get("context", 1)
+    counts = jnp.cumsum(pad_to_multiple(wanted, parts).reshape(parts, -1, experts), axis=1)
+    before = jnp.cumsum(counts[:, -1:], axis=0) - counts[:, -1:]
+    place = (counts + before).reshape(-1, experts)[:time]
+    return wanted & (place <= jnp.array(rooms)[valid.sum()]), rooms[-1]

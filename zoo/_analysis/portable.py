@@ -1,0 +1,27 @@
+"""Reporting on a step whose fused kernel cannot be compiled here."""
+
+import dataclasses
+from collections.abc import Callable
+
+from jaxtyping import PyTree
+
+from zoo._analysis.report import StepReport
+from zoo._kernels.attention import FUSED
+from zoo._kernels.selector import without_fused_kernels
+from zoo._sharding.annotations import parts_of
+from zoo.nn import Attention
+
+
+def report_or_portable(make_report: Callable[[], StepReport], model: PyTree) -> StepReport:
+    """`make_report()`; if a fused kernel is refused, the report without it, which says so."""
+    asked = {layer.implementation for layer in parts_of(model, Attention).values()}
+    try:
+        return make_report()
+    except Exception as error:  # each stage of a compiler has its own kinds
+        if not (fused := [name for name in FUSED if name in asked]):
+            raise
+        reason = str(error).strip().partition("\n")[0][:300]
+    with without_fused_kernels():
+        report = make_report()
+    refusal = f"The {fused[0]} kernel was refused, so this report is of the portable form: {reason}"
+    return dataclasses.replace(report, advice=[refusal, *report.advice])

@@ -1,0 +1,182 @@
+"""Grouped products: runs of rows, each multiplied by its own group's matrix.
+
+The product and its two gradients are one sum, `y[r, o] * w[group of r, o, i] * x[r, i]`, with one
+of the three left out. So one primitive computes any of them from the other two, and is its own
+derivative, to any order. That leaves its forms free to loop for as long as the data says.
+"""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+from jaxtyping import Array, Bool, Float, Int
+
+from zoo._kernels.dense import times_transposed
+from zoo._kernels.marks import costing
+from zoo._kernels.primitives import new_primitive, varying_axes
+from zoo._kernels.selector import current_form, platform, when_compiled
+
+Part = Literal["y", "w", "x"]
+_PARTS: tuple[Part, ...] = ("y", "w", "x")
+_primitive = new_primitive("zoo_grouped")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How to run the products. `rows` is how many are expected to be in any group."""
+
+    ragged: bool  # by jax.lax.ragged_dot, or else a tile at a time
+    tile: int
+    rows: int
+
+
+def is_ragged() -> bool:
+    """Only the TPU compiler has a kernel for `ragged_dot`. Others give each row to every group."""
+    return current_form() == "accelerator" and platform() != "gpu"
+
+
+def plan_for(rows: int, groups: int, largest: int) -> Plan:
+    """For about `rows` rows in all, of which a group has at most `largest`."""
+    # A group's last tile is partly empty. At half of a mean group, that adds a quarter.
+    tile = min(max(rows // groups // 2, 16), 512, largest)
+    return Plan(is_ragged(), tile, rows)
+
+
+def grouped_product(
+    x: Float[Array, "rows in"],
+    weights: Float[Array, "groups out in"],
+    sizes: Int[Array, " groups"],
+    plan: Plan,
+) -> Float[Array, "rows out"]:
+    """The first `sizes[0]` rows times `weights[0].T`, and so on. Any further rows give zeros."""
+    return _bind(_Product("y", plan), weights, x, sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """Computes `wanted` from the other two parts, which come in the order y, w, x."""
+
+    wanted: Part
+    plan: Plan
+
+    @property
+    def given(self) -> list[Part]:
+        return [part for part in _PARTS if part != self.wanted]
+
+    def shape(self, first: Any, second: Any, sizes: Any) -> tuple[int, ...]:
+        if self.wanted == "y":
+            return second.shape[0], first.shape[1]
+        if self.wanted == "x":
+            return first.shape[0], second.shape[2]
+        return sizes.shape[0], first.shape[1], second.shape[1]
+
+    def __call__(self, first: Array, second: Array, sizes: Array) -> Array:
+        if self.plan.ragged:
+            return self._ragged(first, second, sizes)
+        return when_compiled(first, second, sizes, for_tpu=self._ragged, otherwise=self._in_tiles)
+
+    def _flops(self, rows: int, first: Array, second: Array, sizes: Array) -> float:
+        shapes = first.shape, second.shape, self.shape(first, second, sizes)
+        _, outputs, inputs = next(shape for shape in shapes if len(shape) == 3)
+        return 2.0 * rows * outputs * inputs
+
+    def _ragged(self, first: Array, second: Array, sizes: Array) -> Array:
+        def in_groups(a: Array) -> Array:  # the kernel may leave anything in the other rows
+            return jnp.where(jnp.arange(len(a))[:, None] < sizes.sum(), a, 0)
+
+        wide = jnp.promote_types(first.dtype, jnp.float32)
+        if self.wanted == "y":
+            left, right, summed, group_dims = second, first, ([1], [2]), [0]
+        elif self.wanted == "x":
+            left, right, summed, group_dims = first, second, ([1], [1]), [0]
+        else:
+            left, right, summed, group_dims = in_groups(first), in_groups(second), ([0], [0]), []
+        dims = jax.lax.RaggedDotDimensionNumbers((summed, ([], [])), [0], group_dims)
+        with costing(self._flops(self.plan.rows, first, second, sizes)):
+            out = jax.lax.ragged_dot_general(left, right, sizes, dims, preferred_element_type=wide)
+        return (out if self.wanted == "w" else in_groups(out)).astype(first.dtype)
+
+    def _in_tiles(self, first: Array, second: Array, sizes: Array) -> Array:
+        """Only the groups that have rows are read."""
+        tile, wide = self.plan.tile, jnp.promote_types(first.dtype, jnp.float32)
+        rows = len(second if self.wanted == "y" else first)
+        ends, tiles = jnp.cumsum(sizes), -(-sizes // tile)
+        tile_ends = jnp.cumsum(tiles)
+
+        def locate(index: Array) -> tuple[Array, Array, Bool[Array, "tile 1"]]:
+            """A tile's group, its first row, and which of its rows are its own."""
+            group = (tile_ends <= index).sum()
+            own = ends[group] - sizes[group] + (index - tile_ends[group] + tiles[group]) * tile
+            start = jnp.minimum(own, rows - tile)
+            row = start + jnp.arange(tile)[:, None]
+            return group, start, (row >= own) & (row < ends[group])
+
+        def step(index: Array, out: Array) -> Array:
+            group, start, mine = locate(index)
+
+            def cut(a: Array) -> Array:
+                return jax.lax.dynamic_slice_in_dim(a, start, tile)
+
+            if self.wanted == "w":
+                y, x = (jnp.where(mine, cut(a), 0) for a in (first, second))
+                total = out[group] + jnp.dot(y.T, x, preferred_element_type=wide)
+                return jax.lax.dynamic_update_index_in_dim(out, total, group, 0)
+            if self.wanted == "y":
+                result = times_transposed(cut(second), first[group], wide)
+            else:
+                result = jnp.dot(cut(first), second[group], preferred_element_type=wide)
+            result = jnp.where(mine, result, cut(out))
+            return jax.lax.dynamic_update_slice_in_dim(out, result, start, 0)
+
+        zeros = jnp.zeros_like(first, wide, self.shape(first, second, sizes))
+        at_most = self.plan.rows + min(len(sizes), self.plan.rows) * (tile - 1)
+        with costing(self._flops(at_most, first, second, sizes)):
+            out = jax.lax.fori_loop(0, tile_ends[-1], step, zeros)
+        return out.astype(first.dtype)
+
+
+def _bind(product: _Product, *operands: Array) -> Array:
+    varying = frozenset().union(*map(varying_axes, operands))
+
+    def varying_alike(x: Array) -> Array:
+        lacking = tuple(varying - varying_axes(x))
+        return jax.lax.pcast(x, lacking, to="varying") if lacking else x
+
+    return _primitive.bind(*map(varying_alike, operands), function=product)
+
+
+def _shape(first: Any, second: Any, sizes: Any, *, function: _Product) -> Any:
+    shape = function.shape(first, second, sizes)
+    return jax.core.ShapedArray(shape, first.dtype, manual_axis_type=first.manual_axis_type)
+
+
+def _transpose(cotangent: Any, first: Any, second: Any, sizes: Array, *, function: Any) -> Any:
+    parts = dict(zip(function.given, (first, second), strict=True))
+    parts[function.wanted] = ad.instantiate_zeros(cotangent)
+    at = 0 if ad.is_undefined_primal(first) else 1
+    product = _Product(function.given[at], function.plan)
+    gradient = _bind(product, *(parts[part] for part in product.given), sizes)
+    return [gradient if i == at else None for i in range(3)]
+
+
+def _batch(operands: Any, dims: Any, *, function: _Product) -> tuple[Array, int]:
+    """One after another, since each has groups of its own sizes."""
+    mapped = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
+
+    def one(own: dict[int, Array]) -> Array:
+        return _bind(function, *(own.get(i, shared) for i, shared in enumerate(operands)))
+
+    return jax.lax.map(one, mapped), 0
+
+
+_primitive.def_abstract_eval(_shape)
+ad.defjvp(
+    _primitive,
+    lambda tangent, _, second, sizes, function: _bind(function, tangent, second, sizes),
+    lambda tangent, first, _, sizes, function: _bind(function, first, tangent, sizes),
+    None,
+)
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
