@@ -4,6 +4,10 @@ Its gradient is a sum over those positions, which JAX takes in the precision of 
 bfloat16, a sum of like terms stops growing at 256 of them. So these work in at least float32.
 """
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -17,8 +21,17 @@ def add_shared(x: Array, shared: Array) -> Array:
     return (widened(x) + widened(shared)).astype(jnp.result_type(x, shared))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def take_rows(table: Float[Array, "rows dim"], rows: Array, mode: str) -> Array:
-    return jnp.take(widened(table), rows, axis=0, mode=mode).astype(table.dtype)
+    """Only the derivative is widened: a wide copy of the table would cost more than the rows."""
+    return jnp.take(table, rows, axis=0, mode=mode)
+
+
+@take_rows.defjvp
+def _take_wide_rows(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    table, rows = primals
+    tangent = jnp.take(widened(tangents[0]), rows, axis=0, mode=mode, fill_value=0)
+    return take_rows(table, rows, mode), tangent.astype(table.dtype)
 
 
 def expand_to_rank(vector: Float[Array, " dim"], x: Array, axis: int = -1) -> Array:

@@ -16,6 +16,8 @@ from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
 
 _FEW_ROWS = 64  # on a device
+# A CPU computes in float32 whatever is asked, but asked for more, JAX 0.12.2 takes a slower kernel.
+_NATIVE = jax.lax.Precision.DEFAULT
 
 
 def project(
@@ -42,8 +44,8 @@ def _for_cpu(x: Array, weight: Array, dtype: Any) -> Array:
 def _product_of_rows(dtype: Any, batch_shards: int) -> Function:
     def product(x: Array, weight: Array) -> Array:
         rows = math.prod(x.shape[:-1])
-        if rows == 1:  # four times faster than as a matrix of one row
-            y = jnp.dot(weight, x.ravel(), preferred_element_type=dtype)
+        if rows == 1:
+            y = _times_vector(weight, x.ravel(), dtype)
         elif len(x) % batch_shards:  # merged, an uneven batch would not stay split
             y = _reference(x, weight, dtype)
         elif rows <= _FEW_ROWS * batch_shards:
@@ -55,6 +57,17 @@ def _product_of_rows(dtype: Any, batch_shards: int) -> Function:
         return y.reshape(*x.shape[:-1], len(weight))
 
     return product
+
+
+def _times_vector(weight: Array, x: Float[Array, " in"], dtype: Any) -> Float[Array, " out"]:
+    if weight.dtype != jnp.bfloat16:  # four times faster than as a matrix of one row
+        return jnp.dot(weight, x, precision=_NATIVE, preferred_element_type=dtype)
+    # For one row, the compiler would first copy the weight into float32. For two, it reads it once.
+    twice = jax.lax.optimization_barrier(jnp.stack([x, x]))
+    y = jnp.einsum(
+        "ri,oi->ro", twice, weight, precision=_NATIVE, preferred_element_type=jnp.float32
+    )
+    return y[0].astype(dtype or weight.dtype)
 
 
 def times_transposed(x: Float[Array, "rows in"], weight: Array, dtype: Any) -> Array:
@@ -69,7 +82,7 @@ def _weight_first(x: Array, weight: Array, dtype: Any) -> Array:
     Without the barriers, the compiler would swap the operands back.
     """
     barrier = jax.lax.optimization_barrier
-    return barrier(jnp.dot(weight, barrier(x.T), preferred_element_type=dtype)).T
+    return barrier(jnp.dot(weight, barrier(x.T), precision=_NATIVE, preferred_element_type=dtype)).T
 
 
 def _weight_first_jvp(dtype: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
