@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import zoo
 from zoo._cli.main import zoo as _commands
+from zoo.models._registry import families
 
 KEY = jax.random.key(0)
 
@@ -20,6 +21,15 @@ KEY = jax.random.key(0)
 def slow(*values):
     """A case that only `make test-all` and CI run."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def each_family(quick):
+    """Cases of every registered family. Those not named are slow."""
+    return [
+        pytest.param(family, id=name, marks=() if name in quick else pytest.mark.slow)
+        for family in families()
+        for name in [family.model.__name__]
+    ]
 
 
 def draws(count):

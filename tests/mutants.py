@@ -179,9 +179,30 @@ MUTANTS = [
     Mutant(
         "tokens that come back from the wrong device's experts",
         "_parallel/experts.py",
-        "constrain_spec(results, away), home)",
-        "constrain_spec(jnp.roll(results, 1, 0), away), home)",
+        "exchange(results.reshape(devices, slots, -1))",
+        "exchange(jnp.roll(results.reshape(devices, slots, -1), 1, 0))[:, ::-1]",
         "MixtureOfExperts-tensor-expert",
+    ),
+    Mutant(
+        "experts numbered on each device as on the first",
+        "_parallel/experts.py",
+        'here.chosen - each * jax.lax.axis_index("expert")',
+        "here.chosen",
+        "MixtureOfExperts-tensor-expert",
+    ),
+    Mutant(
+        "a tile that runs over into the next expert's rows",
+        "_kernels/grouped.py",
+        "(row >= own) & (row < ends[group])",
+        "row >= own",
+        "test_experts",
+    ),
+    Mutant(
+        "a fused kernel that attends to its own padding",
+        "_kernels/splash.py",
+        "_BLOCKS[-1], PADDING)",
+        "_BLOCKS[-1])",
+        "test_splash",
     ),
     Mutant(
         "a tied table's gradient from one shard of the batch",

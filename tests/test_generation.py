@@ -5,6 +5,7 @@ import pytest
 
 import zoo
 from tests.helpers import KEY, TINY, assert_equal, forward, mesh, recorded, start, tokens
+from zoo._generation.stream import TextStream
 from zoo._kernels.loops import unstack_for_decoding
 
 PROMPTS, _, RECORD = recorded(TINY / "gpt2/io.npz")
@@ -22,6 +23,46 @@ def test_each_left_padded_row_equals_its_prompt_alone(name):
     found = zoo.generate(placed, np.where(mask, PROMPTS, -1), 16, mask)
     assert_equal(found[0], recorded(TINY / name / "io.npz")[2]["generated"][0])
     assert_equal(found[1:], zoo.generate(model, PROMPTS[1:, 7:], 16))
+
+
+def test_prompts_of_different_lengths_and_other_counts_compile_nothing_more(model, caplog):
+    prompts = [PROMPTS[0].tolist(), PROMPTS[1, :3], [4]]
+    found = zoo.generate(model, prompts, 16)
+    assert_equal(found[0], RECORD["generated"][0])
+    zoo.generate(model, prompts[:1], 5)
+    with jax.log_compiles():
+        for prompt, row in zip(prompts, np.array(found), strict=True):
+            assert_equal(
+                zoo.generate(model, [prompt], 2 + len(prompt)), row[None, : 2 + len(prompt)]
+            )
+    assert "_read_prompts" not in caplog.text and "_continue" not in caplog.text
+    with jax.log_compiles():
+        zoo.generate(model, tokens(1, 17), 1)
+    assert "_read_prompts" in caplog.text
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_callback_gets_each_token_until_all_rows_stop(model, cached):
+    expected, seen = RECORD["generated"][:1], []
+    eos = int(expected[0, 2])
+    call = model if cached else lambda tokens: model(tokens)
+    found = zoo.generate(call, PROMPTS[:1], 8, eos_id=eos, callback=seen.append)
+    stop = expected[0].tolist().index(eos) + 1
+    assert_equal(np.stack(seen, 1), expected[:, :stop])
+    assert np.array(found)[0].tolist() == [*expected[0, :stop], *[eos] * (8 - stop)]
+
+
+def test_a_stream_writes_only_whole_characters():
+    class Bytes:
+        def decode(self, tokens):
+            return bytes(tokens).decode(errors="replace")
+
+    written = []
+    stream = TextStream(Bytes(), written.append, b"a", stops=[0])
+    for token in b" \xc3\xa9 b \0":
+        stream.add([token])
+    stream.close()
+    assert written == ["a", " \xe9", " b", " "]
 
 
 def test_a_row_stops_at_eos():
@@ -62,6 +103,8 @@ def test_sampling_is_the_same_on_every_mesh(model):
         (tokens(1, 12), {"max_new_tokens": 29}, "context length, 40.*at most 28"),
         (tokens(4), {}, r"pass \[tokens\]"),
         (tokens(1, 2), {"mask": [[1, 0]]}, "padding on the left"),
+        ([[1, 2], [3]], {"mask": [[1, 1], [0, 1]]}, "Leave out the mask"),
+        ([[1, 2], []], {}, "at least one token"),
         ([[53]], {}, "from 0 to 52"),
         ([[1]], {"temperature": 1}, "needs a key"),
         ([[1]], {"top_p": 0}, "top_p"),

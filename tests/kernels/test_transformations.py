@@ -11,6 +11,7 @@ from tests.helpers import KEY, TINY, assert_close, forward, llama, mesh, recorde
 from zoo import nn
 from zoo._kernels.convolution import convolve
 from zoo._kernels.dense import project
+from zoo._kernels.grouped import Plan, grouped_product
 from zoo._kernels.selector import FORMS, current_form, using
 
 
@@ -20,6 +21,14 @@ def normal(*shape):
 
 def total(f):
     return lambda x, w: jnp.sin(f(x, w)).sum()
+
+
+def in_groups(ragged):
+    return lambda x, w: grouped_product(x, w, jnp.array([5, 0, 2]), Plan(ragged, tile=2, rows=7))
+
+
+def each_by_its_own(x, w):
+    return jnp.concatenate([x[:5] @ w[0].T, x[5:] @ w[2].T])
 
 
 ORDERS = {
@@ -34,6 +43,8 @@ ORDERS = {
 KERNELS = {
     "few rows": (project, lambda x, w: x @ w.T, normal(2, 3, 4), normal(5, 4)),
     "many rows": (project, lambda x, w: x @ w.T, normal(2, 70, 2), normal(3, 2)),
+    "groups in tiles": (in_groups(False), each_by_its_own, normal(2, 7, 2), normal(3, 4, 2)),
+    "ragged groups": (in_groups(True), each_by_its_own, normal(2, 7, 2), normal(3, 4, 2)),
     "convolution": (
         lambda x, w: convolve(x, w, None, 2, 1),
         lambda x, w: jax.lax.conv_general_dilated(x[None], w, (2, 2), [(1, 1)] * 2)[0],

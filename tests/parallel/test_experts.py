@@ -1,6 +1,7 @@
 import equinox as eqx
 import jax
 import numpy as np
+import optax
 import pytest
 
 import zoo
@@ -15,7 +16,6 @@ from tests.helpers import (
     mesh,
     recorded,
 )
-from zoo._train.flops import count_flops
 
 X = np.random.default_rng(0).standard_normal((4, 12, 16), "f4")
 
@@ -35,14 +35,53 @@ def test_mixtral_still_matches_transformers():
     assert_equal(zoo.generate(model, inputs, 16), record["generated"])
 
 
-@pytest.mark.parametrize(("capacity", "slots"), [(None, 12), (1.0, 6)])
+@pytest.mark.parametrize(("capacity", "slots"), [(None, 12), (0.5, 6)])
 def test_tokens_travel_by_all_to_all_and_no_weight_is_gathered(capacity, slots):
     found = collectives(experts(capacity_factor=capacity), X, mesh(data=2, expert=2, tensor=2))
     assert {c.kind for c in found} == {"all-to-all", "all-reduce"}
-    there_and_back = [
-        (c.axes, c.bytes) for c in found if c.kind == "all-to-all" and c.phase == "forward"
-    ]
-    assert there_and_back == [(("expert",), 4 * slots * 16 * 4)] * 2
+    sent = [c for c in found if c.kind == "all-to-all" and c.phase == "forward"]
+    assert {c.axes for c in sent} == {("expert",)}
+    # To each of two devices: the tokens there and back, and their two choices and shares there.
+    assert sum(c.bytes for c in sent) == 2 * slots * (16 + 16 + 2 + 2) * 4
+
+
+def test_under_context_a_capacity_moves_only_counts():
+    x = np.zeros((4, 64, 16), "f4")
+    found = collectives(experts(capacity_factor=1.0), x, mesh(context=2), phase="forward")
+    assert 0 < sum(c.bytes for c in found) <= 2 * 4 * 4 * 4 + 4  # of 4 experts in 4 rows
+
+
+def test_the_work_is_near_the_ideal_and_expert_divides_it():
+    layer = eqx.filter_eval_shape(zoo.nn.MixtureOfExperts, 256, 512, 64, 4, key=KEY)
+    ideal = 7 * 2 * 8 * 256 * 4 * 256 * 512  # three products, and four for the weights' gradients
+
+    def work(mapping, on):
+        trainer = zoo.Trainer(lambda m, x, key: (mapping(m)(x) ** 2).sum(), optax.sgd(0.1), on)
+        return zoo.explain(trainer, layer, np.zeros((8, 256, 256), "f4")).device_flops
+
+    assert ideal < work(zoo.batched, mesh()) == work(jax.vmap, mesh()) < 1.7 * ideal
+    assert work(zoo.batched, mesh(expert=4)) < 1.7 * ideal / 4
+
+
+def test_one_token_reads_only_its_own_experts():
+    layer = zoo.to_host(experts(8))
+    others = np.argsort(layer.router.weight @ X[0, 0])[:-2]
+    spoiled = zoo.to_host(experts(8))
+    for weight in (spoiled.gate, spoiled.up, spoiled.down):
+        weight[others] = np.nan
+    assert_equal(forward(spoiled, X[:1, :1]), forward(layer, X[:1, :1]))
+
+
+def test_inside_a_users_shard_map():
+    def gradient(call):
+        return eqx.filter_jit(eqx.filter_grad(lambda layer: (call(layer) ** 2).sum()))(experts())
+
+    def in_shards(layer):
+        return jax.shard_map(jax.vmap(layer), in_specs=jax.P("data"), out_specs=jax.P("data"))(X)
+
+    with jax.set_mesh(mesh(data=2)):
+        found = gradient(in_shards)
+    assert_close(found, gradient(lambda layer: jax.vmap(layer)(X)))
 
 
 def test_a_capacity_drops_the_latest_tokens_on_any_mesh():
@@ -59,13 +98,6 @@ def test_a_capacity_drops_the_latest_tokens_on_any_mesh():
     for on in (mesh(), mesh(expert=4, context=2)):
         assert_close(forward(zoo.shard(layer, on), X, on), expected)
     assert_close(forward(eqx.nn.inference_mode(layer), X), forward(experts(), X))
-
-
-def test_with_a_capacity_the_work_follows_top_k():
-    few, many = (
-        count_flops(jax.make_jaxpr(experts(n, capacity_factor=1.0))(X[0]).jaxpr) for n in (4, 12)
-    )
-    assert many < 1.1 * few
 
 
 def test_a_count_that_does_not_divide_warns_with_both_numbers():

@@ -40,6 +40,13 @@ def test_microbatches_flow_by_permutes_and_no_weight_moves():
     assert (forth.count, forth.bytes) == (16 + 3, (16 + 3) * 8 * 4)
 
 
+def test_gradients_are_reduced_over_data_once_and_not_in_every_tick():
+    model = stack()
+    found = collectives(model, X, mesh(pipeline=2, data=2))
+    a_stages_bytes = sum(x.nbytes for x in jax.tree.leaves(eqx.filter(model, eqx.is_array))) / 2
+    assert sum(c.bytes for c in found if "data" in c.axes) == pytest.approx(a_stages_bytes, abs=4)
+
+
 def test_plain_vmap_nested_stacks_and_inner_vmaps_stay_correct():
     on, nested = mesh(pipeline=2), zoo.nn.Stack(lambda key: stack(2), 2, key=KEY)
     model, expected = zoo.shard(nested, on), forward(nested, X)

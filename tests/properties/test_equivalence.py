@@ -82,6 +82,18 @@ def test_any_family_trains_on_any_mesh(count, case, kernels):
     count(case)
 
 
+@given(strategies.meshes(min_devices=2, axes=["data", "fsdp", "tensor"]), st.integers(1, 5))
+@draws(2)
+def test_splash_trains_on_a_mesh(count, on, size):
+    layer = random_model(nn.Attention, 16, 8, 2, causal=True, implementation="splash")
+    random = np.random.default_rng(0)
+    batch = {"x": random.standard_normal((size, 9, 16), "f4"), "mask": tokens(size, 9) > 9}
+    zoo.testing.assert_same_training(
+        layer, strategies.loss_fn, batch, on, steps=1, kernels=["accelerator"]
+    )
+    count()
+
+
 @given(st.sampled_from([(8, 2, 4), (12, 2, 3), (12, 4, 6), (4, 1, 2)]), KERNELS)
 @draws(3)
 def test_key_heads_that_tensor_does_not_divide(count, sizes, kernels):

@@ -11,11 +11,13 @@ from zoo._kernels import cross_entropy, recompute
 from zoo._kernels.attention import attend
 from zoo._kernels.convolution import convolve, relu_and_pool
 from zoo._kernels.dense import project
+from zoo._kernels.experts import Experts, Routed
 from zoo._kernels.selector import FORMS, using
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
+from zoo._parallel.experts import mix_experts
 
 
-def assert_forms_agree(kernel, *shapes):
+def assert_forms_agree(kernel, *shapes, forms=FORMS):
     """The first argument has a batch's dimension, which the kernel is mapped over."""
     random = np.random.default_rng(0)
     arguments = [random.standard_normal(shape, "f4") for shape in shapes]
@@ -23,7 +25,7 @@ def assert_forms_agree(kernel, *shapes):
     @jax.jit
     def in_every_form(*arguments):
         results = []
-        for form in FORMS:
+        for form in forms:
             with using(form):
                 mapped = jax.vmap(kernel, (0, *[None] * (len(shapes) - 1)))
                 out, backward = jax.vjp(mapped, *arguments)
@@ -59,26 +61,70 @@ def test_convolution_and_pooling(count, channels, size, stride, padding, height)
     count()
 
 
+def packed_and_padded(keys, cached=0):
+    random = np.random.default_rng(0)
+    ids = np.sort(random.integers(0, 3, keys, "i4"))
+    return Segments(ids[cached:], np.where(random.random(keys) < 0.8, ids, PADDING))
+
+
+PATTERNS = st.builds(Pattern, st.booleans(), st.sampled_from([None, 1, 70]))
+SOFT_CAPS = st.sampled_from([None, 2.0])
+
+
 @given(
     st.integers(1, 150),
     st.sampled_from([0, 5]),
     st.sampled_from([1, 2]),
-    st.builds(Pattern, st.booleans(), st.sampled_from([None, 1, 70])),
+    PATTERNS,
     st.booleans(),
+    SOFT_CAPS,
 )
-@example(1100, 5, 1, Pattern(True, 300), True)
-@example(150, 0, 2, Pattern(True, None), False)
-@draws(5)
-def test_attention(count, length, cached, kv_heads, pattern, packed):
-    random, keys, segments = np.random.default_rng(0), cached + length, None
-    if packed:
-        ids = np.sort(random.integers(0, 3, keys, "i4"))
-        segments = Segments(ids[cached:], np.where(random.random(keys) < 0.8, ids, PADDING))
+@example(1100, 5, 1, Pattern(True, 300), True, 2.0)
+@example(150, 0, 2, Pattern(True, 70), False, None)
+@draws(4)
+def test_attention(count, length, cached, kv_heads, pattern, packed, soft_cap):
+    keys = cached + length
+    segments = packed_and_padded(keys, cached) if packed else None
 
     def kernel(q, k, v):
-        return attend(q, k, v, Visibility(pattern, segments, cached))
+        return attend(q, k, v, Visibility(pattern, segments, cached), soft_cap=soft_cap)
 
     assert_forms_agree(kernel, (1, length, 2, 4), (keys, kv_heads, 4), (keys, kv_heads, 4))
+    count()
+
+
+@given(st.integers(1, 400), st.sampled_from([1, 2]), PATTERNS, st.booleans(), SOFT_CAPS)
+@example(300, 1, Pattern(True, 70), True, 2.0)
+@example(130, 2, Pattern(False, 70), False, None)
+@example(20, 2, Pattern(False, 1), True, None)  # some queries see nothing
+@draws(2)
+def test_splash(count, length, kv_heads, pattern, packed, soft_cap):
+    visibility = Visibility(pattern, packed_and_padded(length) if packed else None)
+
+    def kernel(q, k, v):
+        return attend(q, k, v, visibility, "splash", soft_cap)
+
+    keys = (length, kv_heads, 4)
+    assert_forms_agree(kernel, (2, length, 2, 4), keys, keys, forms=["reference", "accelerator"])
+    count()
+
+
+@given(st.integers(1, 40), st.integers(1, 6), st.integers(1, 3), st.booleans())
+@example(40, 4, 2, True)
+@draws(4)
+def test_experts(count, length, experts, top_k, lopsided):
+    random, top_k = np.random.default_rng(0), min(top_k, experts)
+    # With -1 among them, for a choice that was dropped.
+    chosen = np.argsort(random.random((length, experts + 1)))[:, :top_k] - 1
+    if lopsided:  # all tokens choose the same
+        chosen[:] = np.arange(top_k)
+
+    def kernel(x, shares, *weights):
+        tokens = Routed(x, chosen, shares)
+        return mix_experts(tokens, Experts(*weights), jax.nn.silu, [(), (), ()], None)
+
+    wide, narrow = (experts, 5, 3), (experts, 3, 5)
+    assert_forms_agree(kernel, (2, length, 3), (length, top_k), wide, wide, narrow)
     count()
 
 

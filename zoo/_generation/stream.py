@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from zoo.data import Tokenizer
 
 _UNFINISHED = "\ufffd"  # stands for the first bytes of a character
@@ -24,7 +26,7 @@ class TextStream:
         self._tokenizer, self._write, self._stops = tokenizer, write, stops
         self._tokens, self._written = list(tokens), 0
 
-    def add(self, newest: Sequence[int]) -> None:
+    def add(self, newest: np.ndarray) -> None:
         """A callback for `zoo.generate` on one prompt."""
         if newest[0] not in self._stops:
             self._tokens.append(newest[0])

@@ -125,8 +125,9 @@ class _Product:
                 return jax.lax.dynamic_update_index_in_dim(out, total, group, 0)
             if self.wanted == "y":
                 result = times_transposed(cut(second), first[group], wide)
-            else:
-                result = jnp.dot(cut(first), second[group], preferred_element_type=wide)
+            else:  # the matrix is copied out anyway, and a CPU is faster with it transposed
+                transposed = jax.lax.optimization_barrier(second[group].T)
+                result = times_transposed(cut(first), transposed, wide)
             result = jnp.where(mine, result, cut(out))
             return jax.lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
@@ -149,7 +150,8 @@ def _bind(product: _Product, *operands: Array) -> Array:
 
 def _shape(first: Any, second: Any, sizes: Any, *, function: _Product) -> Any:
     shape = function.shape(first, second, sizes)
-    return jax.core.ShapedArray(shape, first.dtype, manual_axis_type=first.manual_axis_type)
+    unsplit = first.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return first.update(shape=shape, sharding=unsplit, weak_type=False)
 
 
 def _transpose(cotangent: Any, first: Any, second: Any, sizes: Array, *, function: Any) -> Any:

@@ -20,6 +20,7 @@ from zoo._sharding.layout import count_of
 from zoo._sharding.mesh import ambient_sizes
 
 _BLOCKS = (512, 256, 128)  # tokens; the kernel takes multiples of the last
+_BLOCK_NAMES = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
 
 
 def attend_by_splash(
@@ -74,10 +75,12 @@ class _Splash:
         _, heads, length, _ = q.shape
         block = next(size for size in _BLOCKS if length % size == 0)
 
+        sizes: dict[str, Any] = dict.fromkeys(_BLOCK_NAMES, block)
+
         def attend(q: Array, k: Array, v: Array, segments: Segments | None) -> Array:
             kernel = splash.make_splash_mha_single_device(
                 splash.MultiHeadMask([self._mask(splash, length)] * heads),
-                block_sizes=splash.BlockSizes(*[block] * 8),
+                block_sizes=splash.BlockSizes(**sizes),
                 attn_logits_soft_cap=self.soft_cap,
                 interpret=interpret,
             )

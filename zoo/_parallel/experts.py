@@ -66,7 +66,7 @@ class _Mix:
 
         tokens = Routed(padded(tokens.x, 0), padded(tokens.chosen, -1), padded(tokens.shares, 0))
         wide, narrow = PartitionSpec(expert, width, None), PartitionSpec(expert, None, width)
-        in_specs = PartitionSpec(rows or None, along), Experts(wide, wide, narrow)
+        in_specs = PartitionSpec(rows or None, along), Experts._make([wide, wide, narrow])
         out_spec = PartitionSpec(width, rows or None, along)
         parts = on_each_device(self._local, in_specs, out_spec)(tokens, experts)
         # Summed out here: inside, its gradient would be a second all-reduce.

@@ -45,19 +45,24 @@ def assert_family_works(family: Family, config: Any = None, meshes: Meshes = Non
         raise UsageError("Pass a tiny config, or give the Family an `example`.")
     config = family.example(4) if config is None and family.example else config
     model = with_random_weights(eqx.filter_eval_shape(family.model, config, key=jax.random.key(0)))
-    random = np.random.default_rng(0)
-    if family.kind == "image":
-        inputs = random.standard_normal((8, *image_shape(config, None, 16)), np.float32)
-    else:
-        inputs = random.integers(0, config.vocab_size, (8, 8), np.int32)
-
+    loss, batch = example_task(family, config)
+    inputs = batch["tokens"] if family.kind == "decoder" else batch
     loaded = _check_round_trip(eqx.nn.inference_mode(model), inputs)
     if family.kind == "decoder":
         _check_generation(loaded, inputs[:2, :4])
-        assert_same_training(model, losses.language_modeling, {"tokens": inputs}, meshes)
-    else:
-        state = eqx.nn.State(model) if parts_of(model, eqx.nn.StateIndex) else None
-        assert_same_training(model, _mean_square, inputs, meshes, model_state=state)
+    state = eqx.nn.State(model) if parts_of(model, eqx.nn.StateIndex) else None
+    assert_same_training(model, loss, batch, meshes, model_state=state)
+
+
+def example_task(family: Family, config: Any) -> tuple[Any, Any]:
+    """A loss, and a batch for it."""
+    random = np.random.default_rng(0)
+    if family.kind == "image":
+        return _mean_square, random.standard_normal((8, *image_shape(config, None, 16)), "f4")
+    tokens = random.integers(0, config.vocab_size, (8, 8), np.int32)
+    if family.kind == "decoder":
+        return losses.language_modeling, {"tokens": tokens}
+    return _mean_square, tokens
 
 
 def _mean_square(model: Any, inputs: Any, key: PRNGKeyArray, state: Any = None) -> Loss:

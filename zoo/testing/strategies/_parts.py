@@ -134,11 +134,14 @@ class Parts:
             window=3,
             rotary=Code("nn.Rotary()"),
             qk_norm_eps=1e-6,
+            soft_cap=2.0,
             use_bias=True,
             split_bias=True,
         )
         if self.draw(rarely()):  # which takes the place of every tuned kernel
             options["dropout"] = 0.25
+        elif self.draw(rarely()):
+            options["implementation"] = "splash"
         size = 16 if "fsdp" in self.sizes else 4
         return call("nn.Attention", self.dim, heads, kv_heads, size, **options, key=KEY)
 

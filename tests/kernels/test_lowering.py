@@ -1,0 +1,40 @@
+"""Each family's step, lowered for a TPU. That needs no libtpu; analysis/test_tpu.py compiles."""
+
+import dataclasses
+
+import equinox as eqx
+import jax
+import optax
+import pytest
+
+import zoo
+from tests.helpers import KEY, each_family, mesh
+from zoo._analysis.explain import abstract_state, trace
+from zoo._kernels.selector import using
+from zoo._sharding.annotations import parts_of
+from zoo.testing._family import example_task
+
+
+def fused_example(family):
+    """As shapes, with splash if the family takes it."""
+    config = family.example(2)
+    if "implementation" in vars(config):
+        config = dataclasses.replace(config, implementation="splash")
+    return eqx.filter_eval_shape(family.model, config, key=KEY)
+
+
+@pytest.mark.parametrize("family", each_family(quick=["Mixtral"]))
+def test_a_step_lowers_with_the_kernels_of_a_tpu(family):
+    model, on = fused_example(family), mesh(data=2, fsdp=2, tensor=2)
+    loss, batch = example_task(family, model.config)
+    model_state = (
+        eqx.filter_eval_shape(eqx.nn.State, model) if parts_of(model, eqx.nn.StateIndex) else None
+    )
+    step = zoo.Trainer(loss, optax.adamw(1e-3), on, compute_dtype="bfloat16")._step
+    with using("accelerator"):
+        traced = trace(step, abstract_state(step, model, model_state), batch)
+    with jax.set_mesh(on):
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "sdy.sharding" in text
+    assert ("tpu_custom_call" in text) == ("implementation" in vars(model.config))
+    assert ("ragged_dot" in text) == bool(parts_of(model, zoo.nn.MixtureOfExperts))
