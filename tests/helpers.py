@@ -165,7 +165,14 @@ def recorded(path):
     record = dict(np.load(path))
     inputs = record["inputs"]
     inputs = np.float32(inputs) / 127.5 - 1 if inputs.dtype == np.uint8 else inputs
-    return inputs, {"mask": record["mask"]} if "mask" in record else {}, record
+    keywords = record.keys() & {"mask", "decoder_tokens", "tokens"}
+    return inputs, {name: record[name] for name in keywords}, record
+
+
+def unpadded(outputs, options):
+    """Without the rows of padding, where an output has one for each of the masked tokens."""
+    has_rows = outputs.ndim == 3 and options.keys() == {"mask"}
+    return np.array(outputs)[options["mask"]] if has_rows else np.array(outputs)
 
 
 @eqx.filter_jit

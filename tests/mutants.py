@@ -157,7 +157,7 @@ MUTANTS = [
     ),
     Mutant(
         "key heads tiled where they should be repeated",
-        "nn/_attention.py",
+        "nn/_heads.py",
         "jnp.repeat(x, copies, axis=1)",
         "jnp.tile(x, (1, copies, 1))",
         "key_heads",

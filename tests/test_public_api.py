@@ -63,8 +63,33 @@ def documented(module):
         ):
             public = attribute == "__call__" or attribute[0] != "_"
             own = (getattr(method, "__module__", None) or "").startswith("zoo")
-            if public and own and method.__doc__ and method.__qualname__.startswith(f"{name}."):
+            if public and own and method.__doc__ and first_shown(module, method) == name:
                 yield f"{name}.{attribute}", method
+
+
+def first_shown(module, method):
+    """The public class under which a method appears: its own, or else its first heir."""
+    owner = method.__qualname__.partition(".")[0]
+    heirs = [
+        name
+        for name in sorted(module.__all__, key=str.lower)
+        if owner in [base.__name__ for base in getattr(getattr(module, name), "__mro__", ())]
+    ]
+    return owner if owner in heirs else next(iter(heirs), None)
+
+
+def full_docstring(item, module):
+    """With the arguments that a class has from bases that are not public."""
+    text = inspect.getdoc(item)
+    for base in item.__mro__[1:] if inspect.isclass(item) else []:
+        if base.__name__ in module.__all__ or not base.__module__.startswith("zoo"):
+            break
+        rows = re.findall(r"^    (\w+): (.*(?:\n     +.*)*)", inspect.getdoc(base) or "", re.M)
+        for name, description in rows:
+            if not re.search(rf"^ +{name}: ", text, re.M):
+                text += "" if "Args:" in text else "\n\nArgs:"
+                text += f"\n    {name}: {description}"
+    return text
 
 
 def is_constructed_by_users(thing):
@@ -101,7 +126,7 @@ def reference():
         yield f"## `{module.__name__}`"
         for title, item in documented(module):
             call = f"`{signature(item)}`" if is_constructed_by_users(item) else ""
-            text = re.sub(r"^    (\w+): ", r"- `\1`: ", inspect.getdoc(item), flags=re.M)
+            text = re.sub(r"^    (\w+): ", r"- `\1`: ", full_docstring(item, module), flags=re.M)
             text = re.sub(r"^(Returns|Example):\n +", r"\1: ", text, flags=re.M)
             yield f"**`{title}`**{call}\n\n{text}"
 

@@ -21,7 +21,7 @@ from zoo.nn._language_model import AbstractLanguageModel, has_standard_shape
 from zoo.nn._positions import in_range_where_masked
 from zoo.nn._table_loss import TablePerShard, total_loss
 
-__all__ = ["classification", "language_modeling", "next_token"]
+__all__ = ["classification", "language_modeling", "next_token", "sequence_to_sequence"]
 
 _INPUTS = ("mask", "positions", "segment_ids")
 _TRANSFORMERS_NAMES = {"input_ids": "tokens", "attention_mask": "mask", "position_ids": "positions"}
@@ -118,6 +118,27 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
     return Loss(loss + weight * balance, counted.sum(), metrics)
 
 
+def sequence_to_sequence(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray | None) -> Loss:
+    """A `Trainer`'s whole loss for an encoder-decoder: the mean cross-entropy of its targets.
+
+    Args:
+        model: a T5, BART or Whisper, or your own with that call and a `config.start_id`.
+        batch: has the encoder's `inputs` and may have their `mask`. Its `targets` are what follows
+            the decoder's start token, with negative ones as padding at the end.
+        key: for dropout.
+    """
+    if not isinstance(batch, Mapping) or batch.keys() - {"mask"} != {"inputs", "targets"}:
+        raise UsageError(
+            'sequence_to_sequence needs batches of "inputs" and "targets", with at most a "mask".'
+        )
+    targets, start = jnp.asarray(batch["targets"]), model.config.start_id
+    earlier = jnp.roll(targets, 1, -1).at[:, 0].set(start)
+    earlier = jnp.where(earlier < 0, start, earlier)
+    logits = batched(model)(batch["inputs"], earlier, mask=batch.get("mask"), key=key)
+    counted = targets >= 0
+    return Loss(_mean(cross_entropy(logits, targets, logits.shape[-1]), counted), counted.sum())
+
+
 def _with_our_names(batch: Any) -> dict[str, Array]:
     if not isinstance(batch, Mapping) or not {"tokens", "input_ids"} & batch.keys():
         raise UsageError('language_modeling needs batches like {"tokens": (batch, time) integers}.')
@@ -163,7 +184,7 @@ def _from_table(
     shards = count_of(BATCH_AXES, sizes)
     if len(tokens) % shards or "context" in sizes:  # rows could not be merged and stay split
         hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)
-        return total_loss(table, hidden, targets, counted), balance
+        return total_loss(table, hidden, targets, counted, model._logit_cap), balance
     per_shard = TablePerShard(table, shards)
     if model.head is None:
         rows = per_shard.look_up(
@@ -172,7 +193,7 @@ def _from_table(
         hidden, balance = batched(model._from_rows)(rows, tokens, key=key, **inputs)
     else:
         hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)
-    return per_shard.total_loss(hidden, targets, counted), balance
+    return per_shard.total_loss(hidden, targets, counted, model._logit_cap), balance
 
 
 def _from_logits(

@@ -12,7 +12,7 @@ import pytest
 
 import zoo
 from tests import files
-from tests.helpers import CHECKPOINTS, KEY, TINY, assert_close, cli, forward, recorded
+from tests.helpers import CHECKPOINTS, KEY, TINY, cli, forward, recorded, unpadded
 from tests.pretrained.test_meanings import CHECKPOINTS as MEANINGS
 from tests.pretrained.test_meanings import RECIPE
 from zoo.models._registry import families
@@ -23,6 +23,18 @@ pytestmark = [
 ]
 
 
+YARN = zoo.nn.Rotary(100.0, 4.0, 0.25, 2.0, 10, scaling="yarn", amplitude=1.2)
+OTHER_OPTIONS = {
+    "llama": [{"rotary": YARN}],
+    "gpt_neox": [{"parallel": False, "attention_bias": False, "tie_embeddings": True}],
+    "qwen3_moe": [{"normalise_top_k": True, "dense_layers": (1,), "sliding_window": 3}],
+    "deepseek_v3": [{"query_rank": None, "interleaved": False, "attention_bias": True}],
+    "modernbert": [{"pooling": "cls", "rotary": YARN, "attention_bias": True, "pooler_bias": True}],
+    "dinov2": [{"num_classes": None, "gated": False, "intermediate_size": 32}],
+    "convnext": [{"num_classes": None, "layer_scale": 0.0}],
+}
+
+
 def in_transformers(*arguments):
     line = [os.environ["TRANSFORMERS_PYTHON"], TINY.parent / "reference.py", *arguments]
     done = subprocess.run(list(map(str, line)), capture_output=True, text=True)
@@ -30,22 +42,30 @@ def in_transformers(*arguments):
     return json.loads(done.stdout or "null")
 
 
+def variants():
+    """Each tiny checkpoint's name and config; and those with other heads and options."""
+    for name in CHECKPOINTS:
+        loaded = eqx.filter_eval_shape(zoo.from_pretrained, TINY / name)
+        config, changes = loaded.config, [{}, *OTHER_OPTIONS.get(name, [])]
+        if "classify" in vars(config) and name != "bert-classifier":
+            heads = [(None, "sequence"), (3, "sequence"), (3, "tokens")]
+            changes[:1] = [{"num_classes": count, "classify": kind} for count, kind in heads]
+        for change in changes:
+            yield name, type(loaded), dataclasses.replace(config, extras=None, **change)
+
+
 def test_transformers_loads_what_we_write(tmp_path):
     """From scratch, so that nothing carries over from a file that transformers wrote."""
     expected = {}
-    for name in CHECKPOINTS:
-        loaded = zoo.from_pretrained(TINY / name)
-        config = dataclasses.replace(loaded.config, extras=None)
-        model = zoo.testing.with_random_weights(
-            eqx.filter_eval_shape(type(loaded), config, key=KEY)
-        )
-        zoo.save_pretrained(model, tmp_path / name, max_file_bytes=30_000)
-        inputs, options, _ = recorded(shutil.copy(TINY / name / "io.npz", tmp_path / name))
-        expected[name] = np.array(forward(eqx.nn.inference_mode(model), inputs, **options)), options
-    in_transformers("run", *tmp_path.iterdir())
-    for name, (ours, options) in expected.items():
-        kept = options["mask"] if ours.ndim == 3 else ...
-        assert_close(np.load(tmp_path / name / "outputs.npy")[kept], ours[kept], atol=1e-4)
+    for i, (name, cls, config) in enumerate(variants()):
+        model = zoo.testing.with_random_weights(eqx.filter_eval_shape(cls, config, key=KEY))
+        zoo.save_pretrained(model, folder := tmp_path / f"{i}-{name}", max_file_bytes=30_000)
+        inputs, options, _ = recorded(shutil.copy(TINY / name / "io.npz", folder))
+        expected[folder] = forward(eqx.nn.inference_mode(model), inputs, **options), options
+    in_transformers("run", *expected)
+    for folder, (ours, options) in expected.items():
+        theirs = unpadded(np.load(folder / "outputs.npy"), options)
+        np.testing.assert_allclose(theirs, unpadded(ours, options), 1e-5, 1e-4, False, folder.name)
 
 
 def test_every_setting_is_known_and_an_absent_one_has_its_default(tmp_path):
@@ -57,7 +77,7 @@ def test_every_setting_is_known_and_an_absent_one_has_its_default(tmp_path):
             config = eqx.filter_eval_shape(zoo.from_pretrained, tmp_path).config
             family = next(family for family in families() if kind in family.model_types)
             configs.append(family.write_config(config))
-        assert configs[0] == configs[1]
+        assert configs[0] == configs[1], kind
 
 
 def test_exported_runs_mean_the_same(tmp_path):

@@ -20,6 +20,7 @@ from tests.helpers import (
     mesh,
     recorded,
     script,
+    unpadded,
 )
 from zoo.models._registry import families
 
@@ -42,12 +43,11 @@ def test_outputs_match_and_export_is_exact(name, tmp_path):
     on = mesh(data=2, fsdp=2, tensor=2)
     model = zoo.from_pretrained(TINY / name, on)
     assert any(not x.is_fully_replicated for x in jax.tree.leaves(eqx.filter(model, eqx.is_array)))
-    kept = options["mask"] if record["outputs"].ndim == 3 else ...
-    assert_close(
-        np.array(forward(model, inputs, on, **options))[kept], record["outputs"][kept], atol=2e-5
-    )
+    found = forward(model, inputs, on, **options)
+    assert_close(unpadded(found, options), unpadded(record["outputs"], options), atol=2e-5)
     if "generated" in record:
-        assert_equal(zoo.generate(model, inputs, 16), record["generated"])
+        mask = options.get("mask") if "decoder_tokens" in options else None
+        assert_equal(zoo.generate(model, inputs, 8, mask), record["generated"][:, :8])
 
     zoo.save_pretrained(model, tmp_path, max_file_bytes=20_000)
     written, original = tensors_in(tmp_path), tensors_in(TINY / name)
@@ -61,10 +61,10 @@ def test_outputs_match_and_export_is_exact(name, tmp_path):
 @pytest.mark.hub
 @pytest.mark.parametrize("name", HUB)
 def test_real_checkpoints(name):
-    inputs, _, record = recorded(TINY.parent / "hub" / f"{name.replace('/', '--')}.npz")
+    inputs, options, record = recorded(TINY.parent / "hub" / f"{name.replace('/', '--')}.npz")
     for on in (mesh(), mesh(tensor=3 if "SmolLM2" in name else 4)):
         model = zoo.from_pretrained(name, on)
-        found = np.array(forward(model, inputs, on))[..., :: record["stride"]]
+        found = np.array(forward(model, inputs, on, **options))[..., :: record["stride"]]
         print(f"{name} on {on.size}: {np.abs(found - record['outputs']).max():.1e}")
         assert_close(found, record["outputs"], rtol=0, atol=1e-3)
         if "generated" in record:

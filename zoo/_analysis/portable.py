@@ -9,12 +9,12 @@ from zoo._analysis.report import StepReport
 from zoo._kernels.attention import FUSED
 from zoo._kernels.selector import without_fused_kernels
 from zoo._sharding.annotations import parts_of
-from zoo.nn import Attention
+from zoo.nn._heads import AbstractAttention
 
 
 def report_or_portable(make_report: Callable[[], StepReport], model: PyTree) -> StepReport:
     """`make_report()`; if a fused kernel is refused, the report without it, which says so."""
-    asked = {layer.implementation for layer in parts_of(model, Attention).values()}
+    asked = {layer.implementation for layer in parts_of(model, AbstractAttention).values()}
     try:
         return make_report()
     except Exception as error:  # each stage of a compiler has its own kinds

@@ -22,7 +22,9 @@ from zoo._runs.export import export_run
 from zoo._runs.predict import predict as predictions
 from zoo._runs.recipe import abstract_model, import_file
 from zoo._runs.trained import Trained
+from zoo._runs.transcribe import transcribe
 from zoo._sharding.mesh import mesh_from, parse_sizes
+from zoo.models._registry import families
 from zoo.testing._equivalence import every_mesh
 from zoo.testing._recipe import check_recipe
 
@@ -90,7 +92,7 @@ def check(chosen: Chosen) -> None:
 def generate(
     checkpoint: str, prompt: str, dtype: str, mesh: str | None, cpu_devices: int | None, **how: Any
 ) -> None:
-    """Continue PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
+    """Continue or answer PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
     trained = _trained(checkpoint, mesh, cpu_devices, dtype)
     trained.complete(prompt, lambda text: click.echo(text, nl=False), **how)
     click.echo()
@@ -102,17 +104,47 @@ def generate(
 @click.option(
     "--raw", is_flag=True, help="Do not put ' before cells that a spreadsheet would alter."
 )
+@click.option("--language", metavar="CODE", help="Of speech, such as en.  [default: detected]")
 @mesh_option
 @cpu_option
 def predict(
-    checkpoint: str, inputs: tuple[str, ...], raw: bool, mesh: str | None, cpu_devices: int | None
+    checkpoint: str,
+    inputs: tuple[str, ...],
+    raw: bool,
+    language: str | None,
+    mesh: str | None,
+    cpu_devices: int | None,
 ) -> None:
-    """Classify images, folders or TFRecords with a run or a Hugging Face checkpoint, as CSV."""
-    rows = predictions(_trained(checkpoint, mesh, cpu_devices), inputs)
+    """Classify images, folders or TFRecords, or write down WAV files, as CSV.
+
+    CHECKPOINT is a run, or a Hugging Face checkpoint by name or folder.
+    """
+    trained = _trained(checkpoint, mesh, cpu_devices)
     writer, protect = csv.writer(sys.stdout, lineterminator="\n"), str if raw else as_text
+    if trained.kind == "speech":
+        stretches = transcribe(trained, inputs, language)
+        writer.writerow(["id", "second", "text"])
+        writer.writerows([protect(name), second, protect(text)] for name, second, text in stretches)
+        return
+    if language is not None:
+        raise click.UsageError(f"--language is for speech, which {checkpoint} does not take.")
+    rows = predictions(trained, inputs)
     writer.writerow(["id", "label", "probability"])
     for name, label, probability in rows:
         writer.writerow([protect(name), protect(label), f"{probability:.4f}"])
+
+
+@zoo.command()
+def models() -> None:
+    """List the families, with each Hugging Face model type and a checkpoint of it."""
+    rows = [("family", "kind", "model type", "example")] + [
+        (family.model.__name__, family.kind, name, family.checkpoints.get(name, ""))
+        for family in families()
+        for name in family.model_types
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 @zoo.command()

@@ -1,43 +1,44 @@
 """Generating in a compiled loop, with a cache of keys and values."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int, PyTree
 
-from zoo._generation.sampling import Sampling
+from zoo._generation.blocks import can_keep_caches, laid_out_for, through, unrolled
+from zoo._generation.request import Request, Source
+from zoo._generation.sampling import Callback, Sampling
 from zoo._inspection import inherits
-from zoo._kernels.loops import unstack_for_decoding
 from zoo._parallel.batched import batched
 from zoo._sharding.constraints import constrain
 from zoo._sharding.split import REPLICATED
-from zoo.nn import Attention, Block, KVCache, Stack
-from zoo.nn._language_model import AbstractLanguageModel, has_standard_shape
+from zoo.models import AbstractEncoderDecoder
+from zoo.nn import Block, KVCache
+from zoo.nn._language_model import has_standard_shape
 from zoo.nn._parts import call_part, is_tokenwise
 from zoo.nn._positions import default_positions
 
 _SHORTEST = 16  # of the sizes that lengths are rounded up to
 
 
+def _decoder_of(model: Any) -> tuple[Any, Any]:
+    """The causal blocks, and the norm after them."""
+    if isinstance(model, AbstractEncoderDecoder):
+        return model.decoder, model.decoder_norm
+    return model.blocks, model.norm
+
+
 def can_cache(model: Any) -> bool:
-    """Whether tokens meet only in causal attention, so that its cache is all that they leave."""
-    if not has_standard_shape(model):
+    """Whether a model's logits come from its parts just as the loop here computes them."""
+    if not has_standard_shape(model) and not inherits(
+        model, AbstractEncoderDecoder, "__call__", "decode"
+    ):
         return False
-    if not inherits(model.blocks, Stack, "__call__", "with_loss", "scan"):
-        return False
-    if not inherits(block := model.blocks.layers, Block, "__call__", "with_loss"):
-        return False
-    if not inherits(attention := block.attention, Attention, "__call__") or not attention.causal:
-        return False
-    parts = [model.embedding, model.norm, model.head]
-    parts += [block.attention_norm, block.feed_forward, block.feed_forward_norm]
-    parts += [attention.query, attention.key, attention.value, attention.output]
-    parts += [attention.query_norm, attention.key_norm]
-    return all(map(is_tokenwise, parts))
+    blocks, norm = _decoder_of(model)
+    return can_keep_caches(blocks) and all(map(is_tokenwise, (model.embedding, norm, model.head)))
 
 
 def rounded_up(length: int) -> int:
@@ -50,31 +51,31 @@ def rounded_up(length: int) -> int:
 class _Job(NamedTuple):
     """What stays the same from token to token."""
 
-    model: AbstractLanguageModel
-    layers: list[Block] | None  # the model's blocks, if they are to be unrolled
-    mask: Bool[Array, "batch capacity"]
+    model: Any
+    blocks: Any  # its decoder's, perhaps unrolled
+    mask: Any  # (batch, capacity)
     sampling: Sampling
+    memory_mask: Any
+    memories: PyTree = None  # each block's keys and values of the encoder's output
 
 
 class _Progress(NamedTuple):
     made: Int[Array, ""]
     out: Int[Array, "batch room"]
-    buffers: Any  # each layer's keys and values
+    buffers: PyTree  # each block's own keys and values
 
 
 def generate_cached(
-    model: AbstractLanguageModel,
-    prompts: Int[np.ndarray, "batch time"],
-    mask: Bool[np.ndarray, "batch time"],
-    count: int,
-    sampling: Sampling,
-    callback: Callable[[np.ndarray], Any] | None,
+    model: Any, request: Request, sampling: Sampling, callback: Callback | None
 ) -> Int[Array, "batch count"]:
+    prompts, mask, count, source = request
     before = rounded_up(prompts.shape[1]) - prompts.shape[1]
     prompts, mask = (np.pad(x, [(0, 0), (before, 0)]) for x in (prompts, mask))
     mask = np.pad(mask, [(0, 0), (0, rounded_up(count))], constant_values=True)
-    job = _Job(model, unstack_for_decoding(model.blocks.layers, count), mask, sampling)
-    progress = _read_prompts(job, prompts)
+    inputs, memory_mask = _rounded_source(source, model.config.max_length)
+    job = _Job(model, unrolled(_decoder_of(model)[0], count), mask, sampling, memory_mask)
+    progress, memories = _read_prompts(job, prompts, inputs)
+    job = job._replace(memories=memories)
     if callback is None:
         return _continue((job, np.array(count)), progress).out[:, :count]
     for i in range(count):
@@ -86,47 +87,67 @@ def generate_cached(
     return progress.out[:, :count]
 
 
-def _advance(job: _Job, tokens: Array, buffers: Any, start: Array) -> tuple[Array, Any]:
-    """The logits after `tokens`. Every row has one `start`, so updates need no scatter."""
-    model = job.model
+def _rounded_source(source: Source | None, limit: int | None) -> Source:
+    if source is None or source.mask is None:
+        return source or Source(None, None)
+    length = source.mask.shape[1]
+    after = max(min(rounded_up(length), limit or rounded_up(length)) - length, 0)
+    return Source(*(np.pad(x, [(0, 0), (0, after)]) for x in source))
 
-    def one_row(tokens: Array, mask: Array, buffers: Any) -> tuple[Array, Any]:
+
+def _advance(job: _Job, tokens: Array, buffers: PyTree, start: Array) -> tuple[Array, PyTree]:
+    """The logits after `tokens`. Every row has one `start`, so updates need no scatter."""
+    model, norm = job.model, _decoder_of(job.model)[1]
+
+    def one_row(
+        tokens: Array, mask: Array, buffers: PyTree, memories: PyTree, memory_mask: Any
+    ) -> tuple[Array, PyTree]:
         positions = default_positions(len(mask), mask, None)
         positions = jax.lax.dynamic_slice_in_dim(positions, start, len(tokens))
+        options: dict[str, Any] = {"mask": mask, "positions": positions}
+        if isinstance(model, AbstractEncoderDecoder):
+            bias = model.score_bias(start + jnp.arange(len(tokens)), jnp.arange(len(mask)))
+            options |= {"score_bias": bias, "memory_mask": memory_mask}
 
-        def apply(block: Block, x: Array, key: None, each: Any = None) -> tuple[Array, Any]:
-            if each is None:
-                cache = block.attention.init_cache(len(mask))
-            else:
-                cache = KVCache(each[0], each[1], start)
-            x, cache = block(x, cache=cache, mask=mask, positions=positions)
+        def apply(block: Block, x: Array, own: Any, memory: Any) -> tuple[Array, PyTree]:
+            cache = (
+                block.attention.init_cache(len(mask))
+                if own is None
+                else KVCache(own[0], own[1], start)
+            )
+            x, cache = block(x, cache=cache, memory=memory, **options)
             return x, (cache.keys, cache.values)
 
         x = model.embed_rows(call_part(model.embedding, tokens), positions)
-        if buffers is None or job.layers is None:
-            x, buffers = model.blocks.scan(apply, x, each=buffers)
-        else:
-            buffers = list(buffers)
-            for i, block in enumerate(job.layers):
-                x, buffers[i] = apply(block, x, None, buffers[i])
-        return model.read_out(call_part(model.norm, x[-1:]))[0], buffers
+        x, buffers = through(job.blocks, apply, x, buffers, memories)
+        return model.read_out(x[-1:] if norm is None else call_part(norm, x[-1:]))[0], buffers
 
-    return batched(one_row)(tokens, job.mask, buffers)
+    return batched(one_row)(tokens, job.mask, buffers, job.memories, job.memory_mask)
+
+
+def _memories(model: AbstractEncoderDecoder, inputs: Array, mask: Any) -> PyTree:
+    def project(block: Block, memory: Array) -> tuple[Array, KVCache]:
+        return memory, block.cross_attention.cache_for(memory)
+
+    return through(model.decoder, project, model.encode(inputs, mask))[1]
 
 
 @eqx.filter_jit
-def _read_prompts(job: _Job, prompts: Int[Array, "batch time"]) -> _Progress:
-    logits, buffers = _advance(job, prompts, None, jnp.int32(0))
-    if job.layers is not None:
-        buffers = [tuple(buffer[:, i] for buffer in buffers) for i in range(len(job.layers))]
+def _read_prompts(job: _Job, prompts: Any, inputs: Any) -> tuple[_Progress, PyTree]:
+    """Through the stacks as they are, which compile faster than unrolled ones."""
+    stacked, memories = _decoder_of(job.model)[0], None
+    if inputs is not None:
+        memories = batched(lambda *source: _memories(job.model, *source))(inputs, job.memory_mask)
+    first = job._replace(blocks=stacked, memories=memories)
+    logits, buffers = _advance(first, prompts, None, jnp.int32(0))
     blank = jnp.zeros((len(prompts), job.mask.shape[1] - prompts.shape[1]), jnp.int32)
-    return _Progress(
-        jnp.int32(1), constrain(job.sampling.extend(blank, 0, logits), REPLICATED), buffers
-    )
+    out = constrain(job.sampling.extend(blank, 0, logits), REPLICATED)
+    progress = _Progress(jnp.int32(1), out, laid_out_for(job.blocks, stacked, buffers))
+    return progress, None if memories is None else laid_out_for(job.blocks, stacked, memories)
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _continue(job_and_count: tuple[_Job, Int[Array, ""]], progress: _Progress) -> _Progress:
+def _continue(job_and_count: tuple[_Job, Any], progress: _Progress) -> _Progress:
     """Until there are `count` tokens, or every row has stopped."""
     job, count = job_and_count
     time = job.mask.shape[1] - progress.out.shape[1]

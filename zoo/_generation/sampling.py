@@ -1,10 +1,14 @@
 """Choosing the next token."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+Callback = Callable[[Int[np.ndarray, " batch"]], Any]
 
 
 class Sampling(NamedTuple):
@@ -15,11 +19,14 @@ class Sampling(NamedTuple):
     top_p: Float[ArrayLike, ""] | None
     stops: Int[ArrayLike, " stops"]
     key: PRNGKeyArray
+    banned: Bool[ArrayLike, "2 vocab"] | None = None  # as the first token, and as a later one
 
     def extend(
         self, out: Int[Array, "batch count"], i: int | Array, logits: Float[Array, "batch vocab"]
     ) -> Int[Array, "batch count"]:
         """Chooses token `i`, and writes it from there to the end, where it stays if we stop."""
+        if self.banned is not None:
+            logits = jnp.where(jnp.asarray(self.banned)[None, jnp.minimum(i, 1)], -jnp.inf, logits)
         new = self._choose(logits, jax.random.fold_in(self.key, i)).astype(out.dtype)
         new = jnp.where(self.finished(out) & (i > 0), out[:, -1], new)
         return jnp.where(jnp.arange(out.shape[1])[None, :] >= i, new[:, None], out)

@@ -13,61 +13,43 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from zoo._errors import UsageError
-from zoo._generation.sampling import Sampling
-from zoo._inspection import needs
+from zoo._generation.request import Request, logits_of
+from zoo._generation.sampling import Callback, Sampling
 from zoo._parallel.batched import batched
 
 Model = Callable[..., Array]
 
 
-def call(model: Model, tokens: Int[Array, " time"]) -> Float[Array, "time vocab"]:
-    names = ("mask", "positions", "segment_ids", "key")
-    return model(tokens, **{name: None for name in names if needs(model, name)})
-
-
-def vocabulary_size(model: Model, length: int) -> int:
-    logits = eqx.filter_eval_shape(call, model, jnp.zeros(length, jnp.int32))
-    shape = getattr(logits, "shape", None)
-    if shape is None or len(shape) != 2 or shape[0] != length:
-        raise UsageError(
-            f"To generate, a model must map {length} tokens to logits of shape ({length}, vocab), "
-            f"but {type(model).__name__} gives {shape or type(logits).__name__}."
-        )
-    return shape[1]
-
-
 @eqx.filter_jit
 def _logits_after(
-    model: Model, texts: Int[Array, "batch time"], lengths: Int[Array, " batch"]
+    model: Model, texts: Int[Array, "batch time"], lengths: Any, source: Any
 ) -> Float[Array, "batch vocab"]:
-    return batched(lambda text, length: call(model, text)[length - 1])(texts, lengths)
+    def one(text: Array, length: Array, source: Any) -> Array:
+        return logits_of(model, text, source)[length - 1]
+
+    return batched(one)(texts, lengths, source)
 
 
-def _exact_logits(model: Model, texts: Array, lengths: Any) -> Array:
-    rows = [
-        _logits_after(model, texts[i : i + 1, :length], lengths[i : i + 1])
-        for i, length in enumerate(lengths)
-    ]
-    return jnp.concatenate(rows)
+def _exact_logits(model: Model, texts: Array, lengths: Any, source: Any) -> Array:
+    def of_row(i: int) -> Array:
+        text, length, own = jax.tree.map(lambda x: x[i : i + 1], (texts, lengths, source))
+        return _logits_after(model, text[:, : lengths[i]], length, own)
+
+    return jnp.concatenate([of_row(i) for i in range(len(lengths))])
 
 
-def _ignores_padding(model: Model, texts: Array, lengths: Any) -> bool:
-    padded = _logits_after(model, texts, lengths)[:1]
+def _ignores_padding(model: Model, texts: Array, lengths: Any, source: Any) -> bool:
+    padded = _logits_after(model, texts, lengths, source)[:1]
     if isinstance(padded, jax.core.Tracer):
         return False
-    exact = _exact_logits(model, texts[:1], lengths[:1])
+    exact = _exact_logits(model, texts, lengths[:1], source)
     return bool(jnp.allclose(padded, exact, rtol=1e-4, atol=1e-4))
 
 
 def generate_uncached(
-    model: Model,
-    prompts: Any,
-    mask: Any,
-    count: int,
-    sampling: Sampling,
-    callback: Callable[[np.ndarray], Any] | None,
+    model: Model, request: Request, sampling: Sampling, callback: Callback | None
 ) -> Int[Array, "batch count"]:
+    prompts, mask, count, source = request
     lengths, rows = mask.sum(1), np.arange(len(prompts))
     # A token that the first prompt lacks, so that a model which looks at the padding shows it.
     unused = np.setdiff1d(np.arange(prompts.max() + 1), prompts[0][mask[0]])
@@ -75,9 +57,11 @@ def generate_uncached(
     for row, length in enumerate(lengths):
         start[row, :length] = prompts[row, -length:]
     texts, out = jnp.asarray(start[:, :-1], jnp.int32), jnp.zeros((len(prompts), count), jnp.int32)
-    logits_after = _logits_after if _ignores_padding(model, texts, lengths) else _exact_logits
+    logits_after = (
+        _logits_after if _ignores_padding(model, texts, lengths, source) else _exact_logits
+    )
     for i in range(count):
-        out = sampling.extend(out, i, logits_after(model, texts, lengths + i))
+        out = sampling.extend(out, i, logits_after(model, texts, lengths + i, source))
         if callback is not None:
             callback(np.array(out)[:, i])
         if not isinstance(out, jax.core.Tracer) and sampling.finished(out).all():

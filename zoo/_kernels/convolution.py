@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from zoo._kernels.broadcast import add_bias
+from zoo._kernels.broadcast import add_bias, widened
 from zoo._kernels.gradient import with_gradient
 from zoo._kernels.leading import Function, with_vmap_dimensions
+from zoo._kernels.recompute import saving_only_inputs
 from zoo._kernels.selector import select
 
 Padding = tuple[tuple[int, int], ...]
@@ -27,19 +28,62 @@ def convolve(
     bias: Float[Array, " out"] | None,
     stride: int,
     padding: int | str,
+    groups: int = 1,
 ) -> Float[Array, "out new_height new_width"]:
     """In the weight's precision. `padding` is a number of pixels, "SAME" or "VALID"."""
     if isinstance(padding, str):
         pads = tuple(jax.lax.padtype_to_pads(x.shape[1:], weight.shape[2:], (stride,) * 2, padding))
     else:
         pads = ((padding, padding),) * 2
-    form = select(reference=_reference, cpu=_for_cpu, accelerator=_for_accelerator)
-    return form(jnp.asarray(x, weight.dtype), weight, bias, stride, pads)
+    x = jnp.asarray(x, weight.dtype)
+    if groups == 1:
+        form = select(reference=_reference, cpu=_for_cpu, accelerator=_for_accelerator)
+        return form(x, weight, bias, stride, pads)
+    grouped = functools.partial(_reference, groups=groups)
+    is_depthwise = groups == len(x) == len(weight)
+    form = select(reference=grouped, cpu=_by_taps if is_depthwise else grouped, accelerator=grouped)
+    return form(x, weight, bias, stride, pads)
 
 
-def _reference(x: Array, weight: Array, bias: Any, stride: int, padding: Padding) -> Array:
-    y = jax.lax.conv_general_dilated(x[None], weight, (stride, stride), padding)[0]
-    return add_bias(y, bias, axis=0)
+def convolve_in_time(
+    x: Float[Array, "in time"],
+    weight: Float[Array, "out in k"],
+    bias: Float[Array, " out"] | None,
+    stride: int,
+    padding: int | str,
+    groups: int,
+) -> Float[Array, "out new_time"]:
+    """As `convolve`, in one dimension. It has no tuned form."""
+    pads = padding if isinstance(padding, str) else [(padding, padding)]
+    x = jnp.asarray(x, weight.dtype)[None]
+    y = jax.lax.conv_general_dilated(x, weight, (stride,), pads, feature_group_count=groups)
+    return add_bias(y[0], bias, axis=0)
+
+
+def _reference(
+    x: Array, weight: Array, bias: Any, stride: int, padding: Padding, groups: int = 1
+) -> Array:
+    y = jax.lax.conv_general_dilated(
+        x[None], weight, (stride, stride), padding, feature_group_count=groups
+    )
+    return add_bias(y[0], bias, axis=0)
+
+
+def _by_taps(x: Array, weight: Array, bias: Any, stride: int, padding: Padding) -> Array:
+    """Depthwise. For the kernel's gradient, the CPU compiler would pair all channels with all."""
+    padded, taps = jnp.pad(widened(x).transpose(1, 2, 0), [*padding, (0, 0)]), weight.shape[2:]
+    height, width = (size - count + 1 for size, count in zip(padded.shape, taps, strict=False))
+    kernel = widened(weight)[:, 0].transpose(1, 2, 0)
+
+    def add_row(total: Array, row: Array) -> tuple[Array, None]:
+        band = jax.lax.dynamic_slice_in_dim(padded, row, height)[::stride]
+        for column in range(taps[1]):
+            total += band[:, column : column + width : stride] * kernel[row, column][None, None]
+        return total, None
+
+    zeros = jnp.zeros_like(padded[:height:stride, :width:stride])
+    y, _ = jax.lax.scan(saving_only_inputs(add_row), zeros, jnp.arange(taps[0]))
+    return add_bias(y.astype(x.dtype), bias).transpose(2, 0, 1)
 
 
 def _for_accelerator(x: Array, weight: Array, bias: Any, stride: int, padding: Padding) -> Array:

@@ -75,6 +75,11 @@ class Tensors:
                 part = (slice(start, min(start + rows, index[0].stop)), *index[1:])
                 into[at : at + rows] = file.get_slice(stored)[part]
 
+    def scalar(self, name: str) -> np.ndarray:
+        path, stored = self.where[name]
+        with _opened(path) as file:
+            return file.get_tensor(stored)
+
     def equal(self, first: str, second: str) -> bool:
         if (shape := self.shapes[first]) != self.shapes[second]:
             return False

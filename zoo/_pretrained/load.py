@@ -103,6 +103,11 @@ def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) ->
     extra = [n for n in tensors.shapes if n not in short and not re.fullmatch(family.ignored, n)]
     dropped = [name for name in extra if re.fullmatch(family.dropped, name)]
     extra = [tensors.where[n][1] for n in extra if n not in dropped and n not in tied]
+    short = {
+        key: name
+        for key, name in short.items()
+        if key in tensors.shapes or not re.fullmatch(family.optional, key)
+    }
     faults = []
     if missing := [name for key, name in short.items() if key not in tensors.shapes]:
         faults.append(f"lacks {first_few(missing)}")
@@ -141,14 +146,17 @@ def _load(entry: Entry, tensors: Tensors, prefix: str, sharding: Sharding | None
     def read(index: Any) -> np.ndarray:
         spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
         shard = _aligned_zeros(tuple(map(len, spans)), entry.leaf.value.dtype)
+        if not shape:
+            return tensors.scalar(entry.name(()).removeprefix(prefix)).astype(shard.dtype)
         inner = tuple(
             slice(span.start, min(span.stop, size))
             for span, size in zip(spans[stacked:], entry.shape, strict=True)
         )
         for at in np.ndindex(shard.shape[:stacked]):
             name = entry.name(tuple(span[i] for span, i in zip(spans, at, strict=False)))
-            for where, into in entry.locate(inner, shard[at]):
-                tensors.read(name.removeprefix(prefix), where, into)
+            if name.removeprefix(prefix) in tensors.shapes:  # an optional one stays zeros
+                for where, into in entry.locate(inner, shard[at]):
+                    tensors.read(name.removeprefix(prefix), where, into)
         return shard
 
     if sharding is None:

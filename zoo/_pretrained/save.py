@@ -52,7 +52,9 @@ def save_pretrained(
     directory, model = local_path(directory), lora.merge(model)
     table = entries(model, family)
     files = settings_files(family, model.config)
-    files[CONFIG]["torch_dtype"] = table[0].leaf.value.dtype.name
+    files[CONFIG]["torch_dtype"] = next(
+        e.leaf.value.dtype.name for e in table if not e.leaf.is_state
+    )
     _check(model, table, files[CONFIG], family)
     groups = _groups(_tensors(table, family), max_file_bytes)
     if jax.process_index() != 0:
@@ -121,6 +123,9 @@ def _tensors(table: list[Entry], family: Family) -> Iterator[tuple[str, np.ndarr
     fused: dict[str, np.ndarray] = {}
     for entry in table:
         whole = to_host(entry.leaf.value)
+        if not whole.shape:
+            yield entry.name(()), whole
+            continue
         for at, name in entry.pieces():
             # Copied into place: safetensors would silently scramble a transposed view.
             tensor = fused.setdefault(name, np.zeros(entry.stored_shape, whole.dtype))

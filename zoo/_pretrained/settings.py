@@ -14,7 +14,12 @@ from zoo.models._hugging_face import require
 from zoo.models._registry import family_for
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
-_TOKEN_IDS = {"bos_id": "bos_token_id", "eos_id": "eos_token_id"}
+_ADAPTER = "adapter_config.json"
+_TOKEN_IDS = {
+    "bos_id": "bos_token_id",
+    "eos_id": "eos_token_id",
+    "start_id": "decoder_start_token_id",
+}
 
 # Keys that any config may have. These describe the file, or a head's classes, and are not kept.
 _OF_THE_FILE = r"_.*|transformers.*|(torch_)?dtype|id2label|label2id|num_labels"
@@ -35,12 +40,21 @@ class Settings:
     """Whatever would change the mathematics is implemented or refused."""
 
     def __init__(self, repository: Repository, options: Mapping[str, Any]):
-        self.stored = stored = repository.json(CONFIG)
-        self.family, self.options = family_for(stored.get("model_type", "")), options
-        require(stored, quantization_config=(), pruned_heads=({},), auto_map=({},))
-        require(stored, add_cross_attention=(False,))
-        self.generation = _generation(repository) if self.family.kind == "decoder" else None
-        written = self.family.write_config(self.family.read_config(stored, None))
+        self.stored = stored = _stored_config(repository)
+        self.options = options
+        try:
+            self.family = family_for(stored.get("model_type", ""))
+            require(
+                stored, quantization_config=(), pruned_heads=({},), add_cross_attention=(False,)
+            )
+            # Code of its own is harmless only where transformers is known to do without it.
+            if not re.fullmatch(self.family.other_settings or "(?!)", "auto_map"):
+                require(stored, auto_map=({},))
+            written = self.family.write_config(self.family.read_config(stored, None))
+        except UsageError as error:
+            raise UsageError(f"{repository.name}: {error}") from error
+        generates = self.family.kind in ("decoder", "seq2seq", "speech")
+        self.generation = _generation(repository) if generates else None
         self.others = {
             key: value
             for key, value in stored.items()
@@ -78,6 +92,22 @@ class Settings:
             for key, value in self.others.items()
             if not re.fullmatch(self.family.other_settings or "(?!)", key)
         }
+
+
+def _stored_config(repository: Repository) -> dict[str, Any]:
+    if repository.find(CONFIG) is None and repository.find(_ADAPTER):
+        base = repository.json(_ADAPTER).get("base_model_name_or_path") or "its base model"
+        raise UsageError(
+            f"{repository.name} holds a peft adapter for {base}, not a whole model. Merge it into "
+            "that with peft, and save the result."
+        )
+    stored = repository.json(CONFIG)
+    if "pretrained_cfg" in stored or ("architecture" in stored and "model_type" not in stored):
+        raise UsageError(
+            f"{repository.name} is a timm checkpoint, of a {stored.get('architecture')}, and zoo "
+            "reads those of transformers. `zoo models` names one of each type."
+        )
+    return stored
 
 
 def _generation(repository: Repository) -> dict[str, Any] | None:

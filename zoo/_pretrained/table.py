@@ -34,6 +34,8 @@ class Entry:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
+        if not self.leaf.shape:
+            return ()
         fused = (self._rows_of(sum(self.stored.parts)), *self.shape[1:])
         return (1,) * self.stored.leading + (fused[::-1] if self.stored.transposed else fused)
 
@@ -42,7 +44,8 @@ class Entry:
         return self.shape[0] * size // self.stored.parts[self.stored.part]
 
     def name(self, position: tuple[int, ...]) -> str:
-        return self.stored.name.format(*(i + self.stored.first for i in position))
+        layer = [self.stored.first + i * self.stored.step for i in position[:1]]
+        return self.stored.name.format(*layer, *position[1:])
 
     def pieces(self) -> Iterator[tuple[tuple[int, ...], str]]:
         return ((at, self.name(at)) for at in np.ndindex(self.leaf.shape[: self.stacked]))
@@ -82,7 +85,7 @@ def entries(model: Any, family: Family) -> list[Entry]:
         stored = StoredWeight(name=row) if isinstance(row, str) else row
         if leaf.path not in names:
             stored = dataclasses.replace(stored, name=f"{stored.name}.{field}")
-        if stored.name.count("{}") < leaf.stacks or stored.name.count("{}") >= len(leaf.shape):
+        if not leaf.stacks <= stored.name.count("{}") < max(len(leaf.shape), 1):
             raise UsageError(
                 f"{leaf.path} has shape {leaf.shape} with {leaf.stacks} layer axes, but is named "
                 f"{stored.name}. Write one {{}} in the name for each such axis."
@@ -90,7 +93,7 @@ def entries(model: Any, family: Family) -> list[Entry]:
         found.append(Entry(leaf, stored, tables[layer].vocab_size if layer in tables else None))
     places: dict[tuple[str, int], str] = {}
     for entry in found:
-        place = entry.stored.name, entry.stored.part
+        place = entry.name((0,) * entry.stacked), entry.stored.part
         if (other := places.setdefault(place, entry.leaf.path)) != entry.leaf.path:
             raise UsageError(
                 f"{other} and {entry.leaf.path} have one place in a checkpoint, {place[0]}. Give "

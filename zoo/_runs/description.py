@@ -1,27 +1,38 @@
 """Describing the zoo's own models in JSON, so that a run can be used without its recipe."""
 
 import dataclasses
+import inspect
 import operator
+import typing
 from typing import Any
 
 import equinox as eqx
 import jax
 
-from zoo import lora, models, nn
+from zoo import lora, models
 from zoo._sharding.annotations import parts_of
 from zoo.models._config import ACTIVATIONS
 from zoo.nn._linear import NewLinear, mark_as_new
 
-# By the names that run.json has for them.
-_WITH_CONFIG: dict[str, tuple[type, type]] = {
-    "BERT": (models.BERT, models.BERTConfig),
-    "CNN": (models.CNN, models.CNNConfig),
-    "GPT2": (models.GPT2, models.GPT2Config),
-    "Llama": (models.Llama, models.LlamaConfig),
-    "Mixtral": (models.Mixtral, models.MixtralConfig),
-    "ResNet": (models.ResNet, models.ResNetConfig),
-    "ViT": (models.ViT, models.ViTConfig),
-}
+
+def _classes(name: str) -> tuple[type, type] | None:
+    """Of one of our models and its config, by the name that run.json has for it."""
+    model = vars(models).get(name)
+    if name not in models.__all__ or not inspect.isclass(model):
+        return None
+    config = typing.get_type_hints(model.__init__).get("config")
+    return (model, config) if dataclasses.is_dataclass(config) else None  # type: ignore[return-value]
+
+
+def _config_from(cls: type, settings: dict[str, Any]) -> Any:
+    """Undoes `dataclasses.asdict`."""
+    hints = typing.get_type_hints(cls)
+    return cls(
+        **{
+            name: _config_from(hints[name], value) if isinstance(value, dict) else value
+            for name, value in settings.items()
+        }
+    )
 
 
 def describe_model(model: Any) -> dict[str, Any] | None:
@@ -41,7 +52,7 @@ def describe_model(model: Any) -> dict[str, Any] | None:
             "use_bias": first.bias is not None,
             "split_bias": first.split_bias,
         }
-    elif (type(model), type(getattr(model, "config", None))) in _WITH_CONFIG.values():
+    elif (type(model), type(getattr(model, "config", None))) == _classes(type(model).__name__):
         settings = dataclasses.asdict(model.config)
     else:
         return None
@@ -64,10 +75,8 @@ def model_from(description: dict[str, Any]) -> Any:
             settings["activation"] = ACTIVATIONS[settings["activation"]]
             model = models.MLP(**settings, key=key)
         else:
-            if "rotary" in settings:
-                settings["rotary"] = nn.Rotary(**settings["rotary"])
-            model_class, config_class = _WITH_CONFIG[family]
-            model = model_class(config_class(**settings), key=key)
+            classes: Any = _classes(family)
+            model = classes[0](_config_from(classes[1], settings), key=key)
         for name in description.get("new", []):
             model = eqx.tree_at(operator.attrgetter(name), model, replace_fn=mark_as_new)
         for path, options in description["adapters"].items():

@@ -1,6 +1,5 @@
 """Writing a run's model in Hugging Face's format, with what prepares its input."""
 
-import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from zoo._storage import local_path, write_whole
 from zoo.data import Tokenizer
 from zoo.data._processors import PROCESSOR, write_processor
 from zoo.models import ViT
-from zoo.models._vit import at_size
+from zoo.models._vision.vit import at_size
 
 
 def export_run(trained: Trained, directory: Path) -> None:
@@ -42,9 +41,7 @@ def _tokenizer_settings(tokenizer: Tokenizer, model: Any) -> dict[str, Any]:
     settings: dict[str, Any] = named | tokenizer.settings
     if "tokenizer_class" not in settings:
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        if (
-            "token_types" in inspect.signature(type(model).__call__).parameters
-        ):  # which that class gives only if asked
+        if "num_token_types" in vars(model.config):  # which that class gives only if asked
             settings.setdefault(
                 "model_input_names", ["input_ids", "token_type_ids", "attention_mask"]
             )

@@ -10,11 +10,12 @@ import optax
 
 from zoo import lora, losses
 from zoo._errors import check_count
+from zoo._loss import Loss
 from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
 from zoo._runs.recipe import Recipe
 from zoo._sharding.annotations import parts_of
-from zoo.models._config import image_shape
+from zoo.models._inputs import image_side, inputs_of
 from zoo.models._registry import family_of
 
 MESH = "fsdp=-1"
@@ -36,23 +37,29 @@ class Config:
     """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
 
 
-def _classify(model: Any, batch: Any, key: Any, state: Any = None) -> Any:
-    extra = {} if state is None else {"state": state}
-    out = batched(model)(batch["inputs"], key=key, **extra)
-    logits, state = (out, None) if state is None else out
-    return losses.classification(logits, jnp.zeros(logits.shape[:-1], "i4"), state=state)
+def _mean_output(model: Any, batch: Any, key: Any, state: Any = None) -> Loss:
+    """A loss for any model, which costs next to nothing itself."""
+    if state is None:
+        out = batched(model)(*batch, key=key)
+    else:
+        out, state = batched(model)(*batch, state=state, key=key)
+    return Loss(jnp.square(out.astype(jnp.float32)).mean(), state=state)
 
 
 def build_for(name: str, config: Config) -> Recipe:
     check_count("--batch-size", config.batch_size)
     shapes = eqx.filter_eval_shape(from_pretrained, name)
     family: Any = family_of(shapes)
-    if family.kind == "image":
-        blank = np.zeros(image_shape(shapes.config, config.length, 224), np.float32)
-    else:
-        blank = np.zeros(config.length or min(shapes.config.max_length, 2048), np.int32)
-    causal = family.kind == "decoder"
-    batch = np.broadcast_to(blank, (config.batch_size, *blank.shape))
+    length = config.length or min(vars(shapes.config).get("max_length") or 512, 2048)
+    side = (
+        config.length
+        if family.kind == "image" and config.length
+        else image_side(shapes.config, 224)
+    )
+    batch = {
+        name: np.zeros((config.batch_size, *shape), np.int32 if vocabulary else np.float32)
+        for name, (shape, vocabulary) in inputs_of(family.kind, shapes.config, length, side).items()
+    }
 
     def make_model(key: Any, model: Any) -> Any:
         model = eqx.nn.inference_mode(model, False)
@@ -65,9 +72,9 @@ def build_for(name: str, config: Config) -> Recipe:
         options |= {"implementation": config.implementation, "attention_dropout": 0.0}
     return Recipe(
         make_model,
-        losses.language_modeling if causal else _classify,
+        losses.language_modeling if family.kind == "decoder" else _mean_output,
         optax.adamw(1e-4),
-        [{"tokens" if causal else "inputs": batch}],
+        [batch if family.kind == "decoder" else tuple(batch.values())],
         accumulation_steps=config.accumulation_steps,
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=lora.trainable if config.lora_rank else None,

@@ -76,6 +76,11 @@ def _best(
 
 def predict(trained: Trained, inputs: Sequence[str]) -> Iterator[tuple[str, str, float]]:
     """The id, label and probability of each image. Mistakes are raised before the first."""
+    if trained.kind not in (None, "image"):
+        raise UsageError(
+            f"{trained.source} is a {type(trained.model).__name__}, and zoo predict takes a "
+            "classifier of images, or a Whisper. `zoo models` lists them."
+        )
     images, classes = trained.images, trained.classes
     source = _Inputs([_open(name, images) for name in inputs])
     if family_of(trained.model) is not None and vars(trained.model).get("head", True) is None:

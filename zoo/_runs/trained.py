@@ -26,6 +26,7 @@ from zoo._runs.recipe import abstract_model, build_recipe, load_recipe, trainer_
 from zoo._train.state import TrainState
 from zoo._train.step import cast_weights
 from zoo.data import ImageFormat, Tokenizer
+from zoo.models._registry import family_of
 
 
 def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
@@ -89,6 +90,12 @@ class Trained:
         return self.with_state[0]
 
     @property
+    def kind(self) -> str | None:
+        """That of the model's family, if it has one."""
+        family = family_of(self.model)
+        return None if family is None else family.kind
+
+    @property
     def classes(self) -> tuple[str, ...] | None:
         if self.run is None:
             return getattr(self.model.config, "labels", None)
@@ -107,13 +114,16 @@ class Trained:
         return Tokenizer.from_pretrained(self.source if self.run is None else self.run.path)
 
     def complete(self, prompt: str, write: Callable[[str], Any], seed: int, **options: Any) -> None:
-        """Writes the prompt and its continuation, piece by piece as the tokens come."""
+        """Writes the prompt and its continuation, or an encoder-decoder's answer, as it comes."""
         tokenizer, config = self.tokenizer, getattr(self.model, "config", None)
         eos, bos = getattr(config, "eos_id", None), getattr(config, "bos_id", None)
         ids = tokenizer.encode(prompt)
         if not ids and bos is not None:
             ids = [bos]
-        stream = TextStream(tokenizer, write, ids, eos if isinstance(eos, tuple) else (eos,))
+        if self.kind == "speech":
+            raise UsageError(f"{self.source} takes sound, not text. Use zoo predict on a WAV file.")
+        shown = [] if self.kind == "seq2seq" else ids
+        stream = TextStream(tokenizer, write, shown, eos if isinstance(eos, tuple) else (eos,))
         key = jax.random.key(seed)
         generate(self.model, [ids], eos_id=eos, key=key, callback=stream.add, **options)
         stream.close()

@@ -26,7 +26,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "Bit": _CLIP,
     "CLIP": _CLIP,
 }
-_BY_MODEL_TYPE = {"resnet": "ConvNext"}
+_BY_MODEL_TYPE = {"resnet": "ConvNext", "convnext": "ConvNext", "dinov2": "Bit", "clip": "CLIP"}
 
 
 def read_processor(

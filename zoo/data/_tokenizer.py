@@ -9,11 +9,17 @@ from typing import Any, Self
 from zoo._errors import UsageError
 from zoo._hub import Repository
 from zoo._text import read_text
+from zoo.data._wordpiece import VOCABULARY, wordpiece
 
 # Settings that name files of the checkpoint, which an export does not have.
 _FILES = r"_?name_or_path|\w+_file"
 # Where a checkpoint names no class, transformers takes its model's.
-_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer"}
+_CLASSES = {
+    "bert": "BertTokenizer",
+    "distilbert": "DistilBertTokenizer",
+    "gpt2": "GPT2Tokenizer",
+    "mpnet": "MPNetTokenizer",
+}
 # These settings override those of a BertNormalizer in tokenizer.json.
 _NORMALIZER = {
     "do_lower_case": "lowercase",
@@ -52,7 +58,7 @@ class Tokenizer:
     def from_pretrained(
         cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
     ) -> Self:
-        """A checkpoint's tokenizer.
+        """A checkpoint's tokenizer, from its `tokenizer.json` or else its `vocab.txt`.
 
         Args:
             name_or_dir: a name on the hub, or a folder.
@@ -60,7 +66,8 @@ class Tokenizer:
         """
         files = Repository(name_or_dir, revision)
         found: dict[str, Any] = {}
-        definition = read_text(files.need("tokenizer.json"))
+        vocabulary = None if files.find("tokenizer.json") else files.find(VOCABULARY)
+        path = vocabulary or files.need("tokenizer.json")
         for name in filter(files.find, ("special_tokens_map.json", "tokenizer_config.json")):
             found |= files.json(name)
         if template := files.find("chat_template.jinja"):
@@ -73,7 +80,12 @@ class Tokenizer:
         config = files.json("config.json") if files.find("config.json") else {}
         if named := config.get("tokenizer_class") or _CLASSES.get(config.get("model_type", "")):
             settings.setdefault("tokenizer_class", named)
-        return cls(definition, settings)
+        if vocabulary is None:
+            return cls(read_text(path), settings)
+        added = files.json("added_tokens.json") if files.find("added_tokens.json") else {}
+        listed = settings.get("added_tokens_decoder") or {}
+        added |= {token["content"]: int(number) for number, token in listed.items()}
+        return cls(json.dumps(wordpiece(vocabulary, settings, added)), settings)
 
     @classmethod
     def of_characters(cls, characters: Iterable[str]) -> Self:

@@ -1,37 +1,93 @@
 """Model families."""
 
-from zoo.models._bert import BERT, BERTConfig
-from zoo.models._cnn import CNN, CNNConfig
+from zoo.models._decoders.deepseek_v3 import DeepSeekV3, DeepSeekV3Config
+from zoo.models._decoders.gemma2 import Gemma2, Gemma2Config
+from zoo.models._decoders.gemma3 import Gemma3, Gemma3Config
+from zoo.models._decoders.gpt2 import GPT2, GPT2Config
+from zoo.models._decoders.gpt_neox import GPTNeoX, GPTNeoXConfig
+from zoo.models._decoders.llama import Llama, LlamaConfig
+from zoo.models._decoders.mixtral import Mixtral, MixtralConfig
+from zoo.models._decoders.olmo2 import OLMo2, OLMo2Config
+from zoo.models._decoders.phi3 import Phi3, Phi3Config
+from zoo.models._decoders.qwen3_moe import Qwen3MoE, Qwen3MoEConfig
+from zoo.models._encoder_decoders.bart import BART, BARTConfig
+from zoo.models._encoder_decoders.encoder_decoder import AbstractEncoderDecoder
+from zoo.models._encoder_decoders.t5 import T5, T5Config
+from zoo.models._encoder_decoders.whisper import Whisper, WhisperConfig
+from zoo.models._encoders.bert import BERT, BERTConfig
+from zoo.models._encoders.distilbert import DistilBERT, DistilBERTConfig
+from zoo.models._encoders.modernbert import ModernBERT, ModernBERTConfig
+from zoo.models._encoders.mpnet import MPNet, MPNetConfig
+from zoo.models._encoders.roberta import RoBERTa, RoBERTaConfig
+from zoo.models._encoders.xlm_roberta import XLMRoBERTa
 from zoo.models._family import Family, StoredWeight
-from zoo.models._gpt2 import GPT2, GPT2Config
 from zoo.models._heads import with_classes
-from zoo.models._llama import Llama, LlamaConfig
-from zoo.models._mixtral import Mixtral, MixtralConfig
 from zoo.models._mlp import MLP
 from zoo.models._registry import register_family
-from zoo.models._resnet import ResNet, ResNetConfig
-from zoo.models._vit import ViT, ViTConfig
+from zoo.models._vision.clip import CLIP, CLIPConfig, CLIPTower
+from zoo.models._vision.cnn import CNN, CNNConfig
+from zoo.models._vision.convnext import ConvNeXt, ConvNeXtConfig
+from zoo.models._vision.dinov2 import DINOv2, DINOv2Config
+from zoo.models._vision.resnet import ResNet, ResNetConfig
+from zoo.models._vision.vit import ViT, ViTConfig
 from zoo.nn._language_model import AbstractLanguageModel
 
 __all__ = [
+    "BART",
     "BERT",
+    "CLIP",
     "CNN",
     "GPT2",
     "MLP",
+    "T5",
+    "AbstractEncoderDecoder",
     "AbstractLanguageModel",
+    "BARTConfig",
     "BERTConfig",
+    "CLIPConfig",
+    "CLIPTower",
     "CNNConfig",
+    "ConvNeXt",
+    "ConvNeXtConfig",
+    "DINOv2",
+    "DINOv2Config",
+    "DeepSeekV3",
+    "DeepSeekV3Config",
+    "DistilBERT",
+    "DistilBERTConfig",
     "Family",
     "GPT2Config",
+    "GPTNeoX",
+    "GPTNeoXConfig",
+    "Gemma2",
+    "Gemma2Config",
+    "Gemma3",
+    "Gemma3Config",
     "Llama",
     "LlamaConfig",
+    "MPNet",
+    "MPNetConfig",
     "Mixtral",
     "MixtralConfig",
+    "ModernBERT",
+    "ModernBERTConfig",
+    "OLMo2",
+    "OLMo2Config",
+    "Phi3",
+    "Phi3Config",
+    "Qwen3MoE",
+    "Qwen3MoEConfig",
     "ResNet",
     "ResNetConfig",
+    "RoBERTa",
+    "RoBERTaConfig",
     "StoredWeight",
+    "T5Config",
     "ViT",
     "ViTConfig",
+    "Whisper",
+    "WhisperConfig",
+    "XLMRoBERTa",
     "register_family",
     "with_classes",
 ]

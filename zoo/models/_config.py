@@ -9,17 +9,23 @@ import jax
 from jaxtyping import Array
 
 from zoo._errors import UsageError, check_count
-from zoo._kernels.attention import check_implementation
+from zoo._kernels.attention import FUSED, check_implementation
 
 
 def exact_gelu(x: Array) -> Array:
     return jax.nn.gelu(x, approximate=False)
 
 
+def quick_gelu(x: Array) -> Array:
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": exact_gelu,
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "quick_gelu": quick_gelu,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
@@ -33,20 +39,23 @@ def check_config(config: Any) -> None:
         if isinstance(value, list):
             object.__setattr__(config, field.name, tuple(value))
         if field.type in (int, int | None) and value is not None and not field.name.endswith("_id"):
-            check_count(field.name, value)
+            check_count(field.name, value, field.metadata.get("least", 1))
         is_no_number = isinstance(value, str) or (
             isinstance(value, float) and not math.isfinite(value)
         )
         if field.type in (float, float | None) and is_no_number:
             raise UsageError(f"{field.name} must be a finite number, but is {value!r}.")
-    if (activation := getattr(config, "activation", "relu")) not in ACTIVATIONS:
-        raise UsageError(f"The activation {activation!r} is not one of {', '.join(ACTIVATIONS)}.")
+        if field.name.endswith("activation") and value not in ACTIVATIONS:
+            raise UsageError(f"The activation {value!r} is not one of {', '.join(ACTIVATIONS)}.")
     check_implementation(getattr(config, "implementation", None))
     if (labels := getattr(config, "labels", None)) and len(labels) != config.num_classes:
         raise UsageError(f"There are {len(labels)} labels, but num_classes={config.num_classes}.")
 
 
-def image_shape(config: Any, side: int | None, default_side: int) -> tuple[int, int, int]:
-    """Of an image model's input. Its config has `in_channels`, and may fix an `image_size`."""
-    side = side or vars(config).get("image_size", default_side)
-    return config.in_channels, side, side
+def refuse_fused_attention(config: Any) -> None:
+    """For a model that adds a bias to its attention scores."""
+    if config.implementation in FUSED:
+        raise UsageError(
+            f'implementation="{config.implementation}" cannot add the bias on scores that a '
+            f"{type(config).__name__} describes. Leave it out."
+        )

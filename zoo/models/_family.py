@@ -8,7 +8,7 @@ import numpy as np
 
 from zoo._errors import UsageError, check_count
 
-Kind = Literal["decoder", "encoder", "image"]
+Kind = Literal["decoder", "encoder", "seq2seq", "speech", "image", "image-text"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class StoredWeight:
         interleave: how often the parts take turns. For GPT-NeoX's: the number of heads.
         leading: how many dimensions of size 1 precede the weight's own.
         first: the number of the first layer, if not 0.
+        step: between the numbers of a stack's layers, where they take turns with others.
     """
 
     name: str
@@ -34,6 +35,7 @@ class StoredWeight:
     interleave: int = 1
     leading: int = 0
     first: int = 0
+    step: int = 1
 
     def __post_init__(self) -> None:
         check_count("interleave", self.interleave)
@@ -64,7 +66,8 @@ class Family:
             a weight, or of a layer whose `weight` and `bias` keep those names. A value is the name
             in a checkpoint, or a `StoredWeight`.
         kind: a "decoder" maps tokens to the logits of the next ones. An "encoder" maps tokens, and
-            an "image" model one image, to anything else.
+            an "image" model one image, to anything else. A "seq2seq" or "speech" model is an
+            `AbstractEncoderDecoder`, of tokens or a spectrogram. An "image-text" one takes both.
         example: from a number `n` to a tiny config in which `n` divides all that a mesh could
             split: heads, widths, layers and experts. `zoo.testing` draws its models from this.
         prefix: the start of the tensors' names, which some checkpoints leave out.
@@ -77,6 +80,8 @@ class Family:
             does not write, but that `read_config` checks or that change nothing. If it is given,
             any further key gives a warning.
         constants: from the names of an export's tensors to further ones that it must hold.
+        optional: a regular expression for the tensors that are zeros if a checkpoint lacks them.
+        checkpoints: for each model type, the name of one on the hub, which `zoo models` shows.
     """
 
     model: type
@@ -93,6 +98,8 @@ class Family:
     dropped: str = "(?!)"
     other_settings: str | None = None
     constants: Callable[[Sequence[str]], Mapping[str, np.ndarray]] = _no_constants
+    optional: str = "(?!)"
+    checkpoints: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.model_types, str) or not self.model_types:

@@ -21,8 +21,8 @@ def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any
     `zoo.lora.trainable` counts the new layers among those to train.
 
     Args:
-        model: a ResNet, ViT or BERT, or your own model with a `head` and with `num_classes` and
-            `labels` in its config.
+        model: one of the encoders or image models, or your own model with a `head` and with
+            `num_classes` and `labels` in its config.
         labels: the names of the new classes.
         key: for any other layer that the head needs, such as BERT's pooler.
     """
@@ -31,7 +31,7 @@ def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any
     except (AttributeError, TypeError) as error:
         raise UsageError(
             f"{type(model).__name__} takes no new head: that needs a config with num_classes and "
-            "labels, as a ResNet, ViT or BERT has."
+            "labels, as the encoders and image models have."
         ) from error
     if "extras" in vars(config):  # they describe the old task, such as its problem_type
         config = dataclasses.replace(config, extras=None)

@@ -1,11 +1,13 @@
 """What the families share in reading and writing Hugging Face's configs and names."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zoo._errors import UsageError
 from zoo.models._family import StoredWeight
+
+QKV = {"attention.query": 1, "attention.key": 1, "attention.value": 1}
 
 
 def require(stored: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
@@ -54,12 +56,38 @@ def architecture(stored: Mapping[str, Any], *known: str) -> str:
 
 
 def in_blocks(
-    theirs: str, names: Mapping[str, str | StoredWeight]
+    theirs: str, names: Mapping[str, str | StoredWeight], stack: str = "blocks"
 ) -> dict[str, str | StoredWeight]:
-    """Rows of a table for the layers of the stack `blocks`."""
+    """Rows of a table for the layers of a stack."""
     return {
-        f"blocks.layers.{path}": theirs + name
+        f"{stack}.layers.{path}": theirs + name
         if isinstance(name, str)
         else dataclasses.replace(name, name=theirs + name.name)
         for path, name in names.items()
     }
+
+
+def fused(name: str, parts: Mapping[str, int], **options: Any) -> dict[str, StoredWeight]:
+    """Rows for the layers that one tensor holds, from their paths to their relative sizes."""
+    sizes = tuple(parts.values())
+    return {
+        path: StoredWeight(name=name, parts=sizes, part=i, **options)
+        for i, path in enumerate(parts)
+    }
+
+
+def read_local_layers(stored: Mapping[str, Any], otherwise: Sequence[bool]) -> tuple[bool, ...]:
+    """For each layer, or as a pattern to repeat: whether its attention has a sliding window."""
+    if (kinds := stored.get("layer_types")) is None:
+        return tuple(otherwise)
+    for kind in kinds:
+        require({"layer_types": kind}, layer_types=("sliding_attention", "full_attention"))
+    if len(kinds) != stored["num_hidden_layers"]:
+        raise UsageError(
+            f"config.json has {len(kinds)} layer_types, but {stored['num_hidden_layers']} layers."
+        )
+    return tuple(kind == "sliding_attention" for kind in kinds)
+
+
+def write_local_layers(local: Sequence[bool]) -> dict[str, Any]:
+    return {"layer_types": ["sliding_attention" if x else "full_attention" for x in local]}

@@ -3,10 +3,49 @@
 from typing import Any
 
 from zoo._errors import UsageError
-from zoo.models import _bert, _gpt2, _llama, _mixtral, _resnet, _vit
+from zoo.models._decoders import (
+    deepseek_v3,
+    gemma2,
+    gemma3,
+    gpt2,
+    gpt_neox,
+    llama,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen3_moe,
+)
+from zoo.models._encoder_decoders import bart, t5, whisper
+from zoo.models._encoders import bert, distilbert, modernbert, mpnet, roberta, xlm_roberta
 from zoo.models._family import Family
+from zoo.models._vision import clip, convnext, dinov2, resnet, vit
 
-_OURS = [module.FAMILY for module in (_bert, _gpt2, _llama, _mixtral, _resnet, _vit)]
+_OURS = [
+    gpt2.FAMILY,
+    llama.FAMILY,
+    mixtral.FAMILY,
+    gemma2.FAMILY,
+    gemma3.FAMILY,
+    phi3.FAMILY,
+    olmo2.FAMILY,
+    gpt_neox.FAMILY,
+    qwen3_moe.FAMILY,
+    deepseek_v3.FAMILY,
+    bert.FAMILY,
+    roberta.FAMILY,
+    xlm_roberta.FAMILY,
+    distilbert.FAMILY,
+    mpnet.FAMILY,
+    modernbert.FAMILY,
+    t5.FAMILY,
+    bart.FAMILY,
+    whisper.FAMILY,
+    resnet.FAMILY,
+    vit.FAMILY,
+    dinov2.FAMILY,
+    convnext.FAMILY,
+    clip.FAMILY,
+]
 _by_type: dict[str, Family] = {name: family for family in _OURS for name in family.model_types}
 
 

@@ -10,9 +10,10 @@ from zoo._errors import UsageError
 from zoo._inspection import inherits, takes
 from zoo._sharding.constraints import constrain_to
 from zoo._sharding.mesh import ambient_sizes
-from zoo.nn._attention import KVCache
+from zoo.nn._heads import KVCache
 from zoo.nn._keys import split_key
 from zoo.nn._parts import HasAuxiliaryLoss, call_part, call_with_loss, check_takes_sequences
+from zoo.nn._residual import dropped_at_random
 
 
 class Block(eqx.Module):
@@ -24,11 +25,18 @@ class Block(eqx.Module):
     Args:
         attention: mixes the tokens. It gets the keyword arguments of the call, such as `mask`.
         feed_forward: works on each token.
-        attention_norm: the norm that goes with `attention`.
-        feed_forward_norm: the norm that goes with `feed_forward`.
+        attention_norm: the norm that goes with `attention`, or None.
+        feed_forward_norm: the norm that goes with `feed_forward`, or None.
         post_norm: whether each norm follows its residual sum, instead of preceding its part.
         dropout: the share of each part's output that is dropped in training.
         sequence_parallel: whether `tensor` splits the norms and residuals along the sequence.
+        after_attention: is applied to the attention's output before the residual sum: a second
+            norm, for a sandwich, or a `LayerScale`.
+        after_feed_forward: the same for the feed-forward layer's.
+        cross_attention: comes between the two, and gets the call's `memory` and `memory_mask`.
+        cross_attention_norm: the norm that goes with it.
+        parallel: whether the feed-forward layer reads the block's input, as the attention does.
+        drop_path: the probability that a part's whole output is dropped in training.
     """
 
     attention: Any
@@ -38,6 +46,12 @@ class Block(eqx.Module):
     dropout: eqx.nn.Dropout
     post_norm: bool = eqx.field(static=True)
     sequence_parallel: bool = eqx.field(static=True)
+    after_attention: Any = None
+    after_feed_forward: Any = None
+    cross_attention: Any = None
+    cross_attention_norm: Any = None
+    parallel: bool = eqx.field(static=True, default=False)
+    drop_path: float = eqx.field(static=True, default=0.0)
 
     def __init__(
         self,
@@ -49,6 +63,12 @@ class Block(eqx.Module):
         post_norm: bool = False,
         dropout: float = 0.0,
         sequence_parallel: bool = False,
+        after_attention: Any = None,
+        after_feed_forward: Any = None,
+        cross_attention: Any = None,
+        cross_attention_norm: Any = None,
+        parallel: bool = False,
+        drop_path: float = 0.0,
     ):
         if inherits(attention, eqx.nn.MultiheadAttention, "__call__"):
             raise UsageError(
@@ -58,7 +78,13 @@ class Block(eqx.Module):
         self.attention, self.feed_forward = attention, feed_forward
         self.attention_norm, self.feed_forward_norm = attention_norm, feed_forward_norm
         self.dropout, self.post_norm = eqx.nn.Dropout(dropout), post_norm
-        self.sequence_parallel = sequence_parallel
+        self.sequence_parallel, self.parallel, self.drop_path = (
+            sequence_parallel,
+            parallel,
+            drop_path,
+        )
+        self.after_attention, self.after_feed_forward = after_attention, after_feed_forward
+        self.cross_attention, self.cross_attention_norm = cross_attention, cross_attention_norm
 
     def __call__(
         self,
@@ -74,7 +100,7 @@ class Block(eqx.Module):
             x: the tokens.
             cache: the attention's, from its `init_cache`.
             key: for dropout, and for parts that take one.
-            kwargs: go to the attention.
+            kwargs: go to the attention, but for a cross-attention's two.
 
         Returns:
             The output; with a `cache`, that and the new cache.
@@ -95,34 +121,58 @@ class Block(eqx.Module):
     def _run(
         self, x: Array, cache: KVCache | None, key: PRNGKeyArray | None, **kwargs: Any
     ) -> tuple[Array, KVCache | None, Array]:
-        for part in (self.attention_norm, self.feed_forward, self.feed_forward_norm):
+        for part in self._per_token_parts:
             check_takes_sequences(part, x)
-        keys = split_key(key, 4)
+        keys, block_input = split_key(key, 6), x
+        memory = {}
+        if self.cross_attention is not None:
+            memory = {name: kwargs.pop(name, None) for name in ("memory", "memory_mask")}
+
         y = self._input(self.attention_norm, x)
         if cache is None:
             y = call_part(self.attention, y, key=keys[0], **kwargs)
         else:
             y, cache = call_part(self.attention, y, key=keys[0], cache=cache, **kwargs)
-        x = self._add(self.attention_norm, x, y, keys[1])
+        x = self._add(x, y, self.attention_norm, self.after_attention, keys[1])
+
+        if self.cross_attention is not None:
+            y = self._input(self.cross_attention_norm, x)
+            y = call_part(self.cross_attention, y, key=keys[4], **memory)
+            x = self._add(x, y, self.cross_attention_norm, None, keys[5])
 
         mask = kwargs.get("mask") if _counts_tokens(self.feed_forward) else None
         if cache is not None and mask is not None:
             mask = jax.lax.dynamic_slice_in_dim(mask, cache.length - len(x), len(x))
-        y = self._input(self.feed_forward_norm, x)
+        y = self._input(self.feed_forward_norm, block_input if self.parallel else x)
         y, loss = call_with_loss(self.feed_forward, y, key=keys[2], mask=mask)
-        return self._add(self.feed_forward_norm, x, y, keys[3]), cache, loss
+        x = self._add(x, y, self.feed_forward_norm, self.after_feed_forward, keys[3])
+        return x, cache, loss
+
+    @property
+    def _per_token_parts(self) -> list[Any]:
+        """All but the attention layers, which are meant to mix the tokens."""
+        norms = [self.attention_norm, self.cross_attention_norm, self.feed_forward_norm]
+        return [*norms, self.after_attention, self.feed_forward, self.after_feed_forward]
 
     def _input(self, norm: Any, x: Array) -> Array:
         """What a part reads of the residual stream."""
         x = self._split_residual(x)
-        if not self.post_norm:
+        if norm is not None and not self.post_norm:
             x = self._split_residual(call_part(norm, x))
         return self._split_sequence(x, ("context",))
 
-    def _add(self, norm: Any, x: Array, y: Array, key: PRNGKeyArray | None) -> Array:
-        """The residual stream with a part's output."""
-        x = x + self.dropout(self._split_residual(y), key=key).astype(x.dtype)
-        return self._split_residual(call_part(norm, x) if self.post_norm else x)
+    def _add(self, x: Array, y: Array, norm: Any, after: Any, key: PRNGKeyArray | None) -> Array:
+        """The residual stream `x` with a part's output `y`."""
+        y = self._split_residual(y)
+        if after is not None:
+            y = call_part(after, y)
+        if self.drop_path and not self.dropout.inference:
+            key, path_key = split_key(key, 2)
+            y = dropped_at_random(y, self.drop_path, path_key)
+        x = x + self.dropout(y, key=key).astype(x.dtype)
+        if norm is not None and self.post_norm:
+            x = call_part(norm, x)
+        return self._split_residual(x)
 
     @property
     def _residual_axes(self) -> tuple[str, ...]:

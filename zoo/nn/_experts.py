@@ -7,20 +7,21 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count, check_function
+from zoo._errors import UsageError, check_function
 from zoo._inspection import inherits
 from zoo._kernels.experts import Experts, Routed
 from zoo._kernels.padding import pad_to_multiple
 from zoo._parallel.experts import mix_experts
-from zoo._sharding.annotations import param, split_of
+from zoo._sharding.annotations import param, split_of, statistic_field
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.layout import resolve
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import Split
 from zoo.nn._linear import Linear
 from zoo.nn._parts import call_part, is_tokenwise
+from zoo.nn._routing import Routing, check_routing, choose, picked, scores_of, shares_of
 from zoo.nn._weights import init_weight_and_bias
 
 
@@ -36,6 +37,8 @@ class MixtureOfExperts(eqx.Module):
         capacity_factor: by default no token is dropped. If given, an expert takes in training only
             this many times its even share of each row's unmasked tokens, earliest first, which
             bounds what the axis `expert` sends.
+        routing: how experts are scored and chosen; by default the softmax's best, normalised.
+        shared: a layer that every token goes through as well, such as a `FeedForward`.
         init_std: as in `Linear`.
         dtype: of the weights; by default float32.
         key: for the initial values.
@@ -49,6 +52,9 @@ class MixtureOfExperts(eqx.Module):
     top_k: int = eqx.field(static=True)
     capacity_factor: float | None = eqx.field(static=True)
     activation: Callable[[Array], Array] = eqx.field(static=True)
+    routing: Routing = eqx.field(static=True)
+    selection_bias: Float[Array, " experts"] | None = statistic_field()
+    shared: Any
 
     def __init__(
         self,
@@ -59,13 +65,14 @@ class MixtureOfExperts(eqx.Module):
         activation: Callable[[Array], Array] = jax.nn.silu,
         *,
         capacity_factor: float | None = None,
+        routing: Routing | None = None,
+        shared: Any = None,
         init_std: float | None = None,
         dtype: Any = None,
         key: PRNGKeyArray,
     ):
-        check_count("top_k", top_k)
-        if top_k > num_experts:
-            raise UsageError(f"top_k={top_k} is more than num_experts={num_experts}.")
+        routing = routing or Routing()
+        check_routing(routing, num_experts, top_k)
         if capacity_factor is not None and not capacity_factor > 0:
             raise UsageError(f"capacity_factor must be positive or None, but is {capacity_factor}.")
         router_key, *keys = jax.random.split(key, 4)
@@ -80,13 +87,14 @@ class MixtureOfExperts(eqx.Module):
         check_function("activation", activation)
         self.top_k, self.activation = top_k, activation
         self.capacity_factor, self.inference = capacity_factor, False
+        self.routing, self.shared = routing, shared
+        self.selection_bias = jnp.zeros(num_experts) if routing.selection_bias else None
 
     @property
     def tokenwise(self) -> bool:
         dropless = self.capacity_factor is None or self.inference
-        return (
-            dropless and is_tokenwise(self.router) and inherits(self, MixtureOfExperts, "with_loss")
-        )
+        parts = is_tokenwise(self.router) and is_tokenwise(self.shared)
+        return dropless and parts and inherits(self, MixtureOfExperts, "with_loss")
 
     def __call__(
         self,
@@ -113,18 +121,20 @@ class MixtureOfExperts(eqx.Module):
         if x.ndim != 2:
             raise UsageError(f"Experts take one sequence of shape (time, dim), but got {x.shape}.")
         valid = jnp.ones(len(x), bool) if mask is None else mask.astype(bool)
-        probabilities = jax.nn.softmax(call_part(self.router, x).astype(jnp.float32))
-        chosen = _top(probabilities, self.top_k)
+        scores = scores_of(call_part(self.router, x), self.routing)
+        biased = scores if self.selection_bias is None else scores + self.selection_bias[None]
+        chosen = choose(biased, self.top_k, self.routing)
+        shares = shares_of(picked(scores, chosen), self.routing)
         picks = jax.nn.one_hot(chosen, len(self.up), dtype=bool)
-        shares = jnp.where(picks, probabilities[:, None], 0).sum(-1)
-        shares = shares / shares.sum(-1, keepdims=True)
         wanted, room = picks.any(1) & valid[:, None], None
         if self.capacity_factor is not None and not self.inference:
             admitted, room = _within_capacity(wanted, valid, self.capacity_factor * self.top_k)
             chosen = jnp.where((picks & admitted[:, None]).any(-1), chosen, -1)
         # The shares stay in float32, for their gradients' sake.
         y = self._mix(Routed(x.astype(self.up.dtype), chosen, shares), room)
-        count = jnp.maximum(valid.sum(), 1)
+        if self.shared is not None:
+            y += call_part(self.shared, x)
+        count, probabilities = jnp.maximum(valid.sum(), 1), scores / scores.sum(-1, keepdims=True)
         load, mean = (
             wanted.sum(0) / count,
             jnp.where(valid[:, None], probabilities, 0).sum(0) / count,
@@ -136,17 +146,6 @@ class MixtureOfExperts(eqx.Module):
         split, _ = resolve(split_of(self, "up"), self.up.shape, ambient_sizes())
         experts = Experts(layer.gate, layer.up, layer.down)
         return constrain(mix_experts(tokens, experts, self.activation, split, room), Split(None))
-
-
-def _top(scores: Float[Array, "time experts"], count: int) -> Int[Array, "time count"]:
-    """Where the highest scores are. The compiler would gather a split batch for `lax.top_k`."""
-    chosen = []
-    for _ in range(count):
-        chosen.append(jnp.argmax(scores, axis=-1))
-        scores = jnp.where(
-            jax.nn.one_hot(chosen[-1], scores.shape[-1], dtype=bool), -jnp.inf, scores
-        )
-    return jnp.stack(chosen, axis=-1)
 
 
 def _within_capacity(

@@ -22,6 +22,7 @@ class FeedForward(eqx.Module):
         hidden: the size between them, which `tensor` splits.
         activation: an elementwise function.
         gated: whether there is a `gate`.
+        dropout: the share of the hidden features that is dropped in training.
         use_bias: whether the layers have biases.
         split_bias: splits the biases of `up` and `gate` too. Otherwise they are replicated.
         init_std: as in `Linear`.
@@ -34,6 +35,7 @@ class FeedForward(eqx.Module):
     up: Linear
     down: Linear
     activation: Callable[[Array], Array] = eqx.field(static=True)
+    dropout: eqx.nn.Dropout | None = None
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class FeedForward(eqx.Module):
         activation: Callable[[Array], Array] = jax.nn.gelu,
         *,
         gated: bool = False,
+        dropout: float = 0.0,
         use_bias: bool = True,
         split_bias: bool = False,
         init_std: float | None = None,
@@ -57,6 +60,7 @@ class FeedForward(eqx.Module):
         down_std = init_std if output_std is None else output_std
         self.down = Linear(hidden, dim, use_bias, dtype, split=ROW, init_std=down_std, key=down_key)
         self.activation = activation
+        self.dropout = eqx.nn.Dropout(dropout) if dropout else None
 
     @property
     def tokenwise(self) -> bool:
@@ -68,7 +72,11 @@ class FeedForward(eqx.Module):
         def feed_forward(x: Array) -> Array:
             up = call_part(self.up, x)
             if self.gate is None:
-                return call_part(self.down, self.activation(up))
-            return call_part(self.down, self.activation(call_part(self.gate, x)) * up)
+                hidden = self.activation(up)
+            else:
+                hidden = self.activation(call_part(self.gate, x)) * up
+            if self.dropout is not None:
+                hidden = self.dropout(hidden, key=key)
+            return call_part(self.down, hidden)
 
         return saving_only_products(feed_forward)(x) if self.tokenwise else feed_forward(x)

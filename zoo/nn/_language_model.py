@@ -6,6 +6,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._inspection import inherits
+from zoo._kernels.blockwise import soft_capped
 from zoo._sharding.constraints import constrain_sequence
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part, call_with_loss
@@ -58,8 +59,8 @@ class AbstractLanguageModel(eqx.Module):
             features: the hidden states after the norm.
         """
         if self.head is None:
-            return self.embedding.logits(features)
-        return call_part(self.head, features)
+            return soft_capped(self.embedding.logits(features), self._logit_cap)
+        return soft_capped(call_part(self.head, features), self._logit_cap)
 
     def __call__(
         self,
@@ -134,6 +135,10 @@ class AbstractLanguageModel(eqx.Module):
 
     @property
     def _position_limit(self) -> int | None:
+        return None
+
+    @property
+    def _logit_cap(self) -> float | None:
         return None
 
 

@@ -65,19 +65,25 @@ class RMSNorm(eqx.Module):
         dim: its size.
         eps: is added to the mean square.
         dtype: of the weights; by default float32.
+        zero_centred: whether the scale is 1 plus the weight, as in Gemma.
     """
 
     weight: Float[Array, " dim"] = param(ndim=1)
     eps: float = eqx.field(static=True)
+    zero_centred: bool = eqx.field(static=True, default=False)
     tokenwise = True
 
-    def __init__(self, dim: int, eps: float = 1e-6, dtype: Any = None):
-        self.weight, self.eps = jnp.ones(dim, dtype), eps
+    def __init__(
+        self, dim: int, eps: float = 1e-6, dtype: Any = None, *, zero_centred: bool = False
+    ):
+        self.weight = jnp.zeros(dim, dtype) if zero_centred else jnp.ones(dim, dtype)
+        self.eps, self.zero_centred = eps, zero_centred
 
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        return _normalise(x, self.weight, None, self.eps, centre=False)
+        scale = 1 + widened(self.weight) if self.zero_centred else self.weight
+        return _normalise(x, scale, None, self.eps, centre=False)
 
 
 class BatchNorm(eqx.nn.StatefulLayer):

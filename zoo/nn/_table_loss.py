@@ -1,11 +1,13 @@
 """Cross-entropy straight from hidden states and a vocabulary's table."""
 
+import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Shaped
 
+from zoo._kernels.blockwise import soft_capped
 from zoo._kernels.cross_entropy import cross_entropy, sum_in_chunks
 from zoo._sharding.batch import constrain_batch
 from zoo._sharding.constraints import gathered
@@ -14,9 +16,11 @@ from zoo.nn._vocabulary import AbstractVocabulary
 
 
 def total_loss(
-    table: AbstractVocabulary, hidden: Array, targets: Array, counted: Array
+    table: AbstractVocabulary, hidden: Array, targets: Array, counted: Array, cap: float | None
 ) -> Float[Array, ""]:
-    losses = cross_entropy(table._padded_logits(hidden), targets, table.vocab_size)
+    losses = cross_entropy(
+        soft_capped(table._padded_logits(hidden), cap), targets, table.vocab_size
+    )
     return jnp.where(counted, losses, 0).sum()
 
 
@@ -36,9 +40,11 @@ class TablePerShard:
         rows = self._map(lambda table, ids: table(ids), self.weights, self._by_shard(tokens))
         return rows.reshape(*tokens.shape, -1)
 
-    def total_loss(self, hidden: Array, targets: Array, counted: Array) -> Float[Array, ""]:
+    def total_loss(
+        self, hidden: Array, targets: Array, counted: Array, cap: float | None
+    ) -> Float[Array, ""]:
         def of_chunk(weights: Array, hidden: Array, data: tuple[Array, Array]) -> Array:
-            return self._map(total_loss, weights, hidden, *data).sum()
+            return self._map(functools.partial(total_loss, cap=cap), weights, hidden, *data).sum()
 
         hidden, data = jax.tree.map(self._by_shard, (hidden, (targets, counted)))
         return sum_in_chunks(of_chunk, self.weights, hidden, data)

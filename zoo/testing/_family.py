@@ -20,7 +20,7 @@ from zoo._sharding.annotations import parts_of, weights_in
 from zoo._sharding.mesh import mesh_from
 from zoo._sharding.placement import to_host
 from zoo.models import Family
-from zoo.models._config import image_shape
+from zoo.models._inputs import image_side, inputs_of
 from zoo.models._registry import families
 from zoo.testing._equivalence import Meshes, assert_same_training
 from zoo.testing._shards import check_shards
@@ -31,8 +31,8 @@ def assert_family_works(family: Family, config: Any = None, meshes: Meshes = Non
     """Puts a registered family through the checks of zoo's own, with random weights.
 
     An export must load again, into shards, with the same weights and outputs. `tensor` must split
-    most of the weights. Training must equal one device's. A decoder must generate the tokens that
-    its whole forward pass predicts.
+    most of the weights. Training must equal one device's. A model that generates must give the
+    tokens that its whole forward pass predicts.
 
     Args:
         family: the family.
@@ -46,10 +46,12 @@ def assert_family_works(family: Family, config: Any = None, meshes: Meshes = Non
     config = family.example(4) if config is None and family.example else config
     model = with_random_weights(eqx.filter_eval_shape(family.model, config, key=jax.random.key(0)))
     loss, batch = example_task(family, config)
-    inputs = batch["tokens"] if family.kind == "decoder" else batch
+    inputs = (batch["tokens"],) if family.kind == "decoder" else batch
     loaded = _check_round_trip(eqx.nn.inference_mode(model), inputs)
     if family.kind == "decoder":
-        _check_generation(loaded, inputs[:2, :4])
+        _check_generation(loaded, (), inputs[0][:2, :4])
+    elif family.kind in ("seq2seq", "speech"):
+        _check_generation(loaded, (inputs[0][:2],), np.full((2, 1), config.start_id))
     state = eqx.nn.State(model) if parts_of(model, eqx.nn.StateIndex) else None
     assert_same_training(model, loss, batch, meshes, model_state=state)
 
@@ -57,28 +59,31 @@ def assert_family_works(family: Family, config: Any = None, meshes: Meshes = Non
 def example_task(family: Family, config: Any) -> tuple[Any, Any]:
     """A loss, and a batch for it."""
     random = np.random.default_rng(0)
-    if family.kind == "image":
-        return _mean_square, random.standard_normal((8, *image_shape(config, None, 16)), "f4")
-    tokens = random.integers(0, config.vocab_size, (8, 8), np.int32)
+    inputs = tuple(
+        random.standard_normal((8, *shape), np.float32)
+        if vocabulary is None
+        else random.integers(0, vocabulary, (8, *shape), np.int32)
+        for shape, vocabulary in inputs_of(family.kind, config, 8, image_side(config, 16)).values()
+    )
     if family.kind == "decoder":
-        return losses.language_modeling, {"tokens": tokens}
-    return _mean_square, tokens
+        return losses.language_modeling, {"tokens": inputs[0]}
+    return _mean_square, inputs
 
 
 def _mean_square(model: Any, inputs: Any, key: PRNGKeyArray, state: Any = None) -> Loss:
     if state is None:
-        outputs = batched(model)(inputs, key=key)
+        outputs = batched(model)(*inputs, key=key)
     else:
-        outputs, state = batched(model)(inputs, state=state, key=key)
+        outputs, state = batched(model)(*inputs, state=state, key=key)
     return Loss(((outputs - 1) ** 2).mean(), state=state)
 
 
 @eqx.filter_jit
 def _outputs(model: Any, inputs: Any) -> Any:
-    return batched(model)(inputs)
+    return batched(model)(*inputs)
 
 
-def _check_round_trip(model: Any, inputs: np.ndarray) -> Any:
+def _check_round_trip(model: Any, inputs: Any) -> Any:
     mesh = mesh_from({"tensor": 2})
     with tempfile.TemporaryDirectory() as folder:
         save_pretrained(model, folder)
@@ -98,9 +103,10 @@ def _check_round_trip(model: Any, inputs: np.ndarray) -> Any:
     return loaded
 
 
-def _check_generation(model: Any, prompts: np.ndarray) -> None:
-    new = np.asarray(generate(model, prompts, 4))
-    logits = _outputs(to_host(model), np.concatenate([prompts, new], axis=1))
+def _check_generation(model: Any, source: tuple[Any, ...], prompts: np.ndarray) -> None:
+    """`source` holds the encoder's input, if there is an encoder."""
+    new = np.asarray(generate(model, source[0] if source else prompts, 4))
+    logits = _outputs(to_host(model), (*source, np.concatenate([prompts, new], axis=1)))
     expected = np.argmax(logits, -1)[:, prompts.shape[1] - 1 : -1]
     if not np.array_equal(new, expected):
         raise AssertionError(

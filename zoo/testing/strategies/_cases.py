@@ -15,7 +15,7 @@ from zoo._inspection import takes
 from zoo._sharding.annotations import parts_of, weights_in
 from zoo._sharding.layout import usable_axes
 from zoo.models import Family
-from zoo.models._config import image_shape
+from zoo.models._inputs import image_side, inputs_of
 from zoo.models._registry import families as registered_families
 from zoo.testing.strategies._case import Case, Code, call
 from zoo.testing.strategies._ingredients import OPTIMIZERS, rarely
@@ -29,10 +29,16 @@ _MASKS = ("mask", "segment_ids")
 _LAYERS: dict[type, tuple[tuple[str, ...], Callable[[Parts], tuple[Code, dict[str, Code]]]]] = {
     nn.Linear: (_COMMON, lambda p: (p.linear(p.dim, p.width()), p.sequences(None, ()))),
     nn.Conv2d: (_COMMON, lambda p: (p.conv(p.dim, p.width()), p.floats(p.dim, 5, 4))),
+    nn.Conv1d: (_COMMON, lambda p: (p.conv(p.dim, p.width(), name="Conv1d"), p.floats(p.dim, 7))),
     nn.Embedding: (_COMMON, lambda p: (p.embedding(), p.tokens(()))),
     nn.OutputHead: (_COMMON, lambda p: (p.head(), p.sequences(None, ()))),
     nn.FeedForward: (_COMMON, lambda p: (p.feed_forward(), p.sequences(None, ()))),
     nn.Attention: ((*_COMMON, "context"), lambda p: (p.attention(), p.sequences(None, _MASKS))),
+    nn.LatentAttention: (
+        (*_COMMON, "context"),
+        lambda p: (p.latent_attention(), p.sequences(None, _MASKS)),
+    ),
+    nn.CrossAttention: (_COMMON, lambda p: (p.cross_attention(), p.sequences_with_memory())),
     nn.MixtureOfExperts: (
         (*_COMMON, "expert"),
         lambda p: (p.experts(), p.sequences(None, ["mask"])),
@@ -41,6 +47,7 @@ _LAYERS: dict[type, tuple[tuple[str, ...], Callable[[Parts], tuple[Code, dict[st
     nn.Stack: (_ALL, lambda p: (p.stack(), p.sequences(None, _MASKS))),
     nn.LayerNorm: (("data",), lambda p: (call("nn.LayerNorm", p.dim), p.sequences(None, ()))),
     nn.RMSNorm: (("data",), lambda p: (call("nn.RMSNorm", p.dim), p.sequences(None, ()))),
+    nn.LayerScale: (("data",), lambda p: (call("nn.LayerScale", p.dim), p.sequences(None, ()))),
     nn.BatchNorm: (("data",), lambda p: (call("nn.BatchNorm", p.dim), p.floats(p.dim, 5))),
 }
 
@@ -180,8 +187,11 @@ def families(
             _batch={},
             _imports=(chosen.model, *dict.fromkeys(_classes_in(config))),
         )
-        if chosen.kind == "image":
-            return dataclasses.replace(case, _batch=parts.floats(*image_shape(config, None, 16)))
+        if chosen.kind not in ("encoder", "decoder"):
+            inputs = inputs_of(
+                chosen.kind, config, parts.count("context", least=3), image_side(config, 16)
+            )
+            return dataclasses.replace(case, _batch=parts.inputs(inputs))
         options = [name for name in _MASKS if takes(sample, name)]
         if chosen.kind == "encoder":
             return dataclasses.replace(case, _batch=parts.sequences(config.vocab_size, options))

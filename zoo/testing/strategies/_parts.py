@@ -1,7 +1,7 @@
 """Drawing a mesh, and then code for layers and inputs whose sizes it divides."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from zoo._errors import UsageError
 from zoo._sharding.layout import FSDP_MIN_MATRIX, count_of
 from zoo._sharding.split import BATCH_AXES, COLUMN, REPLICATED, ROW
+from zoo.models._inputs import Input
 from zoo.testing.strategies._case import Code, call
 from zoo.testing.strategies._ingredients import rarely
 
@@ -80,16 +81,37 @@ class Parts:
         )
         return batch | {name: code for name, code in optional.items() if name in options}
 
+    def sequences_with_memory(self) -> dict[str, Code]:
+        rows = self.count(*BATCH_AXES)
+        return {
+            "x": call("random.standard_normal", (rows, 3, self.dim), "f4"),
+            "memory": call("random.standard_normal", (rows, 5, self.dim), "f4"),
+            **self.some_of(memory_mask=Code(f"random.random({(rows, 5)}) < 0.7")),
+        }
+
+    def inputs(self, inputs: Mapping[str, Input]) -> dict[str, Code]:
+        """A family's arguments, of which the first is called x."""
+        rows, batch = self.count(*BATCH_AXES), dict[str, Code]()
+        for name, (shape, vocabulary) in inputs.items():
+            if vocabulary is None:
+                code = call("random.standard_normal", (rows, *shape), "f4")
+            else:
+                code = call("random.integers", 0, vocabulary, (rows, *shape))
+            batch[name if batch else "x"] = code
+        return batch
+
     # Layers
 
     def linear(self, inputs: int, outputs: int, splits: Sequence[Any] = (COLUMN, ROW)) -> Code:
         options = self.some_of(use_bias=False, split_bias=True)
         return call("nn.Linear", inputs, outputs, split=self.choose(*splits), **options, key=KEY)
 
-    def conv(self, inputs: int, outputs: int, splits: Sequence[Any] = (COLUMN, ROW)) -> Code:
+    def conv(self, inputs: int, outputs: int, name: str = "Conv2d") -> Code:
         options = self.some_of(stride=2, use_bias=False, split_bias=True)
-        options |= {"padding": self.choose("SAME", 1), "split": self.choose(*splits)}
-        return call("nn.Conv2d", inputs, outputs, self.choose(1, 2, 3), **options, key=KEY)
+        options |= {"padding": self.choose("SAME", 1), "split": self.choose(COLUMN, ROW)}
+        if self.draw(rarely()):  # depthwise, if the sizes are equal
+            options |= {"groups": math.gcd(inputs, outputs), "split": COLUMN}
+        return call(f"nn.{name}", inputs, outputs, self.choose(1, 2, 3), **options, key=KEY)
 
     def stock_conv(self, inputs: int, outputs: int) -> Code:
         split = self.choose(
@@ -121,6 +143,9 @@ class Parts:
     def experts(self) -> Code:
         count, options = self.count("expert", least=3), self.some_of(capacity_factor=1.0)
         top_k = self.choose(2, 1, count)
+        if self.draw(rarely()):
+            options["routing"] = Code('nn.Routing(scoring="sigmoid", selection_bias=True)')
+            options["shared"] = self.feed_forward()
         return call("nn.MixtureOfExperts", self.dim, self.width(), count, top_k, **options, key=KEY)
 
     def attention(self) -> Code:
@@ -145,6 +170,24 @@ class Parts:
         size = 16 if "fsdp" in self.sizes else 4
         return call("nn.Attention", self.dim, heads, kv_heads, size, **options, key=KEY)
 
+    def latent_attention(self) -> Code:
+        options = self.some_of(query_rank=6, interleaved=True, use_bias=True)
+        options |= {
+            "kv_rank": 5,
+            "content_size": 3,
+            "rotary_size": 2,
+            "value_size": self.choose(4, 6),
+        }
+        return call(
+            "nn.LatentAttention", self.dim, self.count("tensor", least=2), **options, key=KEY
+        )
+
+    def cross_attention(self) -> Code:
+        options = self.some_of(use_bias=True, split_bias=True, scale=1.0)
+        return call(
+            "nn.CrossAttention", self.dim, self.count("tensor", least=2), 4, **options, key=KEY
+        )
+
     def norm(self) -> Code:
         return call(self.choose("nn.RMSNorm", "nn.LayerNorm", "eqx.nn.LayerNorm"), self.dim)
 
@@ -153,6 +196,8 @@ class Parts:
         if "expert" not in self.sizes:
             feed_forward = self.choose(self.feed_forward, self.stock_feed_forward, self.experts)
         options = self.some_of(post_norm=True, dropout=0.25, sequence_parallel=True)
+        if self.draw(rarely()):
+            options |= self.some_of(after_attention=self.norm(), parallel=True, drop_path=0.25)
         return call(
             "nn.Block", self.attention(), feed_forward(), self.norm(), self.norm(), **options
         )

@@ -237,4 +237,5 @@ FAMILY = Family(
     other_settings=r"stage_names|out_(features|indices)|downsample_in_(first_stage|bottleneck)",
     ignored=r".*num_batches_tracked",
     constants=_batch_counters,
+    checkpoints={"resnet": "microsoft/resnet-50"},
 )

@@ -187,13 +187,7 @@ def _names(config: GPT2Config) -> dict[str, str | StoredWeight]:
     # The checkpoints' matrices are (in, out), with queries, keys and values side by side.
     block: dict[str, str | StoredWeight] = {
         "attention_norm": "ln_1",
-        "attention.query": StoredWeight(
-            name="attn.c_attn", transposed=True, parts=(1, 1, 1), part=0
-        ),
-        "attention.key": StoredWeight(name="attn.c_attn", transposed=True, parts=(1, 1, 1), part=1),
-        "attention.value": StoredWeight(
-            name="attn.c_attn", transposed=True, parts=(1, 1, 1), part=2
-        ),
+        **hf.fused("attn.c_attn", hf.QKV, transposed=True),
         "attention.output": StoredWeight(name="attn.c_proj", transposed=True),
         "feed_forward_norm": "ln_2",
         "feed_forward.up": StoredWeight(name="mlp.c_fc", transposed=True),
@@ -226,4 +220,5 @@ FAMILY = Family(
         [r"n_ctx|summary_\w+|scale_attn_\w+|reorder_and_upcast_attn", *_ALIASES]
     ),
     ignored=r".*\.attn\.(masked_)?bias",
+    checkpoints={"gpt2": "openai-community/gpt2"},
 )

@@ -9,13 +9,15 @@ from jaxtyping import PRNGKeyArray
 from zoo import nn
 from zoo._errors import UsageError
 from zoo.models import _hugging_face as hf
-from zoo.models import _llama
 from zoo.models._config import ACTIVATIONS
+from zoo.models._decoders import llama
+from zoo.models._decoders import rotary_decoder as decoder
+from zoo.models._family import Family
 from zoo.nn._language_model import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MixtralConfig(_llama.LlamaConfig):
+class MixtralConfig(llama.LlamaConfig):
     """The sizes of a `Mixtral`: those of a `LlamaConfig`, and these.
 
     Args:
@@ -43,8 +45,8 @@ class Mixtral(AbstractLanguageModel):
         if config.feed_forward_bias:
             raise UsageError("Experts have no biases. Leave feed_forward_bias False.")
 
-        def experts(key: PRNGKeyArray) -> nn.MixtureOfExperts:
-            return nn.MixtureOfExperts(
+        def block(_: None, k1: PRNGKeyArray, k2: PRNGKeyArray) -> nn.Block:
+            experts = nn.MixtureOfExperts(
                 config.hidden_size,
                 config.intermediate_size,
                 config.num_experts,
@@ -52,25 +54,26 @@ class Mixtral(AbstractLanguageModel):
                 ACTIVATIONS[config.activation],
                 capacity_factor=config.capacity_factor,
                 init_std=config.init_std,
-                key=key,
+                key=k2,
             )
+            return decoder.block(config, llama.attention(config, k1), experts)
 
-        self.embedding, self.blocks, self.norm, self.head = _llama.build_parts(config, experts, key)
-        self.config = config
+        self.embedding, self.blocks, self.head = decoder.parts(config, block, key)
+        self.norm, self.config = decoder.norm(config), config
 
 
-_KEYS = {
+_KEYS = decoder.GROUPED_KEYS | {
     "num_experts": "num_local_experts",
     "top_k": "num_experts_per_tok",
     "balancing_weight": "router_aux_loss_coef",
     "sliding_window": "sliding_window",
 }
-_DEFAULTS = {**_llama.MISTRAL_DEFAULTS, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
-_EXPERTS = {
-    "router": "block_sparse_moe.gate",
-    "gate": "block_sparse_moe.experts.{}.w1.weight",
-    "down": "block_sparse_moe.experts.{}.w2.weight",
-    "up": "block_sparse_moe.experts.{}.w3.weight",
+_DEFAULTS = {**llama.MISTRAL_DEFAULTS, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+_NAMES = decoder.ATTENTION_NAMES | {
+    "feed_forward.router": "block_sparse_moe.gate",
+    "feed_forward.gate": "block_sparse_moe.experts.{}.w1.weight",
+    "feed_forward.down": "block_sparse_moe.experts.{}.w2.weight",
+    "feed_forward.up": "block_sparse_moe.experts.{}.w3.weight",
 }
 
 
@@ -78,18 +81,17 @@ def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> MixtralConfig:
     hf.require(stored, router_jitter_noise=(0,))
     if "num_experts" in stored:  # which transformers takes for num_local_experts
         stored = {**stored, "num_local_experts": stored["num_experts"]}
-    return MixtralConfig(
-        **_llama.read_common({**_DEFAULTS, **stored}), **hf.read_keys(stored, _KEYS)
-    )
+    return MixtralConfig(**decoder.read({**_DEFAULTS, **stored}, "Mixtral", _KEYS))
 
 
-FAMILY = dataclasses.replace(
-    _llama.FAMILY,
+FAMILY = Family(
     model=Mixtral,
     model_types=("mixtral",),
     read_config=_read,
-    write_config=lambda c: _llama.write_common(c, "mixtral") | hf.write_keys(c, _KEYS),
-    names=lambda _: _llama.common_names(_EXPERTS),
-    other_settings=_llama.OTHER_SETTINGS + "|router_jitter_noise|output_router_logits|num_experts",
-    example=lambda n: MixtralConfig(**_llama.example_sizes(n), num_experts=2 * n),
+    write_config=lambda c: decoder.write(c, "mixtral", "Mixtral", _KEYS),
+    names=lambda c: decoder.names(c, lambda _: _NAMES),
+    example=lambda n: MixtralConfig(**decoder.example_sizes(n), num_experts=2 * n),
+    other_settings=llama.OTHER_SETTINGS + "|router_jitter_noise|output_router_logits|num_experts",
+    checkpoints={"mixtral": "mistralai/Mixtral-8x7B-v0.1"},
+    **decoder.FAMILY_OPTIONS,
 )

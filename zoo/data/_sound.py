@@ -1,0 +1,101 @@
+"""What a speech model expects of its sound."""
+
+import dataclasses
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from jaxtyping import Float
+
+from zoo._errors import UsageError
+from zoo._hub import Repository
+from zoo._storage import local_path
+from zoo.data._processors import PROCESSOR
+
+_KEYS = {
+    "num_mels": "feature_size",
+    "rate": "sampling_rate",
+    "window": "n_fft",
+    "hop": "hop_length",
+    "seconds": "chunk_length",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SoundFormat:
+    """Whisper's log-mel spectrograms. The defaults are those of its checkpoints before large-v3.
+
+    Args:
+        num_mels: the number of frequency bands.
+        rate: samples a second.
+        window: the samples in one frame.
+        hop: the samples from one frame to the next.
+        seconds: the length of one spectrogram. Shorter sound is padded with silence.
+    """
+
+    num_mels: int = 80
+    rate: int = 16_000
+    window: int = 400
+    hop: int = 160
+    seconds: int = 30
+
+    @classmethod
+    def from_pretrained(
+        cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
+    ) -> Self:
+        """From a checkpoint's `preprocessor_config.json`.
+
+        Args:
+            name_or_dir: a name on the hub, or a folder.
+            revision: a branch, tag or commit on the hub.
+        """
+        stored = Repository(name_or_dir, revision).json(PROCESSOR)
+        return cls(**{field: stored[key] for field, key in _KEYS.items() if key in stored})
+
+    def read(self, path: str | os.PathLike[str]) -> Float[np.ndarray, "parts mels frames"]:
+        """The WAV file at `path`, as a spectrogram for each stretch of `seconds`."""
+        from scipy import signal
+
+        rate, samples = _read_wav(local_path(path))
+        samples, length = signal.resample_poly(samples, self.rate, rate), self.seconds * self.rate
+        parts = np.pad(samples, (0, -len(samples) % length)).reshape(-1, length)
+        transform = signal.ShortTimeFFT(signal.get_window("hann", self.window), self.hop, self.rate)
+        filters, spectrograms = self._filters(transform.f), []
+        for part in parts:
+            power = transform.spectrogram(part, p0=0, p1=length // self.hop, padding="even")
+            levels = np.log10(np.maximum(filters @ power, 1e-10))
+            spectrograms.append(np.float32(np.maximum(levels, levels.max() - 8) / 4 + 1))
+        return np.stack(spectrograms)
+
+    def _filters(self, hertz: Float[np.ndarray, " bins"]) -> Float[np.ndarray, "mels bins"]:
+        """Triangles of equal area up to 8 kHz, on Slaney's scale: linear to 1 kHz, or 15 mels."""
+        step = math.log(6.4) / 27
+        mels = np.linspace(0, 15 + math.log(8) / step, self.num_mels + 2)
+        edges = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp((mels - 15) * step))
+        corners = np.lib.stride_tricks.sliding_window_view(edges, 3)
+        return np.stack([np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
+
+
+def _read_wav(path: Path) -> tuple[int, Float[np.ndarray, " samples"]]:
+    """The rate, and the mean of the channels from -1 to 1."""
+    from scipy.io import wavfile
+
+    if not path.is_file():
+        raise UsageError(f"{path} is no file. Name a WAV file.")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Chunk .* not understood")  # tags, such as a title
+            rate, stored = wavfile.read(path)
+    except Exception as error:  # scipy raises many kinds
+        raise UsageError(
+            f"{path} is not a readable WAV file ({error}). Save it as one, in PCM."
+        ) from error
+    if not stored.size or not np.isfinite(stored).all():
+        raise UsageError(f"{path} holds no sound: it has no samples, or some that are no numbers.")
+    samples = stored.reshape(len(stored), -1).mean(1, dtype=np.float64)
+    if stored.dtype == np.uint8:
+        return rate, samples / 128 - 1
+    return rate, samples / -np.iinfo(stored.dtype).min if stored.dtype.kind == "i" else samples

@@ -1,0 +1,142 @@
+"""BART."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo import nn
+from zoo._kernels.broadcast import add_bias
+from zoo._sharding.annotations import statistic_field
+from zoo.models import _hugging_face as hf
+from zoo.models._encoder_decoders import bart_blocks, encoder_decoder
+from zoo.models._family import Family, StoredWeight
+from zoo.models._layering import Names
+from zoo.nn._keys import split_key
+from zoo.nn._parts import call_part
+from zoo.nn._positions import add_rows, in_range_where_masked, positions_for
+from zoo.nn._weights import scaled_normal
+
+_OFFSET = 2  # the first rows of a table of positions are not used
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BARTConfig(bart_blocks.BlocksConfig):
+    """The sizes of a `BART`. The defaults are BART-large's, without dropout.
+
+    Args:
+        scale_embedding: whether the embedding's rows are multiplied by the root of `hidden_size`.
+    """
+
+    vocab_size: int = 50265
+    hidden_size: int = 1024
+    num_layers: int = 12
+    num_decoder_layers: int = 12
+    num_heads: int = 16
+    intermediate_size: int = 4096
+    start_id: int = 2
+    eos_id: int | tuple[int, ...] | None = 2
+    pad_id: int | None = 1
+    scale_embedding: bool = False
+
+
+class BART(encoder_decoder.AbstractEncoderDecoder):
+    """An encoder-decoder of text, with learned positions and a norm after each residual sum.
+
+    Args:
+        config: a `BARTConfig`.
+        key: for the initial values.
+    """
+
+    encoder: nn.Stack
+    encoder_positions: Float[Array, "positions dim"]
+    decoder_positions: Float[Array, "positions dim"]
+    encoder_input_norm: nn.LayerNorm
+    decoder_input_norm: nn.LayerNorm
+    logit_bias: Float[Array, " vocab_size"] = statistic_field()  # which is not trained
+    dropout: eqx.nn.Dropout
+
+    def __init__(self, config: BARTConfig, *, key: PRNGKeyArray):
+        c, dim, std, keys = config, config.hidden_size, config.init_std, jax.random.split(key, 5)
+        self.embedding = nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0])
+        self.encoder = bart_blocks.blocks(c, keys[1], decoder=False, post_norm=True, key_bias=True)
+        self.decoder = bart_blocks.blocks(c, keys[2], decoder=True, post_norm=True, key_bias=True)
+        self.encoder_positions = scaled_normal(keys[3], (_OFFSET + c.max_length, dim), std)
+        self.decoder_positions = scaled_normal(keys[4], (_OFFSET + c.max_length, dim), std)
+        self.encoder_input_norm, self.decoder_input_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.decoder_norm, self.head, self.logit_bias = None, None, jnp.zeros(c.vocab_size)
+        self.dropout, self.config = eqx.nn.Dropout(c.dropout), config
+
+    def encode(
+        self, inputs: Array, mask: Array | None = None, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "keys dim"]:
+        positions = positions_for(inputs, mask, None, None, self.config.max_length)
+        rows = call_part(
+            self.embedding, in_range_where_masked(inputs, mask, self.config.vocab_size)
+        )
+        x = add_rows(self._scaled(rows), self.encoder_positions, _OFFSET + positions)
+        keys = split_key(key, 2)
+        x = self.dropout(call_part(self.encoder_input_norm, x), key=keys[0])
+        return self.encoder(x, mask=mask, key=keys[1])
+
+    def embed_rows(
+        self, rows: Array, positions: Array, *, key: PRNGKeyArray | None = None
+    ) -> Array:
+        x = add_rows(self._scaled(rows), self.decoder_positions, _OFFSET + positions)
+        return self.dropout(call_part(self.decoder_input_norm, x), key=key)
+
+    def read_out(self, features: Array) -> Array:
+        return add_bias(super().read_out(features), self.logit_bias)
+
+    def _scaled(self, rows: Array) -> Array:
+        return rows * self.config.hidden_size**0.5 if self.config.scale_embedding else rows
+
+
+_KEYS = bart_blocks.KEYS | {
+    "max_length": "max_position_embeddings",
+    "scale_embedding": "scale_embedding",
+}
+_DEFAULTS = {"dropout": 0.1, "decoder_attention_heads": 16, "decoder_ffn_dim": 4096}
+_OTHER_SETTINGS = (
+    r"classif(ier)?_dropout|add_(final_layer_norm|bias_logits)|normalize_(before|embedding)"
+    r"|static_position_embeddings|extra_pos_embeddings|force_bos_token_to_be_generated"
+)
+_NAMES: Names = {
+    **bart_blocks.NAMES,
+    "embedding": "model.shared",
+    "encoder_input_norm": "model.encoder.layernorm_embedding",
+    "decoder_input_norm": "model.decoder.layernorm_embedding",
+    "logit_bias": StoredWeight(name="final_logits_bias", leading=1),
+}
+_COPIES = (
+    "model.decoder.embed_tokens.weight",
+    "model.encoder.embed_tokens.weight",
+    "lm_head.weight",
+)
+
+
+def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> BARTConfig:
+    hf.require(stored, tie_word_embeddings=(True,), normalize_before=(False,))
+    hf.require(stored, add_final_layer_norm=(False,), normalize_embedding=(True,))
+    return BARTConfig(**bart_blocks.read({**_DEFAULTS, **stored}, "Bart", _KEYS))
+
+
+FAMILY = Family(
+    model=BART,
+    model_types=("bart",),
+    read_config=_read,
+    write_config=lambda c: bart_blocks.write(c, "Bart", _KEYS),
+    names=lambda _: _NAMES,
+    kind="seq2seq",
+    example=lambda n: BARTConfig(**encoder_decoder.example_sizes(n), max_length=32),
+    prefix="model.",
+    tied=dict.fromkeys(_COPIES, "model.shared.weight"),
+    ignored=r"(encoder|decoder)\.version",
+    optional="final_logits_bias",
+    other_settings=f"{bart_blocks.OTHER_SETTINGS}|{_OTHER_SETTINGS}",
+    checkpoints={"bart": "facebook/bart-large-cnn"},
+)

@@ -1,0 +1,100 @@
+"""Rotary embeddings in config.json.
+
+transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters`, and reads both.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from zoo import nn
+from zoo._errors import UsageError
+from zoo.models import _hugging_face as hf
+
+OTHER_SETTINGS = r"rope_(parameters|scaling|interleaved)|partial_rotary_factor|original_max_\w+"
+_ORIGINAL = "original_max_position_embeddings"
+
+
+def settings_in(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a model whose layers all rotate alike."""
+    names = ("rope_theta", "partial_rotary_factor")
+    rope = {name: stored[name] for name in names if stored.get(name) is not None}
+    rope |= stored.get("rope_scaling") or stored.get("rope_parameters") or {}
+    rope[_ORIGINAL] = stored.get(_ORIGINAL) or rope.get(_ORIGINAL)
+    hf.require(stored, rope_interleaved=(False,))
+    hf.require(rope, full_attention=())
+    return rope
+
+
+def settings_by_layer(stored: Mapping[str, Any], layer_type: str, theta: float) -> dict[str, Any]:
+    """Of a model with local and global layers, without its `rope_scaling`."""
+    by_type = stored.get("rope_parameters") or {}
+    if others := by_type.keys() - {"full_attention", "sliding_attention"}:
+        raise UsageError(
+            f"config.json has {min(others)} in rope_parameters, where this model type has the "
+            "settings of full_attention and sliding_attention."
+        )
+    return {"rope_theta": theta} | (by_type.get(layer_type) or {})
+
+
+def yarn_scale(factor: float, strength: float = 1.0) -> float:
+    return 1.0 if factor <= 1 else 1 + 0.1 * strength * math.log(factor)
+
+
+def read(rope: Mapping[str, Any], max_length: int, *, partial: bool = False) -> nn.Rotary:
+    """`partial` is whether the model type can rotate only a part of each head."""
+    kind = rope.get("rope_type", rope.get("type")) or "default"
+    hf.require({"rope_type": kind}, rope_type=("default", "linear", "llama3", "yarn"))
+    if not partial:
+        hf.require(rope, partial_rotary_factor=(1,))
+    theta, original = float(rope.get("rope_theta", 10_000)), rope.get(_ORIGINAL) or max_length
+    fraction = float(rope.get("partial_rotary_factor", 1))
+    if kind == "default":
+        return nn.Rotary(theta, fraction=fraction)
+    if "factor" not in rope or (rope["factor"] is None and kind != "yarn"):
+        raise UsageError(f"config.json has rope_type={kind!r}, but not its factor.")
+    factor = rope["factor"] or max_length / original
+    if kind == "linear":
+        return nn.Rotary(theta, factor, scaling="linear", fraction=fraction)
+    if kind == "llama3":
+        low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
+        return nn.Rotary(theta, factor, low, high, original, fraction=fraction)
+    hf.require(rope, truncate=(True,))
+    amplitude = yarn_scale(factor)
+    if rope.get("attention_factor") is not None:
+        amplitude = rope["attention_factor"]
+    elif rope.get("mscale") and rope.get("mscale_all_dim"):
+        amplitude = yarn_scale(factor, rope["mscale"]) / yarn_scale(factor, rope["mscale_all_dim"])
+    low, high = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
+    return nn.Rotary(
+        theta, factor, low, high, original, scaling="yarn", amplitude=amplitude, fraction=fraction
+    )
+
+
+def write_scaling(rotary: nn.Rotary) -> dict[str, Any] | None:
+    if rotary.amplitude != 1 and rotary.scaling != "yarn":
+        raise UsageError(f"transformers has a rotary amplitude only with YaRN, not {rotary}.")
+    if rotary.factor == rotary.amplitude == 1:
+        return None
+    scaling: dict[str, Any] = {"rope_type": rotary.scaling, "factor": float(rotary.factor)}
+    if rotary.scaling == "linear":
+        return scaling
+    low, high = float(rotary.low_freq_factor), float(rotary.high_freq_factor)
+    scaling[_ORIGINAL] = rotary.original_length
+    if rotary.scaling == "llama3":
+        return scaling | {"low_freq_factor": low, "high_freq_factor": high}
+    return scaling | {"beta_slow": low, "beta_fast": high, "attention_factor": rotary.amplitude}
+
+
+def write(rotary: nn.Rotary) -> dict[str, Any]:
+    stored = {"rope_theta": rotary.theta, "rope_scaling": write_scaling(rotary)}
+    return stored if rotary.fraction == 1 else stored | {"partial_rotary_factor": rotary.fraction}
+
+
+def write_by_layer(*, everywhere: nn.Rotary, local: nn.Rotary) -> dict[str, Any]:
+    def parameters(rotary: nn.Rotary) -> dict[str, Any]:
+        flat = write(rotary)
+        return {"rope_type": "default"} | (flat.pop("rope_scaling") or {}) | flat
+
+    by_type = {"full_attention": parameters(everywhere), "sliding_attention": parameters(local)}
+    return {"rope_parameters": by_type}

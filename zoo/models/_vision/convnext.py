@@ -1,0 +1,239 @@
+"""ConvNeXt."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from zoo import nn
+from zoo._errors import UsageError
+from zoo._sharding.split import ROW
+from zoo.models import _hugging_face as hf
+from zoo.models._config import ACTIVATIONS, check_config
+from zoo.models._family import Family, StoredWeight
+from zoo.models._layering import Names
+from zoo.nn._keys import split_key
+from zoo.nn._parts import call_part
+from zoo.nn._residual import dropped_at_random
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ConvNeXtConfig:
+    """The sizes of a `ConvNeXt`. The defaults are ConvNeXt-T's.
+
+    Args:
+        num_classes: with None, there is no head.
+        in_channels: of the images.
+        patch_size: the side of the square that the stem makes one pixel of.
+        hidden_sizes: the channels of each stage.
+        depths: the number of blocks in each stage.
+        activation: "gelu", "gelu_new", "relu" or "silu".
+        norm_eps: is added to the variance in the last norm.
+        layer_scale: the first value of the weights that scale each block's output; 0 for none.
+        drop_path: the probability that the last block is skipped in training. It falls to 0 at
+            the first.
+        labels: the names of the classes.
+        init_std: of the normal distribution that weights are drawn from.
+        remat: whether the backward pass computes each block again, to save memory.
+        split_bias: splits the biases of column layers. Otherwise all biases are replicated.
+        extras: as JSON, what a checkpoint says beyond the model. It is kept for export.
+    """
+
+    num_classes: int | None = 1000
+    in_channels: int = 3
+    patch_size: int = 4
+    hidden_sizes: tuple[int, ...] = (96, 192, 384, 768)
+    depths: tuple[int, ...] = (3, 3, 9, 3)
+    activation: str = "gelu"
+    norm_eps: float = 1e-12
+    layer_scale: float = 1e-6
+    drop_path: float = 0.0
+    labels: tuple[str, ...] | None = None
+    init_std: float = 0.02
+    remat: bool = False
+    split_bias: bool = False
+    extras: str | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        check_config(self)
+        if len(self.hidden_sizes) != len(self.depths):
+            raise UsageError(f"Give one depth for each of {self.hidden_sizes}.")
+
+
+Features = Float[Array, "channels height width"]
+_EPS = 1e-6  # of all norms but the last
+
+
+def _over_channels(norm: nn.LayerNorm, x: Features) -> Features:
+    return call_part(norm, x.transpose(1, 2, 0)).transpose(2, 0, 1)
+
+
+class Branch(eqx.Module):
+    """What a block adds to its input."""
+
+    depthwise: nn.Conv2d
+    norm: nn.LayerNorm
+    feed_forward: nn.FeedForward
+    scale: nn.LayerScale | None
+
+    def __init__(self, c: ConvNeXtConfig, dim: int, key: PRNGKeyArray):
+        (k1, k2), activation = jax.random.split(key), ACTIVATIONS[c.activation]
+        self.depthwise = nn.Conv2d(dim, dim, 7, padding=3, groups=dim, init_std=c.init_std, key=k1)
+        self.norm = nn.LayerNorm(dim, _EPS)
+        self.feed_forward = nn.FeedForward(
+            dim, 4 * dim, activation, split_bias=c.split_bias, init_std=c.init_std, key=k2
+        )
+        self.scale = nn.LayerScale(dim, c.layer_scale) if c.layer_scale > 0 else None
+
+    def __call__(self, x: Features) -> Features:
+        y = self.depthwise(x).transpose(1, 2, 0)
+        y = call_part(self.feed_forward, call_part(self.norm, y))
+        return (y if self.scale is None else self.scale(y)).transpose(2, 0, 1)
+
+
+class Stage(eqx.Module):
+    """Blocks at one resolution. All stages but the first halve it before them."""
+
+    norm: nn.LayerNorm | None
+    downsample: nn.Conv2d | None
+    branches: nn.Stack
+
+    def __init__(self, c: ConvNeXtConfig, index: int, key: PRNGKeyArray):
+        dim, (k1, k2) = c.hidden_sizes[index], jax.random.split(key)
+        self.norm, self.downsample = None, None
+        if index:
+            before = c.hidden_sizes[index - 1]
+            self.norm = nn.LayerNorm(before, _EPS)
+            self.downsample = nn.Conv2d(before, dim, 2, 2, split=ROW, init_std=c.init_std, key=k1)
+        self.branches = nn.Stack(
+            lambda k: Branch(c, dim, k), c.depths[index], remat=c.remat, key=k2
+        )
+
+    def __call__(self, x: Features, rates: Float[Array, " depth"] | None, key: Any) -> Features:
+        def block(branch: Branch, x: Features, key: Any, each: Any = None) -> tuple[Array, None]:
+            return x + (
+                branch(x) if each is None else dropped_at_random(branch(x), each, key)
+            ), None
+
+        if self.norm is not None and self.downsample is not None:
+            x = self.downsample(_over_channels(self.norm, x))
+        return self.branches.scan(block, x, each=rates, key=key)[0]
+
+
+class ConvNeXt(eqx.Module):
+    """A convolutional network of depthwise convolutions and feed-forward layers.
+
+    Args:
+        config: a `ConvNeXtConfig`.
+        key: for the initial values.
+    """
+
+    stem: nn.Conv2d
+    stem_norm: nn.LayerNorm
+    stages: tuple[Stage, ...]
+    norm: nn.LayerNorm
+    head: nn.Linear | None
+    inference: bool
+    config: ConvNeXtConfig = eqx.field(static=True)
+
+    def __init__(self, config: ConvNeXtConfig, *, key: PRNGKeyArray):
+        c, (k1, k2, *keys) = config, jax.random.split(key, len(config.depths) + 2)
+        first, last, size, std = c.hidden_sizes[0], c.hidden_sizes[-1], c.patch_size, c.init_std
+        self.stem = nn.Conv2d(c.in_channels, first, size, size, init_std=std, key=k1)
+        self.stem_norm, self.norm = nn.LayerNorm(first, _EPS), nn.LayerNorm(last, c.norm_eps)
+        self.stages = tuple(Stage(c, index, key) for index, key in enumerate(keys))
+        self.head = nn.Linear(last, c.num_classes, init_std=std, key=k2) if c.num_classes else None
+        self.inference, self.config = False, config
+
+    def features(
+        self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " features"]:
+        """The last stage's mean over the image, normalised.
+
+        Args:
+            image: one image, channels first.
+            key: for dropout.
+        """
+        c, x = self.config, _over_channels(self.stem_norm, self.stem(image))
+        rates = jnp.split(jnp.linspace(0, c.drop_path, sum(c.depths)), np.cumsum(c.depths)[:-1])
+        drops = c.drop_path and not self.inference
+        for stage, own, k in zip(self.stages, rates, split_key(key, len(rates)), strict=True):
+            x = stage(x, own if drops else None, k)
+        return call_part(self.norm, x.mean((1, 2)))
+
+    def __call__(
+        self, image: Float[Array, "channels height width"], *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " classes"]:
+        x = self.features(image, key=key)
+        return x if self.head is None else call_part(self.head, x)
+
+
+_KEYS = {
+    "in_channels": "num_channels",
+    "patch_size": "patch_size",
+    "hidden_sizes": "hidden_sizes",
+    "depths": "depths",
+    "activation": "hidden_act",
+    "norm_eps": "layer_norm_eps",
+    "layer_scale": "layer_scale_init_value",
+    "drop_path": "drop_path_rate",
+    "init_std": "initializer_range",
+}
+_CLASSIFIER = "ConvNextForImageClassification"
+_IN_BLOCK = {
+    "depthwise": "dwconv",
+    "norm": "layernorm",
+    "feed_forward.up": "pwconv1",
+    "feed_forward.down": "pwconv2",
+    "scale.weight": "layer_scale_parameter",
+}
+
+
+def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ConvNeXtConfig:
+    classifier = hf.architecture(stored, _CLASSIFIER, "ConvNextModel") == _CLASSIFIER
+    config = ConvNeXtConfig(**hf.read_keys(stored, _KEYS), **hf.read_labels(stored, classifier))
+    hf.require(stored, num_stages=(len(config.depths),))
+    return config
+
+
+def _write(c: ConvNeXtConfig) -> dict[str, Any]:
+    kind = _CLASSIFIER if c.num_classes else "ConvNextModel"
+    fixed = {"model_type": "convnext", "architectures": [kind], "num_stages": len(c.depths)}
+    return fixed | hf.write_keys(c, _KEYS) | hf.write_labels(c)
+
+
+def _names(c: ConvNeXtConfig) -> Names:
+    base = "convnext." if c.num_classes else ""
+    names: dict[str, str | StoredWeight] = {
+        "stem": base + "embeddings.patch_embeddings",
+        "stem_norm": base + "embeddings.layernorm",
+        "norm": base + "layernorm",
+        "head": "classifier",
+    }
+    for i in range(len(c.depths)):
+        theirs = f"{base}encoder.stages.{i}."
+        names[f"stages.{i}.norm"] = theirs + "downsampling_layer.0"
+        names[f"stages.{i}.downsample"] = theirs + "downsampling_layer.1"
+        names |= hf.in_blocks(theirs + "layers.{}.", _IN_BLOCK, f"stages.{i}.branches")
+    return names
+
+
+FAMILY = Family(
+    model=ConvNeXt,
+    model_types=("convnext",),
+    read_config=_read,
+    write_config=_write,
+    names=_names,
+    kind="image",
+    example=lambda n: ConvNeXtConfig(
+        num_classes=3, hidden_sizes=(2 * n, 8 * n), depths=(n, n), drop_path=0.2
+    ),
+    prefix="convnext.",
+    other_settings=r"stage_names|out_(features|indices)|image_size",
+    checkpoints={"convnext": "facebook/convnext-tiny-224"},
+)
