@@ -9,6 +9,7 @@ import numpy as np
 from benchmarks.common import torch_device
 
 NAME, PROMPT, COUNT = "HuggingFaceTB/SmolLM2-135M", [504, 3575, 282, 4649, 314], 64
+WEIGHTS = 134_515_008
 
 
 def _rounds(generate: Callable[[], Any]) -> Iterator[Any]:
@@ -17,11 +18,31 @@ def _rounds(generate: Callable[[], Any]) -> Iterator[Any]:
         yield {"check": zlib.crc32(np.asarray(generate(), np.int32).tobytes())}
 
 
-def zoo_generate() -> Iterator[Any]:
+def zoo_generate(dtype: str = "float32") -> Iterator[Any]:
     import zoo
 
-    model = zoo.from_pretrained(NAME)
+    model = zoo.from_pretrained(NAME, dtype=dtype)
     return _rounds(lambda: zoo.generate(model, [PROMPT], COUNT))
+
+
+def zoo_bfloat16() -> Iterator[Any]:
+    return zoo_generate("bfloat16")
+
+
+def zoo_highest() -> Iterator[Any]:
+    import jax
+
+    jax.config.update("jax_default_matmul_precision", "float32")
+    return zoo_generate()
+
+
+def zoo_reading() -> Iterator[Any]:
+    """The limit: as many bytes for each token as the weights have, in one matrix-vector product."""
+    import jax
+    import jax.numpy as jnp
+
+    matrix, vector, product = jnp.ones((WEIGHTS // 1024, 1024)), jnp.ones(1024), jax.jit(jnp.matmul)
+    return _rounds(lambda: [product(matrix, vector).block_until_ready()[0] for _ in range(COUNT)])
 
 
 def eqx_zoo() -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """The table of what is measured."""
 
 import dataclasses
+import math
 from typing import Any
 
 
@@ -28,6 +29,7 @@ WORKLOADS = {
     "limits": Workload(("limits.matrix_matrix", "limits.matrix_vector")),
     "wide": Workload(("wide.zoo_step", "wide.jax_row_row", "wide.zoo_auto")),
     "llama": Workload(("llama.zoo_step", "llama.eqx_zoo", "llama.torch_transformers")),
+    "moe": Workload(("moe.zoo_step", "moe.eqx_zoo", "moe.torch_transformers")),
     "llama-fsdp": Workload(_SHARDED_LLAMA, {"fsdp": 4}),
     "llama-tensor": Workload(_SHARDED_LLAMA, {"tensor": 2}),
     "llama-mixed": Workload(_SHARDED_LLAMA, {"data": 2, "tensor": 2}),
@@ -35,6 +37,11 @@ WORKLOADS = {
     "cnn": Workload(("cnn.zoo_step", "cnn.equinox", "cnn.torch_cnn"), tolerance=1e-2),
     "decode": Workload(
         ("decode.zoo_generate", "decode.eqx_zoo", "decode.torch_transformers"), tolerance=0
+    ),
+    # bfloat16 may choose other tokens, so none are checked.
+    "decode-variants": Workload(
+        ("decode.zoo_generate", "decode.zoo_highest", "decode.zoo_bfloat16", "decode.zoo_reading"),
+        tolerance=math.inf,
     ),
     "overhead": Workload(("overhead.zoo_step", "overhead.equinox")),
 }

@@ -89,6 +89,7 @@ def test_sampling_follows_the_distribution(model, options):
     assert np.abs(found - expected / expected.sum()).max() < 0.03  # four standard errors at worst
 
 
+@pytest.mark.slow
 def test_sampling_is_the_same_on_every_mesh(model):
     options = {"temperature": 1.5, "top_k": 20, "top_p": 0.9, "key": KEY}
     placed = zoo.shard(model, mesh(fsdp=2, tensor=4))

@@ -38,6 +38,7 @@ def from_logits(model, batch, key):
     return next_token(zoo.batched(model)(batch["tokens"]), batch["tokens"])
 
 
+@pytest.mark.slow
 def test_vocabulary_50257_on_four_devices(tmp_path):
     model, on = llama("GPT2", vocab_size=50257, num_layers=1), mesh(tensor=4)
     batch, placed = {"tokens": tokens(2, 6, vocab=50257)}, zoo.shard(model, on)
@@ -79,6 +80,7 @@ def test_logits_in_chunks_equal_whole_ones(tied, sizes, monkeypatch):
     assert_close(eqx.filter_jit(language_modeling)(model, batch, None).value, expected[0])
 
 
+@pytest.mark.slow
 def test_the_logits_are_never_held_whole():
     model, batch = llama(vocab_size=32_000, num_layers=1), {"tokens": tokens(64, 64)}
     trainer = zoo.Trainer(language_modeling, optax.sgd(0.1), mesh(), compute_dtype="bfloat16")

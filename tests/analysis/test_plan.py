@@ -49,11 +49,13 @@ def test_a_mesh_of_an_untried_kind_is_compiled_though_its_estimate_is_worse():
     assert found == [{"tensor": 4}, {"data": 2, "fsdp": 2}]
 
 
+@pytest.mark.slow
 def test_accumulation_where_memory_needs_it():
     (report,) = plan([12, 256, 4], 8192, memory_limit=2**20, top=1)
     assert report.accumulation_steps > 1 and report.bytes_per_device <= 2**20
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_says_what_is_too_big():
     with pytest.raises(
         ValueError, match=r"weights and optimizer state take 4.*\n.*at least 17 devices"

@@ -9,9 +9,10 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import TINY, command, examples, llama, loss_fn, mlp, tokens
-from tests.models.test_families import CASES, case
+from tests.helpers import TINY, command, each_family, examples, llama, loss_fn, mlp, tokens
+from tests.kernels.test_lowering import fused_example
 from zoo import COLUMN, REPLICATED, ROW
+from zoo.testing._family import example_task
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"),
@@ -58,12 +59,18 @@ def test_each_generation(topology, chips):
     }
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow
-def test_every_family(name):
-    model, loss, batch, model_state = eqx.filter_eval_shape(case, name)
-    report = explain("v5e:2x2", {"tensor": 2}, model, batch, loss, model_state=model_state)
+@pytest.mark.parametrize("family", each_family(quick=[]))
+def test_every_family(family):
+    """With splash where it takes that. Some libtpu refuse the kernel, which the report says."""
+    model = fused_example(family)
+    loss, batch = example_task(family, model.config)
+    state = (
+        eqx.filter_eval_shape(eqx.nn.State, model) if family.model is zoo.models.ResNet else None
+    )
+    report = explain("v5e:2x2", {"tensor": 2}, model, batch, loss, model_state=state)
     assert not report.unread and {c.axes for c in report.collectives} >= {("data",), ("tensor",)}
+    if vars(model.config).get("implementation") and "splash" not in report.kernels.values():
+        assert "The splash kernel was refused" in report.advice[0]
 
 
 @pytest.mark.slow
@@ -80,11 +87,10 @@ def test_context_expert_and_pipeline():
         ("all-to-all", "expert"),
     }
     assert not report.unread
-    # Two microbatches through two stages take three ticks, each with an exchange there and back.
-    assert (
-        sum(c.count for c in report.collectives if c.kind == "all-to-all" and c.phase == "forward")
-        == 6
-    )
+    # Two microbatches through two stages take three ticks. In each, tokens go there and back, and
+    # their choices and shares there, unless the compiler merges some of those.
+    forward = [c for c in report.collectives if c.kind == "all-to-all" and c.phase == "forward"]
+    assert 3 * 2 <= sum(c.count for c in forward) <= 3 * 4
 
 
 @pytest.mark.slow

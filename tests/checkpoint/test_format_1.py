@@ -32,6 +32,7 @@ def test_a_checkpoint_opens_whole_and_goes_on(folder, name):
     assert_equal(zoo.load_checkpoint(folder / name, eqx.filter_eval_shape(lambda: state)), state)
 
 
+@pytest.mark.slow
 def test_a_lora_run_generates_resumes_and_exports(folder):
     assert cli("generate", "run", "ab", "--max-new-tokens", 2).startswith("ab")
     last = json.loads((folder / "run/metrics.jsonl").read_text().splitlines()[-1])

@@ -18,8 +18,10 @@ from zoo.testing._family import example_task
 def fused_example(family):
     """As shapes, with splash if the family takes it."""
     config = family.example(2)
-    if "implementation" in vars(config):
-        config = dataclasses.replace(config, implementation="splash")
+    model = eqx.filter_eval_shape(family.model, config, key=KEY)
+    if "implementation" not in vars(config) or parts_of(model, zoo.nn.RelativeBias):
+        return model
+    config = dataclasses.replace(config, implementation="splash")
     return eqx.filter_eval_shape(family.model, config, key=KEY)
 
 
@@ -36,5 +38,5 @@ def test_a_step_lowers_with_the_kernels_of_a_tpu(family):
     with jax.set_mesh(on):
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     assert "sdy.sharding" in text
-    assert ("tpu_custom_call" in text) == ("implementation" in vars(model.config))
+    assert ("tpu_custom_call" in text) == (vars(model.config).get("implementation") == "splash")
     assert ("ragged_dot" in text) == bool(parts_of(model, zoo.nn.MixtureOfExperts))

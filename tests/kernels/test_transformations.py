@@ -112,6 +112,7 @@ def test_forward_mode_and_second_derivatives(name):
     assert_same_derivatives(loss, make, normal(2, *shape), sizes)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives_of_the_chunked_loss(monkeypatch):
     monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
 

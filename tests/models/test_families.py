@@ -18,7 +18,6 @@ from tests.helpers import (
     tokens,
 )
 from zoo import models
-from zoo.models._registry import families
 
 IMAGES = {
     "x": np.random.default_rng(0).standard_normal((8, 3, 16, 16), "f4"),
@@ -74,12 +73,6 @@ def case(name):
     return model, loss, batch, eqx.nn.State(model) if name == "ResNet" else None
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", families(), ids=lambda family: family.model.__name__)
-def test_the_checks_of_a_family(family):
-    zoo.testing.assert_family_works(family, meshes=mesh(data=2, fsdp=2, tensor=2))
-
-
 def test_the_cnn_trains_on_a_mesh_that_splits_it():
     model, on = cnn(), mesh(data=2, tensor=2)
     must_split = ["convolutions.*.weight", "hidden.weight", "head.weight"]
@@ -122,6 +115,7 @@ def test_the_program_does_not_grow_with_depth(name):
     assert lines(3) == lines(9)
 
 
+@pytest.mark.slow
 def test_the_same_key_gives_the_same_transformer_anywhere():
     model = llama("GPT2")
     assert_equal(models.GPT2(model.config, key=KEY), model)
@@ -160,6 +154,7 @@ def test_a_cnn_takes_a_large_batch_a_few_images_at_a_time(monkeypatch):
     assert_close(gradients(), expected)
 
 
+@pytest.mark.slow
 def test_training_keeps_a_resnets_stored_statistics_current():
     model = resnet()
     model, model_state = eqx.nn.make_with_state(lambda: model)()
@@ -200,3 +195,17 @@ def test_mistakes():
 def test_a_setting_that_is_no_number_is_refused(value):
     with pytest.raises(ValueError, match="attention_dropout must be a finite number"):
         zoo.models.LlamaConfig(attention_dropout=value)
+
+
+@pytest.mark.parametrize("name", ["roberta", "xlm-roberta", "mpnet", "modernbert"])
+def test_an_encoder_ignores_padding_on_the_left_and_other_segments(name):
+    model, text = zoo.from_pretrained(TINY / name), tokens(1, 6)
+    mask, segments = np.arange(12) >= 3, np.repeat([0, 1], 6)
+    rows = np.stack([np.pad(text[0], pad, constant_values=7) for pad in [(3, 3), (6, 0)]])
+    inputs = {
+        "mask": np.stack([mask & (np.arange(12) < 9), mask]),
+        "segment_ids": np.stack([0 * segments, segments]),
+    }
+    features = eqx.Partial(type(model).features, model)
+    found, alone = np.array(forward(features, rows, **inputs)), forward(features, text)[0]
+    assert_close([found[0, 3:9], found[1, 6:]], [alone, alone], atol=1e-5)

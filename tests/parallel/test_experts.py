@@ -24,6 +24,7 @@ def experts(count=4, **options):
     return zoo.nn.MixtureOfExperts(16, 32, count, key=KEY, **options)
 
 
+@pytest.mark.slow
 def test_mixtral_still_matches_transformers():
     inputs, options, record = recorded(TINY / "mixtral/io.npz")
     on = mesh(expert=2, context=2, pipeline=2)

@@ -21,6 +21,7 @@ def loss(model, x, key):
 
 
 @pytest.mark.parametrize("size", [16, 13])
+@pytest.mark.slow
 def test_dropout_gives_one_devices_result(size):
     zoo.testing.assert_same_training(
         stack(dropout=0.5), loss, X[:size], mesh(pipeline=2, data=2, tensor=2)

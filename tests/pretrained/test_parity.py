@@ -15,7 +15,7 @@ from tests.helpers import (
     TINY,
     assert_close,
     assert_equal,
-    command,
+    cli,
     forward,
     mesh,
     recorded,
@@ -59,22 +59,31 @@ def test_outputs_match_and_export_is_exact(name, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.filterwarnings("ignore:Left out a head", "ignore:The checkpoint recommends")
 @pytest.mark.parametrize("name", HUB)
 def test_real_checkpoints(name):
     inputs, options, record = recorded(TINY.parent / "hub" / f"{name.replace('/', '--')}.npz")
-    for on in (mesh(), mesh(tensor=3 if "SmolLM2" in name else 4)):
+    # Where outputs are huge, transformers' own distance from float64 is recorded: each has as much.
+    allowed = 2 * record["rounding"] if "rounding" in record else 1e-3
+    for on in (mesh(), mesh(tensor=3 if "SmolLM2" in name else 2)):
         model = zoo.from_pretrained(name, on)
         found = np.array(forward(model, inputs, on, **options))[..., :: record["stride"]]
         print(f"{name} on {on.size}: {np.abs(found - record['outputs']).max():.1e}")
-        assert_close(found, record["outputs"], rtol=0, atol=1e-3)
-        if "generated" in record:
-            assert_equal(zoo.generate(model, inputs, 16), record["generated"])
+        assert_close(found, record["outputs"], rtol=0, atol=allowed)
+    if "generated" in record:
+        assert_equal(zoo.generate(model, inputs, 16), record["generated"])
 
 
 @pytest.mark.hub
 def test_the_generate_command():
-    printed = command("generate", HUB[0], "The capital of France is", "--mesh", "tensor=3")
+    printed = cli(
+        "generate", "HuggingFaceTB/SmolLM2-135M", "The capital of France is", "--mesh", "tensor=3"
+    )
     assert "The capital of France is the capital of the country" in printed
+    printed = cli(
+        "generate", "google-t5/t5-small", "translate English to German: The house is small."
+    )
+    assert printed == "Das Haus ist klein.\n"
 
 
 @pytest.mark.hub

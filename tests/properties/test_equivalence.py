@@ -1,16 +1,21 @@
 """Outputs, gradients, steps and shard shapes on a mesh, against one device with references."""
 
+import dataclasses
+
+import equinox as eqx
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import zoo
-from tests.helpers import draws, mesh, random_model, tokens
+from tests.helpers import KEY, draws, each_family, mesh, random_model, tokens
 from tests.split_coverage import USES
 from zoo import nn
-from zoo.models._registry import families
+from zoo._sharding.layout import usable_axes
+from zoo.models._decoders import gpt2, llama
 from zoo.testing import strategies
+from zoo.testing.strategies._case import Code
 
 pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
 
@@ -65,13 +70,27 @@ def test_a_composed_model_trains_with_any_options(count, case, kernels):
     count(case)
 
 
-@pytest.mark.parametrize("family", families(), ids=lambda family: family.model.__name__)
+@pytest.mark.parametrize("family", [gpt2.FAMILY, llama.FAMILY], ids=["GPT2", "Llama"])
 @given(st.data(), KERNELS)
 @draws(1)
 def test_a_family_trains_with_any_options(count, family, data, kernels):
     cases = strategies.families(family, axes=["tensor", "data"])
     case = data.draw(strategies.with_trainer_options(cases))
     case.assert_same_training(steps=1, kernels=kernels)
+    count(case)
+
+
+@pytest.mark.parametrize("family", each_family(quick=[]))
+@given(st.data())
+@draws(1)
+def test_a_familys_adapters_train_on_the_rest_of_its_axes(count, family, data):
+    """tests/models/test_registry.py has data, fsdp and tensor."""
+    usable = usable_axes(eqx.filter_eval_shape(family.model, family.example(2), key=KEY))
+    axes = [axis for axis in usable if axis in ("context", "expert", "pipeline")]
+    case = data.draw(strategies.families(family, axes=axes))
+    adapted = Code(f"zoo.lora.apply({case._model}, '**', 2, key=key)")
+    case = dataclasses.replace(case, _model=adapted)
+    case.assert_same_training(steps=1, kernels=["cpu"], trainable=Code("zoo.lora.trainable(model)"))
     count(case)
 
 

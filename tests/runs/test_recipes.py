@@ -59,6 +59,7 @@ def test_cells_that_it_would_not():
 @pytest.mark.parametrize(
     ("family", "freeze"), [("resnet", True), slow("resnet", False), ("vit", True)]
 )
+@pytest.mark.slow
 def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
     base = shutil.copytree(TINY / family, tmp_path / "base")
     (base / "preprocessor_config.json").write_text('{"size": {"height": 32, "width": 32}}')
@@ -92,6 +93,7 @@ def test_192_pixels_and_104_classes(tmp_path, model):
     assert len(json.loads((tmp_path / "run/run.json").read_text())["classes"]) == 104
 
 
+@pytest.mark.slow
 def test_text_from_scratch_then_lora_on_its_export(tmp_path):
     flags = ["--context", 16, "--steps", 150, "--learning-rate", 0.01]
     sizes = ["--layers", 1, "--width", 32, *flags]
@@ -118,6 +120,7 @@ def test_text_from_scratch_then_lora_on_its_export(tmp_path):
     assert_equal(zoo.from_pretrained(out).embedding, zoo.from_pretrained(base).embedding)
 
 
+@pytest.mark.slow
 def test_a_failed_start_is_replaced_but_other_characters_are_refused(tmp_path):
     data, out = files.write(tmp_path / "a.txt", "abc " * 50), tmp_path / "run"
     flags = ["--data", data, "--layers", 1, "--width", 8, "--context", 4, "--steps", 4]

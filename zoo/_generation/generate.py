@@ -1,5 +1,6 @@
 """Generating: the settings of sampling, and the choice of route."""
 
+import reprlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -92,7 +93,9 @@ def fulfil(
 
 
 def _mention_unused(recommended: dict[str, Any], used: dict[str, Any]) -> None:
-    if unused := [f"{name}={x}" for name, x in recommended.items() if used.get(name) != x]:
+    if unused := [
+        f"{name}={reprlib.repr(x)}" for name, x in recommended.items() if used.get(name) != x
+    ]:
         warnings.warn(
             f"The checkpoint recommends {', '.join(unused)}, which is not applied. Sampling "
             "follows only the temperature, top_k and top_p that you give.",

@@ -27,7 +27,9 @@ from zoo.testing._shards import check_shards
 from zoo.testing._weights import with_random_weights
 
 
-def assert_family_works(family: Family, config: Any = None, meshes: Meshes = None) -> None:
+def assert_family_works(
+    family: Family, config: Any = None, meshes: Meshes = None, **options: Any
+) -> None:
     """Puts a registered family through the checks of zoo's own, with random weights.
 
     An export must load again, into shards, with the same weights and outputs. `tensor` must split
@@ -38,6 +40,7 @@ def assert_family_works(family: Family, config: Any = None, meshes: Meshes = Non
         family: the family.
         config: a tiny one; by default `family.example(4)`.
         meshes: to train on, as in `assert_same_training`.
+        options: further arguments of that, such as `steps` and `kernels`.
     """
     if family not in families():
         raise UsageError("Call zoo.models.register_family(family) first.")
@@ -53,7 +56,7 @@ def assert_family_works(family: Family, config: Any = None, meshes: Meshes = Non
     elif family.kind in ("seq2seq", "speech"):
         _check_generation(loaded, (inputs[0][:2],), np.full((2, 1), config.start_id))
     state = eqx.nn.State(model) if parts_of(model, eqx.nn.StateIndex) else None
-    assert_same_training(model, loss, batch, meshes, model_state=state)
+    assert_same_training(model, loss, batch, meshes, model_state=state, **options)
 
 
 def example_task(family: Family, config: Any) -> tuple[Any, Any]:

@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
-from zoo._sharding.split import ROW
 from zoo.models import _hugging_face as hf
 from zoo.models._config import ACTIVATIONS, check_config
 from zoo.models._family import Family, StoredWeight
@@ -109,7 +108,7 @@ class Stage(eqx.Module):
         if index:
             before = c.hidden_sizes[index - 1]
             self.norm = nn.LayerNorm(before, _EPS)
-            self.downsample = nn.Conv2d(before, dim, 2, 2, split=ROW, init_std=c.init_std, key=k1)
+            self.downsample = nn.Conv2d(before, dim, 2, 2, init_std=c.init_std, key=k1)
         self.branches = nn.Stack(
             lambda k: Branch(c, dim, k), c.depths[index], remat=c.remat, key=k2
         )

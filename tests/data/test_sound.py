@@ -1,0 +1,94 @@
+"""WAV files, however they were saved."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from scipy.io import wavfile
+
+import zoo
+from tests.helpers import TINY, cli, forward
+
+FORMAT = zoo.data.SoundFormat(seconds=1)
+
+
+def chord(rate, seconds=0.8):
+    time = np.arange(int(rate * seconds)) / rate
+    return (
+        np.sin(np.pi * time / seconds) * sum(np.sin(2 * np.pi * f * time) for f in (220, 1500)) / 3
+    )
+
+
+def read(tmp_path, rate, samples):
+    wavfile.write(tmp_path / "sound.wav", rate, samples)
+    return FORMAT.read(tmp_path / "sound.wav")
+
+
+def test_the_spectrogram_is_that_of_transformers(tmp_path):
+    expected = np.load(TINY.parent / "spectrogram.npy")
+    np.testing.assert_allclose(read(tmp_path, 16_000, chord(16_000))[0], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rate", "stored", "tolerance"),
+    [
+        (16_000, lambda x: np.int16(np.round(x * 2**15)), 0.01),
+        (16_000, lambda x: np.int32(x * 2**31), 1e-4),
+        (16_000, lambda x: np.uint8(np.round(x * 128 + 128)), 0.03),
+        (16_000, lambda x: np.stack([1.5 * x, 0.5 * x], 1), 1e-4),
+        (44_100, np.float32, 0.01),
+        (8_000, np.float32, 0.01),
+    ],
+)
+def test_any_type_rate_and_channels_give_the_same_loud_bands(tmp_path, rate, stored, tolerance):
+    expected, found = (
+        read(tmp_path, 16_000, chord(16_000)),
+        read(tmp_path, rate, stored(chord(rate))),
+    )
+    loud = expected > expected.max() - 0.5
+    np.testing.assert_allclose(found[loud], expected[loud], atol=tolerance)
+
+
+def test_a_long_sound_comes_in_parts(tmp_path):
+    parts = read(tmp_path, 16_000, np.concatenate([np.zeros(16_000), chord(16_000)]))
+    assert len(parts) == 2 and np.ptp(parts[0]) == 0
+    np.testing.assert_array_equal(parts[1], read(tmp_path, 16_000, chord(16_000))[0])
+
+
+def test_bad_files(tmp_path):
+    with pytest.raises(zoo.UsageError, match="is no file"):
+        FORMAT.read(tmp_path)
+    with pytest.raises(zoo.UsageError, match="holds no sound"):
+        read(tmp_path, 16_000, np.zeros(0, np.int16))
+    (tmp_path / "song.wav").write_bytes(b"ID3\4" + bytes(100))
+    with pytest.raises(zoo.UsageError, match=r"song\.wav is not a readable WAV file"):
+        FORMAT.read(tmp_path / "song.wav")
+
+
+def test_predict_writes_down_each_stretch_in_the_likeliest_language(tmp_path):
+    folder = shutil.copytree(TINY / "whisper", tmp_path / "whisper")
+    letters = zoo.data.Tokenizer.of_characters(map(chr, range(65, 65 + 53)))
+    (folder / "tokenizer.json").write_text(letters.definition)
+    sizes = {"feature_size": 6, "chunk_length": 1, "hop_length": 800, "n_fft": 1600}
+    (folder / "preprocessor_config.json").write_text(json.dumps(sizes))
+    rules = {"lang_to_id": {"<|en|>": 50, "<|fr|>": 51}, "task_to_id": {"transcribe": 49}}
+    rules |= {"no_timestamps_token_id": 48, "suppress_tokens": list(range(26, 53))}
+    (folder / "generation_config.json").write_text(json.dumps(rules))
+    wavfile.write(sound := tmp_path / "sound.wav", 16_000, chord(16_000, 1.5))
+
+    model, parts = (
+        zoo.from_pretrained(folder),
+        zoo.data.SoundFormat.from_pretrained(folder).read(sound),
+    )
+
+    def logits(prompt):
+        return forward(model, parts[1:], decoder_tokens=np.array([prompt]))[0]
+
+    language = 50 + int(logits([3])[0, 50:52].argmax())
+    first = int(logits([3, language, 49, 48])[-1, :26].argmax())
+    header, _, second = cli("predict", folder, sound).splitlines()
+    assert header == "id,second,text" and second.startswith(f"{sound},1,{letters.decode([first])}")
+    assert second.split(",")[2].isupper() and second.split(",")[2].isalpha()
+    with pytest.raises(zoo.UsageError, match="no language 'de', but en, fr"):
+        cli("predict", folder, sound, "--language", "de")
