@@ -63,15 +63,17 @@ def test_outputs_match_and_export_is_exact(name, tmp_path):
 @pytest.mark.parametrize("name", HUB)
 def test_real_checkpoints(name):
     inputs, options, record = recorded(TINY.parent / "hub" / f"{name.replace('/', '--')}.npz")
-    # Where outputs are huge, transformers' own distance from float64 is recorded: each has as much.
-    allowed = 2 * record["rounding"] if "rounding" in record else 1e-3
+    dtype = record[
+        "outputs"
+    ].dtype  # float64, where outputs are so large that float32 is too coarse
     for on in (mesh(), mesh(tensor=3 if "SmolLM2" in name else 2)):
-        model = zoo.from_pretrained(name, on)
-        found = np.array(forward(model, inputs, on, **options))[..., :: record["stride"]]
+        with jax.enable_x64(dtype == np.float64):
+            model = zoo.from_pretrained(name, on, dtype.name)
+            found = np.array(forward(model, inputs, on, **options))[..., :: record["stride"]]
         print(f"{name} on {on.size}: {np.abs(found - record['outputs']).max():.1e}")
-        assert_close(found, record["outputs"], rtol=0, atol=allowed)
+        assert_close(found, record["outputs"], rtol=0, atol=1e-3)
     if "generated" in record:
-        assert_equal(zoo.generate(model, inputs, 16), record["generated"])
+        assert_equal(zoo.generate(zoo.from_pretrained(name, on), inputs, 16), record["generated"])
 
 
 @pytest.mark.hub
