@@ -134,4 +134,5 @@ def build(config: Config) -> zoo.Recipe:
         pretrained_options=pretrained_options(config),
         images=images,
         classes=train.classes,
+        learning_rate=schedule,
     )

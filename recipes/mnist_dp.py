@@ -76,4 +76,5 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         images=images,
         classes=train.classes,
+        learning_rate=schedule,
     )

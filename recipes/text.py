@@ -127,4 +127,5 @@ def build(config: Config) -> zoo.Recipe:
         pretrained=config.pretrained,
         pretrained_options=pretrained_options(config),
         tokenizer=tokenizer,
+        learning_rate=schedule,
     )

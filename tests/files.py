@@ -1,7 +1,11 @@
 """Writers of small data files, sharing no code with the readers."""
 
 import io
+import itertools
+import json
+import shutil
 import struct
+from pathlib import Path
 
 import google_crc32c
 import numpy as np
@@ -90,3 +94,29 @@ def assert_clean(source, labels=LABELS):
         [example["image"][..., 0] for example in source], PIXELS[: len(labels)]
     )
     assert source[0]["image"].dtype == np.uint8
+
+
+MEANINGS = Path(__file__).parent / "fixtures/meanings"
+# In the words of the tiny Llama: w3 starts the user's turn, w4 the assistant's, w9 any other.
+TEMPLATE = """<s>
+{% for message in messages %}
+    {{ {"user": "w3", "assistant": "w4"}.get(message.role, "w9") }} {{ message.content }}
+    <end_of_turn> w5
+{% endfor %}
+{% if add_generation_prompt %}w4{% endif %}"""
+
+
+def chat_model(folder, template=TEMPLATE):
+    shutil.copytree(MEANINGS / "llama", folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+def json_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def talk(*contents):
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": next(roles), "content": content} for content in contents]

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -158,6 +159,22 @@ def command(*arguments, code=0, **options):
 
 TINY = Path(__file__).parent / "fixtures/tiny"
 CHECKPOINTS = sorted(folder.name for folder in TINY.iterdir())
+
+
+needs_transformers = pytest.mark.skipif(
+    "TRANSFORMERS_PYTHON" not in os.environ, reason="needs TRANSFORMERS_PYTHON"
+)
+
+
+def in_transformers(*arguments, script="reference.py"):
+    line = [os.environ["TRANSFORMERS_PYTHON"], TINY.parent / script, *arguments]
+    done = subprocess.run(list(map(str, line)), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout or "null")
+
+
+def in_peft(*arguments):
+    return in_transformers(*arguments, script="reference_tuning.py")
 
 
 def recorded(path):

@@ -122,3 +122,18 @@ def test_language_modeling_follows_a_users_subclass(part):
         model = eqx.tree_at(lambda m: getattr(m, part), model, new)
     losses = (eqx.filter_jit(f)(model, batch, None).value for f in (language_modeling, from_logits))
     assert_close(*losses)
+
+
+def test_regression_and_several_labels():
+    x, y = np.float32([[1, -2], [0.5, 3], [9, 9]]), np.float32([[1, 0], [0, 1], [np.nan, 0]])
+    mask = np.array([True, True, False])
+    loss = zoo.losses.regression(x, y, mask)
+    assert (loss.value, loss.weight, loss.metrics["absolute_error"]) == (8.25 / 4, 4, 4.5 / 4)
+    assert zoo.losses.regression(x[:2, :1], y[:2, 0]).value == 0.125
+    loss = zoo.losses.multi_label(x, y, mask)
+    assert loss.value == pytest.approx(np.log1p(np.exp([-1, -2, 0.5, -3])).mean())
+    assert (loss.weight, loss.metrics["accuracy"]) == (2, 0.5)
+    for function in (zoo.losses.regression, zoo.losses.multi_label):
+        assert np.isfinite(jax.grad(lambda x, f=function: f(x, y, mask).value)(x)).all()
+        with pytest.raises(zoo.UsageError, match="have shape"):
+            function(x, y[:, 0])

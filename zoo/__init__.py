@@ -8,7 +8,6 @@ from zoo._analysis.explain import explain
 from zoo._analysis.plan import plan
 from zoo._analysis.report import StepReport
 from zoo._analysis.tpu import tpu_devices
-from zoo._checkpoint.load import load_checkpoint
 from zoo._checkpoint.save import save_checkpoint
 from zoo._errors import ShardingWarning, UsageError
 from zoo._generation.generate import generate
@@ -17,6 +16,7 @@ from zoo._loss import Loss
 from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
 from zoo._pretrained.save import save_pretrained
+from zoo._runs.load import load_checkpoint
 from zoo._runs.recipe import Recipe
 from zoo._sharding.annotations import annotate, param, splits_of
 from zoo._sharding.batch import shard_batch

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from zoo._errors import UsageError
-from zoo._storage import local_path
+from zoo._storage import path_of, readable
+
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class UnavailableError(UsageError):
@@ -19,15 +21,15 @@ class Repository:
     """A folder, or a model on the hub, from which files are fetched as they are needed."""
 
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None):
-        self.name, self.revision = str(local_path(name)), revision
-        self.local = Path(self.name).is_dir()
+        self.name, self.revision = str(path_of(name)), revision
+        self.local = path_of(name).is_dir()  # or in a bucket
         on_hub = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
         if not self.local and (not on_hub or Path(self.name).exists()):
             raise UsageError(f"{name} is not a folder. Give one with a config.json, or a hub name.")
 
     def find(self, file: str) -> Path | None:
         if self.local:
-            return path if (path := Path(self.name) / file).is_file() else None
+            return readable(path) if (path := path_of(self.name) / file).is_file() else None
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -53,6 +55,31 @@ class Repository:
             if status in (401, 403, 404):
                 remedy = f"{self.name} is not a folder either. Check the name and `hf auth login`."
             raise UnavailableError(f"{message}\n{remedy}") from error
+
+    def pinned(self, file: str) -> tuple[str, str | None]:
+        """A name and a revision that give this very file again, from anywhere."""
+        if self.local:
+            return str(path_of(self.name).resolve()), None
+        return self.name, self.need(file).parent.name  # the cache names a snapshot by its commit
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.find("config.json") is None and self.find(ADAPTER_CONFIG) is not None
+
+    def base(self) -> "Repository":
+        """The checkpoint that an adapter was trained on."""
+        stored = self.json(ADAPTER_CONFIG)
+        try:
+            return Repository(stored.get("base_model_name_or_path") or "?", stored.get("revision"))
+        except UsageError as error:
+            raise UsageError(
+                f"{self.name} is an adapter, whose base is not found: {error} Correct "
+                f"base_model_name_or_path in its {ADAPTER_CONFIG}."
+            ) from error
+
+    def or_base(self, *files: str) -> "Repository":
+        """An adapter's base, unless it has one of `files` itself."""
+        return self.base() if not any(map(self.find, files)) and self.is_adapter else self
 
     def _known_absent(self, file: str) -> bool:
         """The cache notes each 404. Otherwise it answers with a path, or with None."""

@@ -13,9 +13,12 @@ class Loss(eqx.Module):
             evaluation combine means by weight.
         metrics: further means over those items, by name.
         state: the updated `eqx.nn.State` of a model that has one.
+        confusion: how many of the items of each class (rows) were taken for each class (columns).
+            Evaluation adds these up, and reports `confusion` and `macro_f1`.
     """
 
     value: ArrayLike
     weight: ArrayLike | None = None
     metrics: dict[str, ArrayLike] | None = None
     state: PyTree = None
+    confusion: ArrayLike | None = None

@@ -1,9 +1,12 @@
-"""Paths, and the bytes of files."""
+"""Paths, local or in a bucket, and the bytes of files."""
 
 import contextlib
+import functools
+import glob
 import gzip
 import os
 import re
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,15 +16,84 @@ from typing import Any
 from zoo._errors import UsageError
 
 
-def local_path(name: str | os.PathLike[str]) -> Path:
-    """Refuses a URL, which would otherwise become a local folder of that name."""
+def in_bucket(name: str | os.PathLike[str]) -> bool:
+    return os.fspath(name).startswith("gs://")
+
+
+def path_of(name: str | os.PathLike[str]) -> Path:
+    """A local path, or for a gs:// URL the kind of path that Orbax uses.
+
+    Any other URL is refused, since it would become a local folder of that name.
+    """
+    if in_bucket(name):
+        if not re.match(r"gs://[\w.-]+(/|$)", os.fspath(name)):
+            raise UsageError(f"{name} names no bucket. Write it as gs://BUCKET/folder.")
+        from etils import epath
+
+        return epath.Path(os.fspath(name))  # type: ignore[return-value]
+    if os.fspath(name).startswith("gs:/"):
+        raise UsageError(f"{name} has lost a slash, as in a pathlib.Path. Give gs://... as a str.")
     if re.match(r"[a-zA-Z][a-zA-Z0-9+]+:/", os.fspath(name)):
-        raise UsageError(f"{name} is a URL. Mount the bucket, and give the path to it.")
+        raise UsageError(
+            f"{name} is a URL of a kind that zoo cannot use. Give a gs:// URL, or a local path."
+        )
     return Path(name).expanduser()
+
+
+def forget_listings(path: Path) -> None:
+    """gcsfs remembers what a bucket's folders held, whatever others have written since."""
+    if in_bucket(path):
+        import gcsfs
+
+        gcsfs.GCSFileSystem.current().invalidate_cache()
+
+
+def files_in(folder: Path) -> Iterator[Path]:
+    """At any depth."""
+    for path in sorted(folder.iterdir()):
+        if path.is_dir():
+            yield from files_in(path)
+        else:
+            yield path
+
+
+@functools.cache
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    """A folder that lasts as long as the process."""
+    return tempfile.TemporaryDirectory(prefix="zoo-")
+
+
+def readable(name: str | os.PathLike[str]) -> Path:
+    """A local path. A bucket's file, folder or glob is copied to this machine first."""
+    path = path_of(name)
+    if not in_bucket(path):
+        return path
+
+    def copy_of(remote: Path) -> Path:
+        return Path(scratch().name, *remote.parts[1:])
+
+    forget_listings(path)
+    found = [path] if path.exists() else []
+    if not found and glob.has_magic(str(path)):
+        bucket = path_of(f"gs://{path.parts[2]}")
+        found = list(bucket.glob("/".join(path.parts[3:])))
+    for match in found:
+        for file in files_in(match) if match.is_dir() else [match]:
+            copy_of(file).parent.mkdir(parents=True, exist_ok=True)
+            file.copy(copy_of(file), overwrite=True)  # type: ignore[attr-defined]
+    return copy_of(path)
+
+
+def as_named(text: str) -> str:
+    """With the URLs of a bucket's files in the place of their local copies' paths."""
+    return text.replace(f"{scratch().name}/gs/", "gs://")
 
 
 def write_whole(path: Path, text: str) -> None:
     """A kill or a full disk leaves the old file, never a part of the new one."""
+    if in_bucket(path):  # where an object appears only once it is whole
+        path.write_bytes(text.encode())
+        return
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8") as file:
         file.write(text)
@@ -30,17 +102,46 @@ def write_whole(path: Path, text: str) -> None:
     partial.replace(path)
 
 
+def upload(file: Path, target: Path) -> None:
+    from etils import epath
+
+    epath.Path(file).copy(target, overwrite=True)
+
+
+@contextlib.contextmanager
+def staged(directory: Path, last: tuple[str, ...] = ()) -> Iterator[Path]:
+    """A local folder, whose files go into `directory` once all are written.
+
+    Those named in `last` arrive last, so that they can stand for the whole.
+    """
+    if not in_bucket(directory):
+        directory.mkdir(parents=True, exist_ok=True)
+    nearby = None if in_bucket(directory) else directory
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearby) as folder:
+        yield Path(folder)
+        names = [file.relative_to(folder).as_posix() for file in files_in(Path(folder))]
+        arrived = Path(folder)
+        if in_bucket(directory):  # uploading takes long, and renaming does not
+            arrived = directory / ".partial"
+            for name in names:
+                upload(Path(folder, name), arrived / name)
+        for name in sorted(names, key=lambda name: name in last):
+            if not in_bucket(directory):
+                (directory / name).parent.mkdir(parents=True, exist_ok=True)
+            (arrived / name).replace(directory / name)
+
+
+def is_occupied(directory: Path) -> bool:
+    """Whether it holds anything but hidden files, such as a lock."""
+    return directory.exists() and any(not p.name.startswith(".") for p in directory.iterdir())
+
+
 def check_readable(folder: Path) -> None:
     """Reads every file. Raises the system's own error for one that is there but cannot be read."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for parent, _, names in os.walk(folder, onerror=fail):
-        for name in names:
-            with open(os.path.join(parent, name), "rb") as file:
-                while file.read(2**24):
-                    pass
+    for path in files_in(folder) if folder.is_dir() else ():
+        with path.open("rb") as file:
+            while file.read(2**24):
+                pass
 
 
 def is_gzipped(path: Path) -> bool:
@@ -51,8 +152,8 @@ def is_gzipped(path: Path) -> bool:
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     """The file's contents, gzipped or not."""
-    with naming_damage(path), gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
-        yield file
+    with naming_damage(path), path.open("rb") as file:
+        yield gzip.GzipFile(fileobj=file) if is_gzipped(path) else file
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError
@@ -21,7 +22,14 @@ from zoo.nn._language_model import AbstractLanguageModel, has_standard_shape
 from zoo.nn._positions import in_range_where_masked
 from zoo.nn._table_loss import TablePerShard, total_loss
 
-__all__ = ["classification", "language_modeling", "next_token", "sequence_to_sequence"]
+__all__ = [
+    "classification",
+    "language_modeling",
+    "multi_label",
+    "next_token",
+    "regression",
+    "sequence_to_sequence",
+]
 
 _INPUTS = ("mask", "positions", "segment_ids")
 _TRANSFORMERS_NAMES = {"input_ids": "tokens", "attention_mask": "mask", "position_ids": "positions"}
@@ -37,6 +45,7 @@ def classification(
     mask: Bool[Array, "*any"] | None = None,
     *,
     state: Any = None,
+    confusion: bool = False,
 ) -> Loss:
     """Mean cross-entropy over the unmasked labels, with the metric `accuracy`.
 
@@ -45,13 +54,79 @@ def classification(
         labels: the right classes. An unmasked one out of range gives NaN.
         mask: False at labels that do not count.
         state: the model's new state, which is passed on.
+        confusion: whether evaluation also reports the confusion matrix and the macro F1.
     """
     if logits.shape[-1] == 1:
         logits = jnp.concatenate([jnp.zeros_like(logits), logits], axis=-1)
     losses = cross_entropy(logits, labels, logits.shape[-1])
     counted = jnp.ones(labels.shape, bool) if mask is None else mask.astype(bool)
     accuracy = _mean(logits.argmax(-1) == labels, counted)
+    counts = None
+    if confusion:
+        right = jax.nn.one_hot(jnp.where(counted, labels, -1), logits.shape[-1])
+        chosen = jax.nn.one_hot(logits.argmax(-1), logits.shape[-1])
+        counts = jnp.einsum("...r,...c->rc", right, chosen)
+    return Loss(_mean(losses, counted), counted.sum(), {"accuracy": accuracy}, state, counts)
+
+
+def multi_label(
+    logits: Float[Array, "*any classes"],
+    labels: Bool[Array, "*any classes"],
+    mask: Bool[Array, "*any"] | None = None,
+    *,
+    state: Any = None,
+) -> Loss:
+    """Mean binary cross-entropy, for examples that have any number of labels.
+
+    The metric `accuracy` is the share of examples whose labels are all right.
+
+    Args:
+        logits: one for each class.
+        labels: for each class, whether the example has it, or a probability.
+        mask: False at examples that do not count.
+        state: the model's new state, which is passed on.
+    """
+    if logits.shape != labels.shape:
+        raise UsageError(
+            f"The logits have shape {logits.shape}, but the labels {labels.shape}. Give a 0 or a 1 "
+            "for each class; for one class an example, use zoo.losses.classification."
+        )
+    counted = jnp.ones(labels.shape[:-1], bool) if mask is None else mask.astype(bool)
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    labels = jnp.where(counted[..., None], labels, 0).astype(logits.dtype)
+    losses = optax.sigmoid_binary_cross_entropy(logits, labels).mean(-1)
+    accuracy = _mean(((logits > 0) == (labels > 0.5)).all(-1), counted)
     return Loss(_mean(losses, counted), counted.sum(), {"accuracy": accuracy}, state)
+
+
+def regression(
+    predictions: Float[Array, "*any"],
+    targets: Float[Array, "*any"],
+    mask: Bool[Array, "*any"] | None = None,
+    *,
+    state: Any = None,
+) -> Loss:
+    """Mean squared error over the unmasked targets, with the metric `absolute_error`.
+
+    Args:
+        predictions: of the targets' shape, or with a last dimension of 1 after it.
+        targets: the right values.
+        mask: False at targets that do not count, which may be NaN. It may lack the last
+            dimensions.
+        state: the model's new state, which is passed on.
+    """
+    if predictions.shape not in (targets.shape, (*targets.shape, 1)):
+        raise UsageError(
+            f"The predictions have shape {predictions.shape}, but the targets {targets.shape}. "
+            "Give one prediction for each target."
+        )
+    counted = jnp.ones(targets.shape, bool) if mask is None else mask.astype(bool)
+    counted = jnp.expand_dims(counted, range(counted.ndim, targets.ndim))
+    counted = jnp.broadcast_to(counted, targets.shape)
+    wide = predictions.astype(jnp.promote_types(predictions.dtype, jnp.float32))
+    errors = jnp.where(counted, wide.reshape(targets.shape) - targets, 0)
+    metrics: dict[str, Any] = {"absolute_error": _mean(jnp.abs(errors), counted)}
+    return Loss(_mean(jnp.square(errors), counted), counted.sum(), metrics, state)
 
 
 def _targets(tokens: Array, mask: Any, segment_ids: Any) -> tuple[Array, Array]:

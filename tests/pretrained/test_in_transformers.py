@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import os
 import shutil
-import subprocess
 
 import equinox as eqx
 import numpy as np
@@ -12,16 +10,22 @@ import pytest
 
 import zoo
 from tests import files
-from tests.helpers import CHECKPOINTS, KEY, TINY, cli, forward, recorded, unpadded
+from tests.helpers import (
+    CHECKPOINTS,
+    KEY,
+    TINY,
+    cli,
+    forward,
+    in_transformers,
+    needs_transformers,
+    recorded,
+    unpadded,
+)
 from tests.pretrained.test_meanings import CHECKPOINTS as MEANINGS
 from tests.pretrained.test_meanings import RECIPE
 from zoo.models._registry import families
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif("TRANSFORMERS_PYTHON" not in os.environ, reason="needs TRANSFORMERS_PYTHON"),
-]
-
+pytestmark = [pytest.mark.slow, needs_transformers]
 
 YARN = zoo.nn.Rotary(100.0, 4.0, 0.25, 2.0, 10, scaling="yarn", amplitude=1.2)
 OTHER_OPTIONS = {
@@ -33,13 +37,6 @@ OTHER_OPTIONS = {
     "dinov2": [{"num_classes": None, "gated": False, "intermediate_size": 32}],
     "convnext": [{"num_classes": None, "layer_scale": 0.0}],
 }
-
-
-def in_transformers(*arguments):
-    line = [os.environ["TRANSFORMERS_PYTHON"], TINY.parent / "reference.py", *arguments]
-    done = subprocess.run(list(map(str, line)), capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout or "null")
 
 
 def variants():

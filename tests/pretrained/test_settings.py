@@ -99,10 +99,7 @@ def test_phi_3_does_without_the_code_that_it_names(tmp_path):
     assert config_from(tmp_path, named) == config_from(tmp_path, stored("phi3"))
 
 
-def test_timm_and_adapters_are_called_what_they_are(tmp_path):
-    (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "some/model"}')
-    with pytest.raises(zoo.UsageError, match="holds a peft adapter for some/model"):
-        zoo.from_pretrained(tmp_path)
+def test_timm_is_called_what_it_is(tmp_path):
     (tmp_path / "config.json").write_text('{"architecture": "resnet18", "num_classes": 1000}')
     with pytest.raises(zoo.UsageError, match="is a timm checkpoint, of a resnet18"):
         zoo.from_pretrained(tmp_path)

@@ -1,8 +1,8 @@
 """Reading checkpoints."""
 
-import os
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from zoo._checkpoint.backend import orbax
 from zoo._checkpoint.checksum import checksum
+from zoo._checkpoint.folder import best_step, steps_in
 from zoo._checkpoint.manifest import (
     CorruptError,
     Manifest,
@@ -22,55 +23,46 @@ from zoo._checkpoint.manifest import (
 from zoo._errors import UsageError, first_few
 from zoo._sharding.layout import array_shardings, with_arrays
 from zoo._sharding.placement import is_key
-from zoo._storage import check_readable, local_path
+from zoo._storage import check_readable
 
 T = TypeVar("T")
 # The codes of a device out of memory, of a host that is gone, and of storage that may come back.
 _NOT_DAMAGE = "RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|CANCELLED"
 
 
-def steps_in(directory: Path) -> list[int]:
-    """Of the complete checkpoints, oldest first. Orbax renames a folder when it is complete."""
-    found = directory.iterdir() if directory.is_dir() else ()
-    return sorted(int(path.name) for path in found if path.name.isdecimal() and path.is_dir())
+# From the paths of the arrays that a checkpoint lacks, with their entries, to those arrays.
+Base = Callable[[dict[str, dict[str, Any]]], dict[str, Any]]
 
 
-def load_checkpoint(
-    directory: str | os.PathLike[str], like: T, mesh: Mesh | None = None, *, step: int | None = None
+def read_checkpoint(
+    directory: Path, like: T, mesh: Mesh | None, step: int | str | None, base: Base
 ) -> T:
-    """Reads a checkpoint, onto any mesh.
-
-    Args:
-        directory: a directory of checkpoints, one of those, or a run directory.
-        like: a `TrainState`, or a model to load alone; real, or from `eqx.filter_eval_shape`. It
-            gives the structure and the annotations, and any dropout rates and `inference` switches.
-        mesh: where the arrays go; by default, where those of `like` are.
-        step: which checkpoint; by default the newest that is intact.
-    """
-    directory = local_path(directory).resolve()
+    """As `zoo.load_checkpoint`, from a directory of checkpoints or one of those."""
     if (directory / "manifest").is_dir():
-        return _restore(directory, like, mesh)[0]
-    if (directory / "run.json").is_file():
-        directory /= "checkpoints"
+        if step not in (None, Manifest.read(directory).step):
+            raise UsageError(f"{directory} is one checkpoint. To choose, give {directory.parent}.")
+        return _restore(directory, like, mesh, base)[0]
     steps = steps_in(directory)
+    if step == "best" and steps:
+        step = best_step(directory)
     if not steps or (step is not None and step not in steps):
         wanted = "" if step is None else f" of step {step}, only of {steps}"
         raise UsageError(f"{directory} has no checkpoint{wanted}.")
-    return newest_intact(directory, steps if step is None else [step], like, mesh)[0]
+    return newest_intact(directory, steps if step is None else [int(step)], like, mesh, base)[0]
 
 
 def newest_intact(
-    directory: Path, steps: list[int], like: T, mesh: Mesh | None
+    directory: Path, steps: list[int], like: T, mesh: Mesh | None, base: Base
 ) -> tuple[T, Manifest]:
     for before, step in zip(steps[-2::-1], steps[::-1], strict=False):
         try:
-            return _restore(directory / str(step), like, mesh)
+            return _restore(directory / str(step), like, mesh, base)
         except CorruptError as error:
-            warnings.warn(f"{error} Falling back to step {before}.", stacklevel=3)
-    return _restore(directory / str(steps[0]), like, mesh)
+            warnings.warn(f"{error} Falling back to step {before}.", stacklevel=4)
+    return _restore(directory / str(steps[0]), like, mesh, base)
 
 
-def _restore(folder: Path, like: T, mesh: Mesh | None) -> tuple[T, Manifest]:
+def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, Manifest]:
     manifest = Manifest.read(folder)
     manifest.check_fits(like, folder)
     wanted, here = named_arrays(like), jnp.zeros(()).sharding
@@ -84,12 +76,18 @@ def _restore(folder: Path, like: T, mesh: Mesh | None) -> tuple[T, Manifest]:
             entry["shape"], jnp.dtype(entry["dtype"]), sharding=places[path]
         )
         for path, entry in entries.items()
+        if "in_base" not in entry
     }
+    lacked = {path: entry for path, entry in entries.items() if "in_base" in entry}
+    from_base = base(lacked) if lacked else {}
     found = _read(folder, {name: x for name, x in targets.items() if x.size})
 
     def restored(path: str, old: Any) -> Any:
         if (entry := entries.get(path)) is None:  # optimizer state that an older format lacked
             return jnp.zeros(old.shape, old.dtype, device=places[path])
+        if path in lacked:
+            x = _unchanged(from_base.get(path), entry, folder)
+            return x if x.sharding == places[path] else jax.device_put(x, places[path])
         target = targets[entry["name"]]
         x = found[entry["name"]] if target.size else jnp.zeros_like(target, device=target.sharding)
         if checksum(x) != entry["checksum"]:
@@ -102,10 +100,19 @@ def _restore(folder: Path, like: T, mesh: Mesh | None) -> tuple[T, Manifest]:
         warnings.warn(
             f"{folder} has no {first_few(sorted(lacking))}, so the value in `like` is kept. "
             "Checkpoints of format 1 hold no Python numbers.",
-            stacklevel=4,
+            stacklevel=5,
         )
     tree = with_arrays(like, [restored(path, old) for path, old in wanted.items()])
     return with_numbers(tree, manifest.numbers), manifest
+
+
+def _unchanged(x: Any, entry: dict[str, Any], folder: Path) -> Any:
+    if x is None or list(x.shape) != entry["shape"] or checksum(x) != entry["checksum"]:
+        raise UsageError(
+            f"The base model has changed since {folder} was saved: its {entry['in_base']} is not "
+            "the same. The checkpoint holds only what was trained, so put the old base back."
+        )
+    return x
 
 
 def _read(folder: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:

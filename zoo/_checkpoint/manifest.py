@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -21,6 +21,13 @@ FORMAT = 2
 
 class CorruptError(UsageError):
     """A checkpoint's contents are not what was saved."""
+
+
+class Shared(NamedTuple):
+    """An array of a base model, which a checkpoint can refer to."""
+
+    path: str
+    checksum: int
 
 
 @runtime_checkable
@@ -87,7 +94,10 @@ def raw(x: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """`arrays` has each path's `name` in Orbax, `shape`, `dtype` and `checksum`."""
+    """`arrays` has each path's `name` in Orbax, `shape`, `dtype` and `checksum`.
+
+    One with `in_base` is not stored: it is the array at that path in its run's base model.
+    """
 
     step: int
     arrays: dict[str, dict[str, Any]]

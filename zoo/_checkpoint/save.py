@@ -2,9 +2,10 @@
 
 import contextlib
 import itertools
+import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,44 +15,49 @@ from jaxtyping import PyTree
 
 from zoo._checkpoint.backend import orbax
 from zoo._checkpoint.checksum import checksum
-from zoo._checkpoint.load import steps_in
-from zoo._checkpoint.manifest import Manifest, is_train_state, named_arrays, named_numbers, raw
+from zoo._checkpoint.folder import COMMITTED, best_of, read_scores, steps_in, write_scores
+from zoo._checkpoint.lock import locked
+from zoo._checkpoint.manifest import (
+    Manifest,
+    Shared,
+    is_train_state,
+    named_arrays,
+    named_numbers,
+    raw,
+)
 from zoo._errors import UsageError, check_count
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.placement import check_alive, is_key
-from zoo._storage import local_path
+from zoo._storage import path_of
 
 KEEP = 3
-
-
-@contextlib.contextmanager
-def locked(directory: Path) -> Iterator[None]:
-    """Makes the directory, and keeps other writers out. The lock dies with the process."""
-    from filelock import FileLock, Timeout
-
-    lock = FileLock(directory / ".lock", blocking=False, thread_local=False)
-
-    def acquire() -> None:
-        directory.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UsageError(
-                f"{directory} is in use by another live run. Stop that one, or choose another."
-            ) from None
-
-    on_first_host(acquire)
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 class Writer:
     """Saves in the background. Nothing is overwritten: Orbax's `force` loses both when killed."""
 
-    def __init__(self, directory: Path, manager: Any):
-        self.directory, self.manager = directory, manager
+    def __init__(self, directory: Path, keep: int | None, shared: Mapping[str, Shared]):
+        self.directory, self.keep, self.shared = directory, keep, shared
+        self.scores = read_scores(directory)
+        ocp = orbax()
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=self, cleanup_tmp_directories=True, save_root_metadata=False
+        )
+        self.manager = ocp.CheckpointManager(directory, options=options)
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        """Orbax asks this before it deletes any."""
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        newest = steps if self.keep is None else sorted(steps)[-self.keep :]
+        return [step in newest or step == best_of(steps, self.scores) for step in steps]
+
+    def note_score(self, step: int, score: float) -> None:
+        """Call this before saving that step. Later scores are from a run that was killed."""
+        self.wait()
+        self.scores = {earlier: x for earlier, x in self.scores.items() if earlier < step}
+        if not math.isnan(score):
+            self.scores[step] = score
+        on_first_host(lambda: write_scores(self.directory, self.scores))
 
     def save(self, tree: PyTree, progress: dict[str, Any]) -> None:
         """Returns once the arrays are on the host, and so may be donated."""
@@ -65,7 +71,10 @@ class Writer:
             entries[path] = {"name": name, "shape": list(x.shape), "dtype": x.dtype.name}
             entries[path] |= {"checksum": checksum(x)}
             entries[path] |= {"key": str(jax.random.key_impl(given))} if is_key(given) else {}
-            arrays |= {name: x} if x.size else {}  # Orbax refuses an empty array
+            if path in self.shared and self.shared[path].checksum == entries[path]["checksum"]:
+                entries[path]["in_base"] = self.shared[path].path
+            elif x.size:  # Orbax refuses an empty array
+                arrays[name] = x
         if not arrays:
             raise UsageError(f"There is no array to save in this {type(tree).__name__}.")
         steps = steps_in(self.directory)
@@ -117,24 +126,22 @@ class Writer:
 
 
 @contextlib.contextmanager
-def writing(directory: str | os.PathLike[str], keep: int | None = KEEP) -> Iterator[Writer]:
+def writing(
+    directory: str | os.PathLike[str],
+    keep: int | None = KEEP,
+    shared: Mapping[str, Shared] | None = None,
+) -> Iterator[Writer]:
+    """The arrays at the paths in `shared` are not stored while they equal the base model's."""
     check_count("The number of checkpoints to keep", 1 if keep is None else keep)
-    directory, ocp = local_path(directory).resolve(), orbax()
-    for folder in (directory / str(step) for step in steps_in(directory)):
+    directory = path_of(directory).resolve()
+    numbered = [p for p in directory.iterdir() if p.name.isdecimal()] if directory.is_dir() else []
+    for folder in numbered:
         # Orbax would delete it as an old checkpoint. One that it was deleting may be empty.
-        names = set(os.listdir(folder)) if folder.is_dir() else {folder.name}
-        if names and not names & {
-            "arrays",
-            "manifest",
-            "_CHECKPOINT_METADATA",
-            "commit_success.txt",
-        }:
+        names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+        if names and not names & {"arrays", "manifest", "_CHECKPOINT_METADATA", COMMITTED}:
             raise UsageError(f"{folder} is not a checkpoint. Save to a directory of their own.")
     with locked(directory):
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep, cleanup_tmp_directories=True, save_root_metadata=False
-        )
-        writer = Writer(directory, ocp.CheckpointManager(directory, options=options))
+        writer = Writer(directory, keep, shared or {})
         try:
             yield writer
         finally:
@@ -151,7 +158,7 @@ def save_checkpoint(
     """Saves a `TrainState` under its step, or any model under the next free number.
 
     Args:
-        directory: holds only checkpoints.
+        directory: a path or a gs:// URL, which holds only checkpoints.
         state: what to save.
         keep: how many of the newest checkpoints stay there. None keeps all.
         wait: if False, the files are written while training goes on.

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -13,7 +12,7 @@ from zoo._analysis.explain import explain as explain_step
 from zoo._analysis.tpu import tpu_devices
 from zoo._cli.recipes import Chosen, RecipeCommand
 from zoo._runs.recipe import abstract_step
-from zoo._storage import local_path
+from zoo._storage import path_of
 
 
 def _bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
@@ -48,13 +47,13 @@ def _print(result: Any, as_json: bool) -> None:
 
 @click.command(cls=RecipeCommand)
 @_options
-@click.option("--hlo", type=click.Path(dir_okay=False, path_type=Path), help="Write the HLO here.")
+@click.option("--hlo", type=click.Path(dir_okay=False), help="Write the HLO here.")
 def explain(
     chosen: Chosen,
     topology: str | None,
     memory_limit: int | None,
     as_json: bool,
-    hlo: Path | None,
+    hlo: str | None,
     infer: bool = False,
 ) -> None:
     """Compile a recipe's step, and show what it holds, moves and computes.
@@ -68,7 +67,7 @@ def explain(
         infer=infer,
     )
     if hlo is not None:
-        local_path(hlo).write_text(report.hlo)
+        path_of(hlo).write_text(report.hlo)
     _print(report, as_json)
 
 

@@ -1,22 +1,44 @@
 """What a run shows: progress, reports and curves."""
 
+import io
 import time
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Self
 
-from rich.console import Console
+from rich import box
+from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
 
 from zoo._train.fit import Report
 
 _LINE_EVERY = 10.0  # seconds, when not on a terminal
+_MOST_CLASSES = 16
+
+
+def _numbers(report: Report) -> dict[str, float]:
+    return {name: x for name, x in report.items() if name != "step" and not isinstance(x, list)}
+
+
+def confusion_table(counts: list[list[int]], classes: Sequence[str] | None) -> RenderableType:
+    """Columns are headed by the classes' numbers, since their names may be long."""
+    if len(counts) > _MOST_CLASSES:
+        return "The confusion matrix is too wide to show. It is in metrics.jsonl."
+    table = Table(
+        Column("right class"), title="Chosen class", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
+    )
+    for i in range(len(counts)):
+        table.add_column(str(i), justify="right")
+    for i, row in enumerate(counts):
+        table.add_row(Text(f"{i} {classes[i]}" if classes else str(i)), *map(str, row))
+    return table
 
 
 def format_report(report: Report) -> str:
     parts = [
         f"{name} {value:.2%}" if name.endswith("accuracy") else f"{name} {value:.4f}"
-        for name, value in report.items()
-        if name != "step"
+        for name, value in _numbers(report).items()
     ]
     return "  ".join([f"step {report['step']}", *parts])
 
@@ -56,11 +78,12 @@ class ProgressDisplay:
         self.printed = time.monotonic()
 
 
-def draw_curves(reports: list[Report], path: Path, title: str) -> None:
+def draw_curves(reports: list[Report], title: str) -> bytes:
+    """As a PNG file."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    found = (key.partition("_")[2] for key in reports[-1] if key != "step")
+    found = (key.partition("_")[2] for key in _numbers(reports[-1]))
     names = list(dict.fromkeys(["loss", *found]))
     figure = Figure(figsize=(4.8 * len(names), 3.6), layout="constrained")
     figure.suptitle(title)
@@ -73,4 +96,6 @@ def draw_curves(reports: list[Report], path: Path, title: str) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.3)
         axes.legend()
-    figure.savefig(path, dpi=110)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png", dpi=110)
+    return picture.getvalue()

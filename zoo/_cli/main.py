@@ -1,11 +1,8 @@
 """The commands."""
 
-import csv
 import os
 import sys
 import traceback
-from pathlib import Path
-from typing import Any
 
 import click
 import jax
@@ -14,16 +11,12 @@ from zoo._cli.analysis import explain, plan
 from zoo._cli.devices import describe_devices, versions
 from zoo._cli.errors import message_for
 from zoo._cli.process import set_up_process
-from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, mesh_option, start_devices
-from zoo._cli.spreadsheet import as_text
+from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, start_devices
 from zoo._cli.train import run_recipe
+from zoo._cli.trained import chat, export, generate, predict
 from zoo._errors import plural
-from zoo._runs.export import export_run
-from zoo._runs.predict import predict as predictions
 from zoo._runs.recipe import abstract_model, import_file
-from zoo._runs.trained import Trained
-from zoo._runs.transcribe import transcribe
-from zoo._sharding.mesh import mesh_from, parse_sizes
+from zoo._storage import as_named
 from zoo.models._registry import families
 from zoo.testing._equivalence import every_mesh
 from zoo.testing._recipe import check_recipe
@@ -48,13 +41,13 @@ def zoo(files: tuple[str, ...]) -> None:
 @zoo.command(cls=RecipeCommand, hosts=True)
 @click.option(
     "--out",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The run directory, to start or resume.  [default: a new one under runs/]",
+    type=click.Path(file_okay=False),
+    help="The run directory or gs:// URL, to start or resume.  [default: a new one under runs/]",
 )
-def train(chosen: Chosen, out: Path | None) -> None:
+@click.option("--profile", is_flag=True, help="Write a trace of the first steps into the run.")
+def train(chosen: Chosen, out: str | None, profile: bool = False) -> None:
     """Train a recipe, on the accelerators found or else on virtual CPU devices."""
-    recipe, mesh = chosen.on_mesh()
-    run_recipe(chosen.name, chosen.config, recipe, mesh, out, chosen.inferred)
+    run_recipe(chosen, out, profile)
 
 
 @zoo.command(cls=RecipeCommand, devices=8)
@@ -79,62 +72,6 @@ def check(chosen: Chosen) -> None:
 
 
 @zoo.command()
-@click.argument("checkpoint")
-@click.argument("prompt")
-@click.option("--max-new-tokens", type=click.IntRange(min=1), default=32)
-@click.option("--temperature", type=click.FloatRange(min=0), default=0.0, help="0 is greedy.")
-@click.option("--top-k", type=click.IntRange(min=1))
-@click.option("--top-p", type=click.FloatRange(0, 1, min_open=True))
-@click.option("--seed", type=int, default=0)
-@click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32")
-@mesh_option
-@cpu_option
-def generate(
-    checkpoint: str, prompt: str, dtype: str, mesh: str | None, cpu_devices: int | None, **how: Any
-) -> None:
-    """Continue or answer PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
-    trained = _trained(checkpoint, mesh, cpu_devices, dtype)
-    trained.complete(prompt, lambda text: click.echo(text, nl=False), **how)
-    click.echo()
-
-
-@zoo.command()
-@click.argument("checkpoint")
-@click.argument("inputs", nargs=-1, required=True)
-@click.option(
-    "--raw", is_flag=True, help="Do not put ' before cells that a spreadsheet would alter."
-)
-@click.option("--language", metavar="CODE", help="Of speech, such as en.  [default: detected]")
-@mesh_option
-@cpu_option
-def predict(
-    checkpoint: str,
-    inputs: tuple[str, ...],
-    raw: bool,
-    language: str | None,
-    mesh: str | None,
-    cpu_devices: int | None,
-) -> None:
-    """Classify images, folders or TFRecords, or write down WAV files, as CSV.
-
-    CHECKPOINT is a run, or a Hugging Face checkpoint by name or folder.
-    """
-    trained = _trained(checkpoint, mesh, cpu_devices)
-    writer, protect = csv.writer(sys.stdout, lineterminator="\n"), str if raw else as_text
-    if trained.kind == "speech":
-        stretches = transcribe(trained, inputs, language)
-        writer.writerow(["id", "second", "text"])
-        writer.writerows([protect(name), second, protect(text)] for name, second, text in stretches)
-        return
-    if language is not None:
-        raise click.UsageError(f"--language is for speech, which {checkpoint} does not take.")
-    rows = predictions(trained, inputs)
-    writer.writerow(["id", "label", "probability"])
-    for name, label, probability in rows:
-        writer.writerow([protect(name), protect(label), f"{probability:.4f}"])
-
-
-@zoo.command()
 def models() -> None:
     """List the families, with each Hugging Face model type and a checkpoint of it."""
     rows = [("family", "kind", "model type", "example")] + [
@@ -148,20 +85,6 @@ def models() -> None:
 
 
 @zoo.command()
-@click.argument("run")
-@click.argument("directory", type=click.Path(file_okay=False, path_type=Path))
-def export(run: str, directory: Path) -> None:
-    """Write a run's model in Hugging Face's format, with any adapters merged."""
-    export_run(_trained(run, None, None), directory)
-    click.echo(f"Wrote {directory}")
-
-
-def _trained(source: str, mesh: str | None, cpu_devices: int | None, dtype: Any = None) -> Trained:
-    start_devices(mesh, cpu_devices)
-    return Trained(source, mesh_from(parse_sizes(mesh or "data=1")), dtype)
-
-
-@zoo.command()
 @cpu_option
 def devices(cpu_devices: int | None) -> None:
     """List versions, the backend and its devices."""
@@ -172,8 +95,8 @@ def devices(cpu_devices: int | None) -> None:
         click.echo(f"device {device.id:<2} {device.device_kind} on host {device.process_index}")
 
 
-zoo.add_command(explain)
-zoo.add_command(plan)
+for command in (chat, explain, export, generate, plan, predict):
+    zoo.add_command(command)
 
 
 def run(arguments: list[str]) -> int:
@@ -190,7 +113,7 @@ def run(arguments: list[str]) -> int:
         if message is None or os.environ.get("ZOO_TRACEBACK"):
             traceback.print_exc()
         else:
-            click.echo(f"Error: {message}", err=True)
+            click.echo(f"Error: {as_named(message)}", err=True)
         if jax.distributed.is_initialized():
             # On its way out, a host would wait for the others, which may be waiting for it.
             sys.stdout.flush()

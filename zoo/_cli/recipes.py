@@ -22,6 +22,7 @@ from zoo._cli.devices import (
 from zoo._cli.flags import options_for
 from zoo._cli.process import keep_no_programs_by_host
 from zoo._runs import hub_recipe
+from zoo._runs.earlier import as_checkpoint
 from zoo._runs.recipe import (
     Recipe,
     abstract_step,
@@ -52,7 +53,7 @@ host_options = [
     click.option("--process-id", type=click.IntRange(min=0), metavar="I"),
 ]
 _HOST_FLAGS = ("coordinator", "num_processes", "process_id")
-_YIELDING = {"infer"}
+_YIELDING = {"infer", "profile"}
 
 
 def start_devices(
@@ -73,12 +74,23 @@ class Chosen:
     config: Any
     asked_mesh: str | None
     inferred: dict[str, Split] = dataclasses.field(default_factory=dict)  # by --mesh auto
+    copied_base: str | None = None  # a run's copy of the run that it started from
 
     @functools.cached_property
     def recipe(self) -> Recipe:
         if self.module is hub_recipe:
             return hub_recipe.build_for(self.name, self.config)
-        return build_recipe(self.module, self.config)
+        config = self.config
+        # Ours read more of a checkpoint than its weights. A user's may load a run by itself.
+        if self.name.replace("_", "-") in recipe_names() and vars(config).get("pretrained"):
+            config = dataclasses.replace(config, pretrained=self._checkpoint(config.pretrained))
+        recipe = build_recipe(self.module, config)
+        if recipe.pretrained is None:
+            return recipe
+        return dataclasses.replace(recipe, pretrained=self._checkpoint(recipe.pretrained))
+
+    def _checkpoint(self, pretrained: str) -> str:
+        return self.copied_base or as_checkpoint(pretrained)
 
     def plan(self, devices: Any, memory_limit: int | None, **options: Any) -> list[StepReport]:
         step = abstract_step(self.recipe, mesh_from({}))
@@ -121,7 +133,9 @@ class RecipeCommand(click.Command):
         # The recipe decides which flags there are, and importing it may start JAX. So the recipe's
         # name and the devices are read first.
         lenient = {"ignore_unknown_options": True, "allow_extra_args": True}
-        early = click.Command(None, params=self.params[1:], add_help_option=False)
+        named_first = bool(args) and not args[0].startswith("-")
+        ours = [p for p in self.params[1:] if not (named_first and p.name in _YIELDING)]
+        early = click.Command(None, params=ours, add_help_option=False)
         known = early.make_context(None, list(args), **lenient)  # type: ignore[arg-type]
         if known.args and not known.args[0].startswith("-"):
             mesh, cpu_devices = known.params["mesh"], known.params["cpu_devices"]

@@ -1,7 +1,9 @@
 """Finding and reading the files of a checkpoint."""
 
+import collections
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,16 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UsageError(f"{path} is truncated or corrupt ({error}). Fetch it again.") from error
 
 
+def shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    with _opened(path) as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+def read_tensor(path: Path, name: str) -> np.ndarray:
+    with _opened(path) as file:
+        return file.get_tensor(name)
+
+
 class Tensors:
     """The tensors of a checkpoint, by their names without the family's prefix."""
 
@@ -49,17 +61,35 @@ class Tensors:
         self.where: dict[str, tuple[Path, str]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
+        self._family = family
         for path in files:
-            with _opened(path) as file:
-                for stored in file.keys():  # noqa: SIM118
-                    name = stored.removeprefix(family.prefix)
-                    for old, new in family.renamed.items():
-                        name = name.removesuffix(old) + new if name.endswith(old) else name
-                    if name in self.where:
-                        raise UsageError(f"{stored} is in both {self.where[name][0]} and {path}.")
-                    tensor = file.get_slice(stored)
-                    self.where[name], self.shapes[name] = (path, stored), tuple(tensor.get_shape())
-                    self.dtypes[name] = tensor.get_dtype()
+            names = list(shapes_in(path))
+            for stored in names:
+                if (name := self.short(stored)) in self.where:
+                    raise UsageError(f"{stored} is in both {self.where[name][0]} and {path}.")
+                self.where[name] = (path, stored)
+            self.add(path, {stored: stored for stored in names})
+
+    def short(self, name: str) -> str:
+        name = name.removeprefix(self._family.prefix)
+        for old, new in self._family.renamed.items():
+            name = name.removesuffix(old) + new if name.endswith(old) else name
+        return name
+
+    def add(self, path: Path, names: Mapping[str, str]) -> None:
+        """From names in the file to names in a checkpoint. They replace any of the same name."""
+        with _opened(path) as file:
+            for stored, full in names.items():
+                name, tensor = self.short(full), file.get_slice(stored)
+                self.where[name], self.shapes[name] = (path, stored), tuple(tensor.get_shape())
+                self.dtypes[name] = tensor.get_dtype()
+
+    def precision(self) -> str:
+        """The dtype of most of the numbers."""
+        sizes: collections.Counter[str] = collections.Counter()
+        for name, shape in self.shapes.items():
+            sizes[self.dtypes[name]] += math.prod(shape)
+        return {"BF16": "bfloat16", "F16": "float16"}.get(sizes.most_common(1)[0][0], "float32")
 
     def rename(self, old: str, new: str) -> None:
         self.where[new], self.shapes[new] = self.where.pop(old), self.shapes.pop(old)
@@ -75,10 +105,8 @@ class Tensors:
                 part = (slice(start, min(start + rows, index[0].stop)), *index[1:])
                 into[at : at + rows] = file.get_slice(stored)[part]
 
-    def scalar(self, name: str) -> np.ndarray:
-        path, stored = self.where[name]
-        with _opened(path) as file:
-            return file.get_tensor(stored)
+    def whole(self, name: str) -> np.ndarray:
+        return read_tensor(*self.where[name])
 
     def equal(self, first: str, second: str) -> bool:
         if (shape := self.shapes[first]) != self.shapes[second]:

@@ -16,11 +16,12 @@ from jaxtyping import Array
 from zoo._errors import UsageError, first_few
 from zoo._hub import Repository
 from zoo._pretrained.files import Tensors, weight_files
+from zoo._pretrained.read_adapter import Adapter
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding.annotations import weights_in
-from zoo._sharding.layout import array_shardings, with_arrays
-from zoo._sharding.placement import is_tracing
+from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
+from zoo._sharding.placement import is_tracing, put
 from zoo.models._family import Family
 from zoo.nn import store_statistics
 
@@ -47,6 +48,7 @@ def from_pretrained(
     """A Hugging Face checkpoint, by hub name or folder, in inference mode and by default float32.
 
     Each device reads only its own slices. Under `eqx.filter_eval_shape`, only the config is read.
+    A LoRA adapter in peft's format gives its base model, with the adapters as from `lora.apply`.
 
     Args:
         name_or_dir: a name on the hub, such as "openai-community/gpt2", or a folder.
@@ -57,16 +59,37 @@ def from_pretrained(
             `dropout=0` switches off every kind of dropout.
     """
     repository = Repository(name_or_dir, revision)
-    settings = Settings(repository, options)
+    if not repository.is_adapter:
+        return _read(repository, Settings(repository, options), mesh, dtype, None)
+    adapter, base = Adapter(repository), repository.base()
+    settings = Settings(base, options)
+    adapter.describe_head(settings)
+    model = adapter.attach(_read(base, settings, mesh, dtype, adapter), settings.family)
+    if mesh is None or is_tracing(None):
+        return with_arrays(model, [jnp.asarray(x) for x in arrays_in(model)])
+    return with_arrays(model, list(map(put, arrays_in(model), array_shardings(model, mesh))))
+
+
+def _read(
+    repository: Repository,
+    settings: Settings,
+    mesh: Mesh | None,
+    dtype: Any,
+    adapter: Adapter | None,
+) -> Any:
     family = settings.family
     model = skeleton(family, settings.config(None), dtype)
     if is_tracing(None):
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
     tensors = Tensors(weight_files(repository), family)
+    if adapter is not None:
+        adapter.overlay(tensors, family)
     if (config := settings.config(set(tensors.shapes))) != model.config:
         model = skeleton(family, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}
-    _check(list(table.values()), tensors, family, repository.name)
+    _check(
+        list(table.values()), tensors, family, repository.name if adapter is None else adapter.name
+    )
     leaves = weights_in(model)
     shardings: list[Any] = [None] * len(leaves)
     if mesh is not None:
@@ -130,7 +153,7 @@ def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) ->
                 "Set tie_word_embeddings to false to keep both."
             )
     if dropped:
-        warnings.warn(f"Left out a head that zoo lacks: {first_few(dropped)}.", stacklevel=3)
+        warnings.warn(f"Left out a head that zoo lacks: {first_few(dropped)}.", stacklevel=4)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -147,7 +170,7 @@ def _load(entry: Entry, tensors: Tensors, prefix: str, sharding: Sharding | None
         spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
         shard = _aligned_zeros(tuple(map(len, spans)), entry.leaf.value.dtype)
         if not shape:
-            return tensors.scalar(entry.name(()).removeprefix(prefix)).astype(shard.dtype)
+            return tensors.whole(entry.name(()).removeprefix(prefix)).astype(shard.dtype)
         inner = tuple(
             slice(span.start, min(span.stop, size))
             for span, size in zip(spans[stacked:], entry.shape, strict=True)

@@ -1,37 +1,45 @@
 """Exporting checkpoints."""
 
-import collections
+import fnmatch
 import inspect
 import json
 import os
 import shutil
-import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from zoo import lora
 from zoo._errors import UsageError, first_few
+from zoo._hub import ADAPTER_CONFIG
 from zoo._inspection import inherits
 from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import skeleton
+from zoo._pretrained.peft_format import ADAPTER_WEIGHTS, HEAD_CONFIG
 from zoo._pretrained.settings import CONFIG, GENERATION, settings_files
-from zoo._pretrained.table import Entry, entries
+from zoo._pretrained.table import Entry, entries, stored_tensors
+from zoo._pretrained.write_adapter import adapter_files
 from zoo._sharding.annotations import parts_of
 from zoo._sharding.hosts import on_first_host
-from zoo._sharding.placement import to_host
-from zoo._storage import local_path
+from zoo._storage import path_of, staged
 from zoo.models._family import Family
 from zoo.models._registry import family_of
 
 
 def save_pretrained(
-    model: Any, directory: str | os.PathLike[str], *, max_file_bytes: int = 5 * 10**9
+    model: Any,
+    directory: str | os.PathLike[str],
+    *,
+    max_file_bytes: int = 5 * 10**9,
+    dtype: Any = None,
+    adapter: bool = False,
+    base: str | os.PathLike[str] | None = None,
 ) -> None:
     """Writes `config.json` and safetensors files that transformers loads. Adapters are merged.
 
@@ -40,8 +48,12 @@ def save_pretrained(
 
     Args:
         model: of a registered family, on any mesh.
-        directory: the folder to write into.
+        directory: the folder to write into, or a gs:// URL.
         max_file_bytes: larger checkpoints are cut into several files.
+        dtype: of the stored weights; by default the model's.
+        adapter: writes only the LoRA adapters and any new head, in peft's format.
+        base: the checkpoint that those belong to; by default the one that the model was read
+            from. One with other weights is refused.
     """
     family = family_of(model)
     if family is None:
@@ -49,37 +61,60 @@ def save_pretrained(
             f"{type(model).__name__} has no Hugging Face form. Use zoo.save_checkpoint, which "
             "takes any model, or give it one with zoo.models.register_family."
         )
-    directory, model = local_path(directory), lora.merge(model)
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
+    folder = path_of(directory)
+    if (folder / (CONFIG if adapter else ADAPTER_CONFIG)).exists():
+        raise UsageError(
+            f"{folder} holds {'a whole model' if adapter else 'an adapter'}, and readers would "
+            "mix the two up. Choose another folder."
+        )
+    if adapter:
+        _save_adapter(model, family, folder, dtype, base)
+    elif base is not None:
+        raise UsageError("base is for an adapter. Pass adapter=True too, or leave it out.")
+    else:
+        _save_whole(lora.merge(model), family, folder, dtype, max_file_bytes)
+
+
+def _save_adapter(model: Any, family: Family, folder: Path, dtype: Any, base: Any) -> None:
+    tensors, files = adapter_files(model, family, base)
+    tensors = {name: _cast(tensor, dtype, name) for name, tensor in tensors.items()}
+
+    def write(partial: Path) -> None:
+        _write_file(tensors, partial / ADAPTER_WEIGHTS)
+
+    on_first_host(lambda: _replace(folder, write, files, [HEAD_CONFIG]))
+
+
+def _save_whole(model: Any, family: Family, folder: Path, dtype: Any, most_bytes: int) -> None:
     table = entries(model, family)
     files = settings_files(family, model.config)
-    files[CONFIG]["torch_dtype"] = next(
-        e.leaf.value.dtype.name for e in table if not e.leaf.is_state
-    )
+    own = next(entry.leaf.value.dtype for entry in table if not entry.leaf.is_state)
+    files[CONFIG]["torch_dtype"] = jnp.dtype(dtype or own).name
     _check(model, table, files[CONFIG], family)
-    groups = _groups(_tensors(table, family), max_file_bytes)
+    groups = _groups(_tensors(table, family, dtype), most_bytes)
     if jax.process_index() != 0:
         for _ in groups:  # the first host needs the others' shards
             pass
-    on_first_host(lambda: _replace(directory, groups, files))
+    stale = ["model-*-of-*.safetensors", WEIGHTS, INDEX, GENERATION]
+    on_first_host(lambda: _replace(folder, lambda partial: _write(groups, partial), files, stale))
 
 
-def _replace(directory: Path, groups: Iterator[dict[str, Any]], files: dict[str, Any]) -> None:
-    directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=directory) as partial:
-        _write(groups, Path(partial))
+def _replace(
+    folder: Path, write_weights: Callable[[Path], None], files: dict[str, Any], stale: list[str]
+) -> None:
+    """Files of an earlier checkpoint that match `stale`, and are not written anew, are deleted."""
+    with staged(folder, last=(CONFIG, ADAPTER_CONFIG)) as partial:
+        write_weights(partial)
         for name, contents in files.items():
-            (Path(partial) / name).write_text(json.dumps(contents, indent=2) + "\n")
-        for path in Path(partial).glob("*.safetensors"):  # which only their owner could read
-            shutil.copymode(Path(partial) / CONFIG, path)
-        stale = {
-            *directory.glob("model-*-of-*.safetensors"),
-            directory / WEIGHTS,
-            directory / INDEX,
-            directory / GENERATION,
-        }
-        written = {path.replace(directory / path.name) for path in sorted(Path(partial).iterdir())}
-    for path in stale - written:
-        path.unlink(missing_ok=True)
+            (partial / name).write_text(json.dumps(contents, indent=2) + "\n")
+        for path in partial.glob("*.safetensors"):  # which only their owner could read
+            shutil.copymode(partial / next(iter(files)), path)
+        written = {path.name for path in partial.iterdir()}
+    for path in list(folder.iterdir()):
+        if path.name not in written and any(fnmatch.fnmatch(path.name, each) for each in stale):
+            path.unlink()
 
 
 def _check(model: Any, table: list[Entry], stored: dict[str, Any], family: Family) -> None:
@@ -101,7 +136,7 @@ def _check(model: Any, table: list[Entry], stored: dict[str, Any], family: Famil
         warnings.warn(
             f"The code of {first_few(changed)} is not that of a {family.model.__name__}. Only "
             "weights are exported, so the checkpoint may compute something else than this model.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -117,24 +152,21 @@ def _with_other_code(part: Any, described: Any, path: str) -> Iterator[str]:
         yield from _with_other_code(own.get(name), child, f"{path}.{name}".lstrip("."))
 
 
-def _tensors(table: list[Entry], family: Family) -> Iterator[tuple[str, np.ndarray]]:
-    """Each tensor, as soon as all the weights that it fuses are in it."""
-    waiting = collections.Counter(name for entry in table for _, name in entry.pieces())
-    fused: dict[str, np.ndarray] = {}
-    for entry in table:
-        whole = to_host(entry.leaf.value)
-        if not whole.shape:
-            yield entry.name(()), whole
-            continue
-        for at, name in entry.pieces():
-            # Copied into place: safetensors would silently scramble a transposed view.
-            tensor = fused.setdefault(name, np.zeros(entry.stored_shape, whole.dtype))
-            for where, part in entry.locate(tuple(slice(0, n) for n in entry.shape), whole[at]):
-                tensor[where] = part
-            waiting[name] -= 1
-            if not waiting[name]:
-                yield name, fused.pop(name)
-    yield from family.constants(list(waiting)).items()
+def _tensors(table: list[Entry], family: Family, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
+    weights = {name for entry in table if not entry.leaf.is_state for _, name in entry.pieces()}
+    for name, tensor in stored_tensors(table):
+        yield name, _cast(tensor, dtype, name) if name in weights else tensor
+    yield from family.constants([name for entry in table for _, name in entry.pieces()]).items()
+
+
+def _cast(tensor: np.ndarray, dtype: Any, name: str) -> np.ndarray:
+    if dtype is None or not jnp.issubdtype(tensor.dtype, jnp.floating):
+        return tensor
+    if (largest := float(np.abs(tensor).max(initial=0))) > float(jnp.finfo(dtype).max):
+        raise UsageError(
+            f"{name} holds {largest:.3g}, which {jnp.dtype(dtype)} cannot. Export in float32."
+        )
+    return tensor.astype(jnp.dtype(dtype))
 
 
 def _groups(tensors: Iterator[tuple[str, np.ndarray]], limit: float) -> Iterator[dict[str, Any]]:
@@ -148,12 +180,16 @@ def _groups(tensors: Iterator[tuple[str, np.ndarray]], limit: float) -> Iterator
     yield group
 
 
-def _write(groups: Iterator[dict[str, np.ndarray]], folder: Path) -> None:
+def _write_file(tensors: dict[str, np.ndarray], path: Path) -> None:
     from safetensors.numpy import save_file
 
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def _write(groups: Iterator[dict[str, np.ndarray]], folder: Path) -> None:
     contents, total = [], 0
     for i, group in enumerate(groups):
-        save_file(group, folder / str(i), metadata={"format": "pt"})
+        _write_file(group, folder / str(i))
         contents.append(list(group))
         total += sum(tensor.nbytes for tensor in group.values())
     if (count := len(contents)) == 1:

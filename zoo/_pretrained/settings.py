@@ -14,7 +14,6 @@ from zoo.models._hugging_face import require
 from zoo.models._registry import family_for
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
-_ADAPTER = "adapter_config.json"
 _TOKEN_IDS = {
     "bos_id": "bos_token_id",
     "eos_id": "eos_token_id",
@@ -41,7 +40,7 @@ class Settings:
 
     def __init__(self, repository: Repository, options: Mapping[str, Any]):
         self.stored = stored = _stored_config(repository)
-        self.options = options
+        self.options, self.origin = dict(options), repository.pinned(CONFIG)
         try:
             self.family = family_for(stored.get("model_type", ""))
             require(
@@ -77,6 +76,7 @@ class Settings:
                 f"{type(config).__name__} has no {min(unknown)}, only {', '.join(fields)}."
             )
         changes: dict[str, Any] = {"extras": Extras(self._kept(), self.generation).as_field()}
+        changes["origin"] = self.origin
         for field, key in _TOKEN_IDS.items():
             if self.generation and self.generation.get(key) is not None:
                 changes[field] = self.generation[key]
@@ -84,6 +84,19 @@ class Settings:
             changes |= {field: 0.0 for field in fields if field.endswith("_dropout")}
         changes = {field: value for field, value in changes.items() if field in fields}
         return dataclasses.replace(config, **(changes | dict(self.options)))
+
+    def replace_head(self, fields: Mapping[str, Any], problem_type: str | None) -> None:
+        """With that of an adapter. `fields` are the config's."""
+        own = vars(self.family.read_config(self.stored, None))
+        if "num_classes" not in own:
+            raise UsageError(
+                f"The adapter is for a classifier, which zoo's {self.family.model.__name__} cannot "
+                "be. Use one of the encoders or image models."
+            )
+        self.options = {name: x for name, x in fields.items() if name in own} | self.options
+        self.others.pop("problem_type", None)
+        if problem_type is not None:
+            self.others["problem_type"] = problem_type
 
     def _kept(self) -> dict[str, Any]:
         """Not the keys that the family has read: `write_config` says the same in its own way."""
@@ -95,12 +108,6 @@ class Settings:
 
 
 def _stored_config(repository: Repository) -> dict[str, Any]:
-    if repository.find(CONFIG) is None and repository.find(_ADAPTER):
-        base = repository.json(_ADAPTER).get("base_model_name_or_path") or "its base model"
-        raise UsageError(
-            f"{repository.name} holds a peft adapter for {base}, not a whole model. Merge it into "
-            "that with peft, and save the result."
-        )
     stored = repository.json(CONFIG)
     if "pretrained_cfg" in stored or ("architecture" in stored and "model_type" not in stored):
         raise UsageError(

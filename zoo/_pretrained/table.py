@@ -1,5 +1,6 @@
 """Matching a model's weights with a checkpoint's tensors, by its family's table."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from zoo._errors import UsageError
 from zoo._sharding.annotations import Leaf, parts_of, weights_in
+from zoo._sharding.placement import to_host
 from zoo.models._family import Family, StoredWeight
 from zoo.nn._vocabulary import AbstractVocabulary
 
@@ -38,6 +40,10 @@ class Entry:
             return ()
         fused = (self._rows_of(sum(self.stored.parts)), *self.shape[1:])
         return (1,) * self.stored.leading + (fused[::-1] if self.stored.transposed else fused)
+
+    def untransposed(self) -> "Entry":
+        """As if the tensor were stored as `(out, in)`."""
+        return dataclasses.replace(self, stored=dataclasses.replace(self.stored, transposed=False))
 
     def _rows_of(self, size: int) -> int:
         """The rows that a size in `parts` stands for."""
@@ -100,3 +106,22 @@ def entries(model: Any, family: Family) -> list[Entry]:
                 "each its own name, or its own part of a StoredWeight."
             )
     return found
+
+
+def stored_tensors(table: list[Entry]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each tensor, as soon as all the weights that it fuses are in it."""
+    waiting = collections.Counter(name for entry in table for _, name in entry.pieces())
+    fused: dict[str, np.ndarray] = {}
+    for entry in table:
+        whole = to_host(entry.leaf.value)
+        if not whole.shape:
+            yield entry.name(()), whole
+            continue
+        for at, name in entry.pieces():
+            # Copied into place: safetensors would silently scramble a transposed view.
+            tensor = fused.setdefault(name, np.zeros(entry.stored_shape, whole.dtype))
+            for where, part in entry.locate(tuple(slice(0, n) for n in entry.shape), whole[at]):
+                tensor[where] = part
+            waiting[name] -= 1
+            if not waiting[name]:
+                yield name, fused.pop(name)

@@ -5,15 +5,17 @@ import json
 from pathlib import Path
 from typing import Any
 
-from zoo._checkpoint.load import steps_in
+from zoo._checkpoint.folder import steps_in
 from zoo._errors import UsageError, changes
+from zoo._runs.base import Base
 from zoo._sharding.split import Split
-from zoo._storage import write_whole
+from zoo._storage import is_occupied, write_whole
 from zoo._text import read_text
 from zoo._train.fit import Report
 from zoo.data import Tokenizer
 
 FORMAT = 2
+_LENGTHS = ("steps", "epochs")  # the flags that may grow
 
 
 def as_json(value: Any) -> Any:
@@ -54,15 +56,32 @@ class RunDirectory:
         stored = self.record().get("inferred_splits", {})
         return {path: Split(*split["axes"], unit=split["unit"]) for path, split in stored.items()}
 
+    def base(self) -> Base | None:
+        stored = self.record().get("base")
+        return None if stored is None else Base(**stored)
+
+    @property
+    def newest_step(self) -> int:
+        return max(steps_in(self.checkpoints), default=0)
+
+    def is_extended_by(self, config: Any, total: int | None) -> bool:
+        """Whether the flags ask for more steps or epochs. `total` is the steps that they make."""
+        if not self.has_progress or total is None or total <= self.newest_step:
+            return False
+        old, new = self.record()["config"], dataclasses.asdict(config)
+        changed = [name for name in _LENGTHS if name in old and old[name] != new.get(name)]
+        # None stands for a default that only the recipe knows.
+        return bool(changed) and all((new.get(name) or 0) > (old[name] or 0) for name in changed)
+
     @property
     def has_progress(self) -> bool:
         """Whether anything here would be lost by starting afresh."""
         return self.is_run and bool(steps_in(self.checkpoints) or self.reports())
 
-    def check_usable(self, recipe: str, config: Any) -> None:
-        """Refuses a directory that holds anything but a run of this recipe and config."""
+    def check_usable(self, recipe: str, config: Any, total: int | None) -> None:
+        """Refuses a directory that holds anything but a run of this config, or a shorter one."""
         if not self.is_run:
-            if self.path.exists() and any(not p.name.startswith(".") for p in self.path.iterdir()):
+            if is_occupied(self.path):
                 raise UsageError(
                     f"{self.path} is no run, and nothing is overwritten. Choose another --out."
                 )
@@ -74,10 +93,13 @@ class RunDirectory:
         new["recipe"] = _stem(recipe)
         if _stem(recipe) == old["recipe"] and not self.has_progress:
             return
+        if self.is_extended_by(config, total):
+            old |= {name: new[name] for name in _LENGTHS if name in new}
         if changed := changes(old, dict(reversed(new.items()))):
             raise UsageError(
                 f"{self.path} holds a run with another config: {changed}. Nothing is overwritten: "
-                "use the same flags to resume, or another --out."
+                "use the same flags to resume, more --steps or --epochs to extend it, or another "
+                "--out."
             )
         copy = self.path / "recipe.py"
         if recipe.endswith(".py") and _differs(copy, read_text(Path(recipe))):
@@ -94,14 +116,19 @@ class RunDirectory:
             files["tokenizer.json"] = tokenizer.definition
             files["tokenizer_config.json"] = json.dumps(tokenizer.settings, indent=2)
         if not (resumed := self.has_progress):
-            write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
+            self._write_record(record)
         elif self.record()["classes"] != record["classes"]:
             raise self._other_data("classes")
         elif tokenizer is not None and _differs(self.path / "tokenizer.json", tokenizer.definition):
             raise self._other_data("characters or tokens")
+        elif (old := self.record())["config"] != record["config"]:  # it is being extended
+            self._write_record(old | {"config": record["config"]})
         for name, text in files.items():
             if not resumed or not (self.path / name).exists():
                 write_whole(self.path / name, text)
+
+    def _write_record(self, record: dict[str, Any]) -> None:
+        write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
 
     def _other_data(self, what: str) -> UsageError:
         return UsageError(
@@ -117,3 +144,9 @@ class RunDirectory:
         """Replaces any later lines, which a run that was killed wrote after its last checkpoint."""
         reports = [old for old in self.reports() if old["step"] < report["step"]] + [report]
         write_whole(self.path / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in reports))
+
+
+def enclosing_run(path: Path) -> RunDirectory | None:
+    """The run that `path` is, or whose checkpoints or one of them."""
+    inside = list(path.parents)[:2] if path.name.isdecimal() or path.name == "checkpoints" else []
+    return next((run for run in map(RunDirectory, (path, *inside)) if run.is_run), None)

@@ -1,36 +1,90 @@
 """Writing a run's model in Hugging Face's format, with what prepares its input."""
 
+import dataclasses
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 from zoo._errors import UsageError
+from zoo._hub import ADAPTER_CONFIG, Repository
 from zoo._pretrained.save import save_pretrained
+from zoo._pretrained.settings import CONFIG
+from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
-from zoo._storage import local_path, write_whole
+from zoo._storage import is_occupied, path_of, staged
 from zoo.data import Tokenizer
 from zoo.data._processors import PROCESSOR, write_processor
 from zoo.models import ViT
 from zoo.models._vision.vit import at_size
 
+_PREPARING_INPUT = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "chat_template.jinja",
+    PROCESSOR,
+)
 
-def export_run(trained: Trained, directory: Path) -> None:
-    directory, run = local_path(directory), trained.run
+
+def export_run(trained: Trained, directory: str, dtype: str | None, adapter: bool) -> str:
+    """Without a `dtype`, a whole model is as precise as its base. Returns what was written."""
+    folder, run = path_of(directory), trained.run
     if run is None:
         raise UsageError(f"{trained.source} is not a run directory: it has no run.json.")
-    if directory.exists() and any(directory.iterdir()):
+    if is_occupied(folder):
         raise UsageError(f"{directory} is not empty, and nothing is overwritten.")
-    model, has_images = trained.model, run.record()["images"] is not None
-    if isinstance(model, ViT) and has_images:
-        model = at_size(model, trained.images.height)
-    save_pretrained(model, directory)
+    base = run.base()
+    if adapter:
+        model = _with_origin(trained.unmerged[0], run)
+    else:
+        model, dtype = trained.model, dtype or (base and base.precision)  # type: ignore[assignment]
+        if isinstance(model, ViT) and run.record()["images"] is not None:
+            model = at_size(model, trained.images.height)
+    with staged(folder, last=(CONFIG, ADAPTER_CONFIG)) as partial:
+        save_pretrained(model, partial, dtype=dtype, adapter=adapter)
+        _write_input_files(trained, run, model, partial)
+    what = "the adapter" if adapter else "the model"
+    return what if dtype is None else f"{what}, in {dtype}"
+
+
+def write_as_checkpoint(trained: Trained, folder: Path) -> None:
+    """A run or an adapter as a whole model, in full precision, for another run to start from."""
+    if trained.run is not None:
+        export_run(trained, str(folder), "float32", adapter=False)
+        return
+    save_pretrained(trained.model, folder)
+    adapter = Repository(trained.source)
+    for name in _PREPARING_INPUT:
+        if file := adapter.or_base(*_PREPARING_INPUT).find(name):
+            shutil.copyfile(file, folder / name)
+
+
+def _with_origin(model: Any, run: RunDirectory) -> Any:
+    """The model with a config that names its run's base."""
+    if (base := run.base()) is not None:
+        origin = (base.location(run.path), base.revision)
+    elif name := run.record()["config"].get("pretrained"):  # all that format 1 says of it
+        origin = (name, None)
+    else:
+        raise UsageError(f"{run.path} was trained from scratch. Leave out --adapter.")
+    if "origin" in vars(vars(model).get("config", model)):
+        vars(model)["config"] = dataclasses.replace(model.config, origin=origin)
+    return model
+
+
+def _write_input_files(trained: Trained, run: RunDirectory, model: Any, folder: Path) -> None:
     if (run.path / "tokenizer.json").exists():
-        write_whole(directory / "tokenizer.json", trained.tokenizer.definition)
+        (folder / "tokenizer.json").write_bytes(trained.tokenizer.definition.encode())
         settings = _tokenizer_settings(trained.tokenizer, model)
-        write_whole(directory / "tokenizer_config.json", json.dumps(settings, indent=2))
-    if has_images:
+        if trained.texts is not None:
+            settings["model_max_length"] = trained.texts.length
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+    if run.record()["images"] is not None:
         settings = write_processor(vars(trained.images))
-        write_whole(directory / PROCESSOR, json.dumps(settings, indent=2))
+        (folder / PROCESSOR).write_text(json.dumps(settings, indent=2))
 
 
 def _tokenizer_settings(tokenizer: Tokenizer, model: Any) -> dict[str, Any]:

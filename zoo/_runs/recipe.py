@@ -22,8 +22,9 @@ from zoo._sharding.annotations import annotate
 from zoo._sharding.mesh import mesh_from
 from zoo._sharding.placement import init_from
 from zoo._sharding.split import Split
+from zoo._train.fit import Callback, Report
 from zoo._train.trainer import Trainer
-from zoo.data import ImageFormat, Tokenizer
+from zoo.data import ImageFormat, TextFormat, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Recipe:
         images: how images are prepared, kept with the run for `zoo predict`.
         classes: the names of the labels, likewise.
         tokenizer: kept with the run for `zoo generate`.
+        texts: which columns a text classifier reads, kept with the run for `zoo predict`.
+        callbacks: as in `Trainer.fit`.
+        learning_rate: the optimizer's number or schedule, to show in TensorBoard.
+        score: rates each report, and the checkpoint with the highest is kept. By default it is
+            `eval_accuracy`, or without one, minus `eval_loss`.
     """
 
     make_model: Callable[..., Any]
@@ -68,6 +74,16 @@ class Recipe:
     images: ImageFormat | None = None
     classes: Sequence[str] | None = None
     tokenizer: Tokenizer | None = None
+    texts: TextFormat | None = None
+    callbacks: Sequence[Callback] = ()
+    learning_rate: float | optax.Schedule | None = None
+    score: Callable[[Report], float] | None = None
+
+
+def score_of(recipe: Recipe) -> Callable[[Report], float] | None:
+    if recipe.score is not None or recipe.eval_batches is None:
+        return recipe.score
+    return lambda report: report.get("eval_accuracy", -report["eval_loss"])
 
 
 def trainer_options(recipe: Recipe, model: PyTree) -> dict[str, Any]:
@@ -78,8 +94,9 @@ def trainer_options(recipe: Recipe, model: PyTree) -> dict[str, Any]:
     }
 
 
-def trainer_for(recipe: Recipe, mesh: Mesh, model: PyTree) -> Trainer:
-    return Trainer(recipe.loss_fn, recipe.optimizer, mesh, **trainer_options(recipe, model))
+def trainer_for(recipe: Recipe, mesh: Mesh, model: PyTree, **options: Any) -> Trainer:
+    options |= trainer_options(recipe, model)
+    return Trainer(recipe.loss_fn, recipe.optimizer, mesh, **options)
 
 
 def keys_for(recipe: Recipe) -> tuple[PRNGKeyArray, PRNGKeyArray]:
@@ -101,11 +118,11 @@ def with_splits(recipe: Recipe, splits: Mapping[str, Split]) -> Recipe:
     return dataclasses.replace(recipe, make_model=make_model)
 
 
-def model_for(recipe: Recipe, mesh: Mesh) -> tuple[PyTree, PyTree]:
-    """The initial model and its state, born sharded."""
-    given = []
-    if recipe.pretrained is not None:
-        given = [from_pretrained(recipe.pretrained, mesh, **recipe.pretrained_options or {})]
+def model_for(recipe: Recipe, mesh: Mesh, pretrained: Any = None) -> tuple[PyTree, PyTree]:
+    """The initial model and its state, born sharded. `pretrained` is donated, or else is read."""
+    if pretrained is None and recipe.pretrained is not None:
+        pretrained = from_pretrained(recipe.pretrained, mesh, **recipe.pretrained_options or {})
+    given = [] if pretrained is None else [pretrained]
     return with_state(init_from(recipe.make_model, mesh, keys_for(recipe)[0], *given))
 
 

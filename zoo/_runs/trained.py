@@ -15,17 +15,18 @@ from jax.sharding import Mesh
 
 from zoo import lora
 from zoo._analysis.explain import abstract_state
-from zoo._checkpoint.load import load_checkpoint
 from zoo._errors import UsageError
 from zoo._generation.generate import generate
 from zoo._generation.stream import TextStream
 from zoo._pretrained.load import from_pretrained
 from zoo._runs.description import model_from
-from zoo._runs.directory import RunDirectory
+from zoo._runs.directory import RunDirectory, enclosing_run
+from zoo._runs.load import load_checkpoint
 from zoo._runs.recipe import abstract_model, build_recipe, load_recipe, trainer_for
+from zoo._storage import path_of, readable
 from zoo._train.state import TrainState
 from zoo._train.step import cast_weights
-from zoo.data import ImageFormat, Tokenizer
+from zoo.data import ImageFormat, TextFormat, Tokenizer
 from zoo.models._registry import family_of
 
 
@@ -36,7 +37,7 @@ def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
     sys.path.append(str(Path(record["recipe"]).parent))  # for the modules beside it
     with contextlib.chdir(folder if folder.is_dir() else "."):
         try:
-            module = load_recipe(str(run.path / "recipe.py"))
+            module = load_recipe(str(readable(run.path / "recipe.py")))
         except ImportError as error:
             raise UsageError(
                 f"{run.path / 'recipe.py'} builds the model, but: {error}. Put what it imports "
@@ -52,6 +53,8 @@ def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
             ):
                 settings[name] = restored(value)
         recipe = build_recipe(module, module.Config(**settings))
+        if (base := run.base()) is not None:
+            recipe = dataclasses.replace(recipe, pretrained=base.location(run.path))
         model, model_state = abstract_model(recipe)
     if model_state is None and not record.get("averaged"):
         return model
@@ -65,24 +68,34 @@ class Trained:
     source: str
     mesh: Mesh
     dtype: Any = None
+    best: bool = False  # whether to take a run's best checkpoint, and not its newest
 
     @functools.cached_property
     def run(self) -> RunDirectory | None:
-        path = Path(self.source).resolve()
-        inside = path.parents[:2] if path.name.isdecimal() or path.name == "checkpoints" else ()
-        return next((run for run in map(RunDirectory, (path, *inside)) if run.is_run), None)
+        return enclosing_run(path_of(self.source).resolve())
 
     @functools.cached_property
-    def with_state(self) -> tuple[Any, eqx.nn.State | None]:
+    def unmerged(self) -> tuple[Any, eqx.nn.State | None]:
         """The model in inference mode. zoo's own families need no state there."""
         if self.run is None:
+            if self.best:
+                raise UsageError(
+                    f"--best chooses among a run's checkpoints; {self.source} is none."
+                )
             return from_pretrained(self.source, self.mesh, self.dtype), None
         record = self.run.record()
         like = model_from(record["model"]) if record["model"] else _own_shapes(self.run, self.mesh)
-        model, state = load_checkpoint(self.source, like, self.mesh), None
+        model = load_checkpoint(self.source, like, self.mesh, step="best" if self.best else None)
         if isinstance(model, TrainState):
-            model, state = model.evaluation_model(), model.model_state
-        model = lora.merge(eqx.nn.inference_mode(model))
+            return model.evaluation_model(), model.model_state
+        return eqx.nn.inference_mode(model), None
+
+    @functools.cached_property
+    def with_state(self) -> tuple[Any, eqx.nn.State | None]:
+        """With any adapters merged."""
+        model, state = self.unmerged
+        del self.unmerged  # which would keep the adapted weights in memory twice
+        model = lora.merge(model)
         return model if self.dtype is None else cast_weights(model, self.dtype), state
 
     @property
@@ -108,6 +121,11 @@ class Trained:
         if (stored := self.run.record()["images"]) is None:
             raise UsageError(f"{self.source} is not a run on images: its Recipe set no `images`.")
         return ImageFormat(**stored | {name: tuple(stored[name]) for name in ("mean", "std")})
+
+    @property
+    def texts(self) -> TextFormat | None:
+        stored = None if self.run is None else self.run.record().get("texts")
+        return None if stored is None else TextFormat(**stored)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:

@@ -13,19 +13,20 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from zoo._checkpoint.load import newest_intact, steps_in
-from zoo._checkpoint.manifest import Manifest
+from zoo._checkpoint.folder import steps_in
+from zoo._checkpoint.load import newest_intact
+from zoo._checkpoint.manifest import Manifest, named_arrays
 from zoo._checkpoint.save import Writer
 from zoo._errors import UsageError, changes
 from zoo._train.feed import Chunk, batches_from, chunks
 from zoo._train.identity import fingerprint_of_batches, same_weights, sample_of_weights
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
-from zoo._train.step import Metrics
+from zoo._train.step import GRADIENT_NORM, Metrics
 from zoo._train.stopping import StopRequest, exit_for
 from zoo.data._batches import Batches
 
-Report = dict[str, float]
+Report = dict[str, Any]  # numbers, and perhaps a confusion matrix
 Callback = Callable[[TrainState, Report], bool | None]
 
 # The host prepares input while this many dispatches run. Without a limit JAX 0.10 deadlocks.
@@ -44,6 +45,8 @@ class Fit:
     checkpoint_every: int | None
     callbacks: Sequence[Callback]
     progress: Callable[[int, float], None] | None
+    on_step: Callable[[int, dict[str, float]], None] | None
+    score: Callable[[Report], float] | None
 
     def __post_init__(self) -> None:
         self.origin = self.first = self.step = self.reported = int(self.state.step)
@@ -89,7 +92,10 @@ class Fit:
                 self.origin = saved.get("first", self.first)
                 self.identity["initial"] = saved.get("initial")
             return
-        state, manifest = newest_intact(writer.directory, steps, self.state, self.program.mesh)
+        own = named_arrays(self.state)  # what a checkpoint leaves to the base model is among these
+        state, manifest = newest_intact(
+            writer.directory, steps, self.state, self.program.mesh, lambda _: own
+        )
         saved = manifest.progress
         if order and saved.get("order") not in (None, order):
             raise UsageError(
@@ -106,8 +112,10 @@ class Fit:
         self._check_identity(saved, writer.directory)
         writer.set_aside_after(manifest.step)
         if self.program.donate:
+            kept = {id(x) for x in flatten(state)[0]}
             for x in self.arrays:
-                x.delete()  # the caller's reference would keep a second state in memory
+                if id(x) not in kept:
+                    x.delete()  # the caller's reference would keep a second state in memory
         self.arrays, self.step = self.program.place(flatten(state)[0]), manifest.step
         self.position = saved.get("position", max(self.step - self.first, 0))
         self.sums, self.reported = saved.get("sums", {}), saved.get("reported", self.step)
@@ -189,6 +197,10 @@ class Fit:
                     "Lower the learning rate, clip the gradients, or look in that batch for "
                     "non-finite values and for labels or tokens out of range."
                 )
+            if self.on_step is not None:
+                for i in range(steps):
+                    self.on_step(before + i + 1, {k: float(v[i]) for k, v in values.items()})
+            values.pop(GRADIENT_NORM, None)
             for name, value in values.items():  # added in order, however the steps were grouped
                 self.sums[name] = float(np.cumsum([self.sums.get(name, 0), *value])[-1])
             if self.progress is not None:
@@ -204,6 +216,8 @@ class Fit:
         if self.evaluate is not None:
             report |= {f"eval_{name}": value for name, value in self.evaluate(self.state).items()}
         self.reported, self.sums = self.step, {}
+        if self.score is not None and self.writer is not None:
+            self.writer.note_score(self.step, float(self.score(report)))
         answers = [callback(self.state, report) for callback in self.callbacks]
         return any(map(_is_true, answers))
 

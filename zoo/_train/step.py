@@ -25,6 +25,8 @@ from zoo._train.state import TrainState
 from zoo.nn import store_statistics
 
 Metrics = dict[str, Array]
+# Spelled so that they are none of the names that a loss gives its metrics.
+GRADIENT_NORM, CONFUSION = "gradient norm", "confusion matrix"
 _BOTH_WAYS = (
     "A model's state goes both ways: give it to trainer.init(..., model_state=state), take "
     "state= in the loss, and return zoo.Loss(value, state=new_state)."
@@ -47,6 +49,7 @@ class Step:
     accumulation_steps: int
     compute_dtype: Any
     trainable: PyTree
+    gradient_norm: bool = False
     observe: Callable[[PyTree], PyTree] = lambda model: model  # explain marks the layers with this
 
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
@@ -104,6 +107,10 @@ class Step:
             return self._accumulate(measure, params, batch, key, state.model_state)
 
         (_, metrics, grads), model_state = over_batch(params)
+        metrics = {name: x for name, x in metrics.items() if name != CONFUSION}
+        if self.gradient_norm:
+            wide = jax.tree.map(lambda g: g.astype(jnp.promote_types(g.dtype, "f4")), grads)
+            metrics[GRADIENT_NORM] = optax.tree.norm(wide)
         params, grads = before_update((params, grads))
         with jax.named_scope("zoo_update"):  # explain tells the phases apart by this
             updates, opt_state = self.optimizer.update(
@@ -147,6 +154,8 @@ class Step:
         loss = _checked(result, model_state)
         weight = max(lengths_of(batch), default=1) if loss.weight is None else loss.weight
         metrics = {"loss": loss.value, **(loss.metrics or {})}
+        if loss.confusion is not None:  # as a mean, like the others
+            metrics[CONFUSION] = jnp.asarray(loss.confusion) / weight
         weight, means = jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics)
         )
@@ -180,7 +189,9 @@ class Step:
             parts.append(part)
         weights, metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
         divisor = jnp.where(weights.sum() == 0, 1, weights.sum())
-        metrics = jax.tree.map(lambda m: (weights * m).sum() / divisor, metrics)
+        metrics = jax.tree.map(
+            lambda m: jnp.dot(m.T, weights, precision="highest").T / divisor, metrics
+        )
         grads = jax.tree.map(lambda t, p: (t / divisor).astype(p.dtype), carry[0], params)
         return Measured(weights.sum(), metrics, grads), carry[1]
 

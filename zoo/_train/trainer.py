@@ -13,6 +13,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from zoo._checkpoint.manifest import Shared
 from zoo._checkpoint.save import writing
 from zoo._errors import UsageError, check_count
 from zoo._inspection import takes
@@ -20,8 +21,9 @@ from zoo._sharding.batch import checked_batch, place_batch
 from zoo._sharding.layout import warn_idle_axes
 from zoo._sharding.mesh import describe, sizes_of
 from zoo._sharding.placement import shard
+from zoo._train.evaluation import combine
 from zoo._train.feed import HasEpochs, batches_from, check_iterable
-from zoo._train.fit import Callback, Fit
+from zoo._train.fit import Callback, Fit, Report
 from zoo._train.optimizers import for_trainer, warn_of_poor_updates
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
@@ -45,6 +47,7 @@ class Trainer:
             With float16, the loss is scaled so that small gradients survive.
         trainable: an Equinox filter. Other weights get no gradient and no optimizer state.
         donate: whether a step may reuse, and so delete, the arrays of the state it is given.
+        gradient_norm: whether each step also gives the metric "gradient norm", before clipping.
     """
 
     def __init__(
@@ -56,6 +59,8 @@ class Trainer:
         compute_dtype: Any = None,
         trainable: PyTree = eqx.is_inexact_array,
         donate: bool = True,
+        *,
+        gradient_norm: bool = False,
     ):
         sizes_of(mesh)
         check_count("accumulation_steps", accumulation_steps)
@@ -66,8 +71,11 @@ class Trainer:
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise UsageError(f"compute_dtype is {compute_dtype}; use a float such as jnp.bfloat16.")
         optimizer = for_trainer(optimizer)
-        self._step = Step(loss_fn, optimizer, mesh, accumulation_steps, compute_dtype, trainable)
+        self._step = Step(
+            loss_fn, optimizer, mesh, accumulation_steps, compute_dtype, trainable, gradient_norm
+        )
         self._donate = donate
+        self._shared: dict[str, Shared] = {}  # with a run's base model, and so not saved
         self._programs: dict[Hashable, Program] = {}
         self._in_flight: collections.deque[Array] = collections.deque()
 
@@ -132,6 +140,8 @@ class Trainer:
         eval_every: int | None = None,
         checkpoint_every: int | None = None,
         progress: Callable[[int, float], None] | None = None,
+        on_step: Callable[[int, dict[str, float]], None] | None = None,
+        score: Callable[[Report], float] | None = None,
     ) -> TrainState:
         """Steps through batches as a loop of `step` would, but faster. Returns the last state.
 
@@ -148,6 +158,9 @@ class Trainer:
             eval_every: in steps; by default each epoch of `zoo.data.batches`.
             checkpoint_every: in steps.
             progress: is called as `progress(step, loss)` as results arrive.
+            on_step: is called as `on_step(step, metrics)` for every step, a little after it.
+            score: rates a report, as `lambda report: -report["eval_loss"]` does. The checkpoint
+                with the highest score is kept beside the newest three.
 
         A non-finite loss raises `FloatingPointError`. Since `state` is donated, any exception
         carries the newest state as its attribute `state`.
@@ -169,13 +182,22 @@ class Trainer:
             evaluate = lambda state: self.evaluate(state, again)  # noqa: E731
         program, arrays = self._prepare(state)
         fit = Fit(
-            program, arrays, batches, evaluate, eval_every, checkpoint_every, callbacks, progress
+            program,
+            arrays,
+            batches,
+            evaluate,
+            eval_every,
+            checkpoint_every,
+            callbacks,
+            progress,
+            on_step,
+            score,
         )
         try:
             if checkpoint_dir is None:
                 fit.run(steps)
             else:
-                with fit.stop.listening(), writing(checkpoint_dir) as writer:
+                with fit.stop.listening(), writing(checkpoint_dir, shared=self._shared) as writer:
                     fit.resume(writer)
                     fit.run(steps)
         except BaseException as error:
@@ -183,8 +205,10 @@ class Trainer:
             raise
         return fit.state
 
-    def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, float]:
+    def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
         """The loss and metrics in inference mode, as exact means.
+
+        With a `Loss.confusion`, also `macro_f1`, and `confusion` as lists of counts.
 
         Args:
             state: is left as it is. Its `evaluation_model()` is evaluated.
@@ -199,16 +223,7 @@ class Trainer:
             with jax.set_mesh(self.mesh):
                 results.append(program.evaluate(arrays, batch))
             self._throttle(results[-1][0])
-        total = sum(float(weight) for weight, _ in results)
-        if not total:
-            raise UsageError(
-                "There is nothing to evaluate: no batches, or only batches of weight 0. "
-                "An iterator can be used only once."
-            )
-        return {
-            name: sum(float(weight) * float(metrics[name]) for weight, metrics in results) / total
-            for name in results[0][1]
-        }
+        return combine(results)
 
     def _program(self, state: TrainState) -> tuple[Program, list[Any]]:
         if not isinstance(state, TrainState):

@@ -17,7 +17,7 @@ from zoo._errors import UsageError
 from zoo._storage import is_gzipped, naming_damage, open_bytes
 from zoo.data._images import ArrayRecords
 from zoo.data._photos import MAX_PIXELS
-from zoo.data._rows import IN_MEMORY, FileRows, Rows, collect
+from zoo.data._spool import IN_MEMORY, FileRows, Rows, collect
 
 IDX_IMAGES = re.compile(r"(.*)images[-.]idx[34]-ubyte(\.gz)?", re.I)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}

@@ -64,7 +64,7 @@ class Batches:
                 at * self.batch_size, min((at + 1) * self.batch_size, len(self.source))
             )
             rows = shuffled(epoch)[rows] if self.shuffle else rows
-            if share is None:
+            if share is None or (self._in_memory and self.source.pads_batches):  # type: ignore[attr-defined]
                 return self._read(rows)
             own = share(len(rows))
             return jax.tree.map(lambda x: _spread(x, own, len(rows)), self._read(rows[own]))

@@ -14,7 +14,7 @@ from zoo._errors import UsageError
 from zoo._text import text_lines
 from zoo.data._arrays import image_shape, warn_of_interleaving
 from zoo.data._images import MAX_CLASSES, ArrayRecords
-from zoo.data._rows import collect
+from zoo.data._spool import collect
 
 _LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0"}
@@ -152,7 +152,7 @@ def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
     if len(head) > 1 and not any(_is_numeric(cells) for _, cells in head):
         raise UsageError(
             f"{path} holds text, such as {head[-1][1][0][:40]!r} in line {head[-1][0]}, but zoo "
-            "reads only pixels from a CSV. For a language model, write the texts to a .txt file."
+            "reads only pixels here. Texts are for the recipes classify and chat, or zoo.data.rows."
         )
     widest = max((len(cells) for _, cells in head), default=0)
     header = None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from zoo._errors import UsageError
-from zoo._storage import local_path
+from zoo._storage import readable
 from zoo.data import _arrays, _folders, _tfds, _tfrecords
 from zoo.data._csv import read_csv
 from zoo.data._images import Records
@@ -41,7 +41,7 @@ def find_splits(name: str | os.PathLike[str], layout: Layout = None) -> dict[str
         return _in_folder(Path(__file__).parent / "mnist", None)
     if isinstance(name, str) and name.startswith("tfds:"):
         return _in_tfds(name.removeprefix("tfds:"))
-    path = local_path(name)
+    path = readable(name)
     if path.is_dir():
         return _in_folder(path, layout)
     if path.exists():
@@ -95,8 +95,8 @@ def _of_one_kind(files: list[str], name: str, default: str | None = None) -> tup
     if records := [file for file in files if kinds[file] == "records"]:
         raise UsageError(
             f"{records[0]} holds records, such as chats in JSON. Read as text, its brackets and "
-            "keys would be learned too. Write the texts to a .txt file; to learn this file as it "
-            "is, rename it to end in .txt."
+            "keys would be learned too. Use the recipe chat or classify, or zoo.data.rows; to "
+            "learn this file as it is, rename it to end in .txt."
         )
     raise UsageError(
         f"{name} holds no examples: no images, TFRecords, IDX, npz, CSV or text files."

@@ -70,7 +70,7 @@ class ImageFormat:
             name_or_dir: a name on the hub, or a folder.
             revision: a branch, tag or commit on the hub.
         """
-        repository = Repository(name_or_dir, revision)
+        repository = Repository(name_or_dir, revision).or_base(PROCESSOR)
         stored = repository.json(PROCESSOR)
         config = repository.json("config.json") if repository.find("config.json") else {}
         fields, stored = read_processor(stored, config.get("model_type"))

@@ -10,8 +10,8 @@ import numpy as np
 
 from zoo._errors import UsageError, first_few, plural
 from zoo.data._photos import Resizing, decode
-from zoo.data._rows import Rows
 from zoo.data._source import AbstractSource, blocks_of, checksum, evenly_spaced
+from zoo.data._spool import Rows
 
 MAX_CLASSES = 100_000
 

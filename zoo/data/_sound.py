@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from zoo._errors import UsageError
 from zoo._hub import Repository
-from zoo._storage import local_path
+from zoo._storage import readable
 from zoo.data._processors import PROCESSOR
 
 _KEYS = {
@@ -52,14 +52,14 @@ class SoundFormat:
             name_or_dir: a name on the hub, or a folder.
             revision: a branch, tag or commit on the hub.
         """
-        stored = Repository(name_or_dir, revision).json(PROCESSOR)
+        stored = Repository(name_or_dir, revision).or_base(PROCESSOR).json(PROCESSOR)
         return cls(**{field: stored[key] for field, key in _KEYS.items() if key in stored})
 
     def read(self, path: str | os.PathLike[str]) -> Float[np.ndarray, "parts mels frames"]:
         """The WAV file at `path`, as a spectrogram for each stretch of `seconds`."""
         from scipy import signal
 
-        rate, samples = _read_wav(local_path(path))
+        rate, samples = _read_wav(readable(path))
         samples, length = signal.resample_poly(samples, self.rate, rate), self.seconds * self.rate
         parts = np.pad(samples, (0, -len(samples) % length)).reshape(-1, length)
         transform = signal.ShortTimeFFT(signal.get_window("hann", self.window), self.hop, self.rate)

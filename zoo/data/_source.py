@@ -23,6 +23,11 @@ class AbstractSource(abc.ABC):
         """Whether an array of indices reads a whole batch at once."""
         return False
 
+    @property
+    def pads_batches(self) -> bool:
+        """Whether a batch's shape depends on its rows, so that every host must read them all."""
+        return False
+
     @abc.abstractmethod
     def fingerprint(self) -> int:
         """A checksum of the contents; of a large source on disk, of a sample of them."""

@@ -11,8 +11,8 @@ import numpy as np
 
 from zoo._errors import UsageError, check_count, plural
 from zoo._text import text_blocks
-from zoo.data._rows import Rows, collect
 from zoo.data._source import AbstractSource, Source, blocks_of, checksum
+from zoo.data._spool import Rows, collect
 from zoo.data._tokenizer import Tokenizer
 
 _PASSAGE = 2**16  # characters

@@ -9,6 +9,7 @@ from typing import Any, Self
 from zoo._errors import UsageError
 from zoo._hub import Repository
 from zoo._text import read_text
+from zoo.data._chat_template import render
 from zoo.data._wordpiece import VOCABULARY, wordpiece
 
 # Settings that name files of the checkpoint, which an export does not have.
@@ -28,29 +29,40 @@ _NORMALIZER = {
 }
 
 
+def _compile(definition: dict[str, Any]) -> Any:
+    import tokenizers
+
+    loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(definition))
+    return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on
+
+
 class Tokenizer:
-    """A Hugging Face tokenizer. It never pads or truncates.
+    """A Hugging Face tokenizer. It never pads, and cuts only where it is given a length.
 
     Args:
         definition: the text of a `tokenizer.json`.
         settings: those of `tokenizer_config.json`, such as the special tokens, kept for export.
+
+    Attributes:
+        vocab_size: the number of tokens.
+        special_tokens: the id of each token that stands for no text, by its spelling.
     """
 
     def __init__(self, definition: str, settings: Mapping[str, Any] | None = None):
-        import tokenizers
-
         self.definition, self.settings = definition, dict(settings or {})
         try:
             parsed = json.loads(definition) | {"padding": None, "truncation": None}
             if (parsed.get("normalizer") or {}).get("type") == "BertNormalizer":
                 given = _NORMALIZER.keys() & self.settings.keys()
                 parsed["normalizer"] |= {_NORMALIZER[key]: self.settings[key] for key in given}
-            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(parsed))
+            self._compiled = _compile(parsed)
         except Exception as error:  # tokenizers raises nothing narrower
             raise UsageError(f"This tokenizer.json cannot be read: {error}") from error
-        self._compiled = loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on
+        self._normalizer = parsed.get("normalizer")
+        self._cutting: dict[int, Any] = {}
         model, added = parsed["model"], parsed.get("added_tokens") or []
         self.vocab_size: int = max([len(model["vocab"]), *(token["id"] + 1 for token in added)])
+        self.special_tokens = {t["content"]: t["id"] for t in added if t.get("special")}
         by_character = model.get("merges") == [] and not parsed.get("pre_tokenizer")
         self._characters = set(model["vocab"]) if by_character else None
 
@@ -64,7 +76,7 @@ class Tokenizer:
             name_or_dir: a name on the hub, or a folder.
             revision: a branch, tag or commit on the hub.
         """
-        files = Repository(name_or_dir, revision)
+        files = Repository(name_or_dir, revision).or_base("tokenizer.json", VOCABULARY)
         found: dict[str, Any] = {}
         vocabulary = None if files.find("tokenizer.json") else files.find(VOCABULARY)
         path = vocabulary or files.need("tokenizer.json")
@@ -105,6 +117,41 @@ class Tokenizer:
                 f"The tokenizer has no {min(unknown)!r}: it was not in the training text."
             )
         return list(self._compiled.encode(text, add_special_tokens=special_tokens).ids)
+
+    def encode_pair(
+        self, first: str, second: str | None, length: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The tokens of one text or two for an encoder, and the type of each token.
+
+        Args:
+            first: a text.
+            second: another, or None.
+            length: the most tokens, special ones included. The longer text loses its end.
+        """
+        if length is not None and length not in self._cutting:
+            cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+            changes = {"padding": None, "truncation": cut | {"max_length": length}}
+            definition = json.loads(self.definition) | {"normalizer": self._normalizer}
+            self._cutting[length] = _compile(definition | changes)
+        compiled = self._compiled if length is None else self._cutting[length]
+        encoded = compiled.encode_batch([first if second is None else (first, second)])[0]
+        return list(encoded.ids), list(encoded.type_ids)
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        add_generation_prompt: bool = False,
+        **variables: Any,
+    ) -> list[int]:
+        """The tokens of a conversation, by the checkpoint's own template.
+
+        Args:
+            messages: each has a "role", such as "user" or "assistant", and a "content".
+            add_generation_prompt: whether to end with what starts the assistant's next answer.
+            variables: further ones for the template, such as `tools`.
+        """
+        text = render(self.settings, messages, add_generation_prompt, **variables)
+        return self.encode(text, special_tokens=False)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones."""

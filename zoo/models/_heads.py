@@ -12,10 +12,15 @@ from jaxtyping import PRNGKeyArray
 from zoo._errors import UsageError
 from zoo._sharding.annotations import annotate, splits_of
 from zoo._sharding.layout import arrays_in
+from zoo.models._extras import Extras
 from zoo.nn._linear import Linear, mark_as_new
 
+_PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 
-def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any:
+
+def with_classes(
+    model: Any, labels: Sequence[str], *, problem_type: str | None = None, key: PRNGKeyArray
+) -> Any:
     """A copy of a classifier with a new head of zeros, in training mode. All else is kept.
 
     `zoo.lora.trainable` counts the new layers among those to train.
@@ -24,6 +29,9 @@ def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any
         model: one of the encoders or image models, or your own model with a `head` and with
             `num_classes` and `labels` in its config.
         labels: the names of the new classes.
+        problem_type: how to read the logits, as transformers names it:
+            "single_label_classification", "multi_label_classification" or "regression". It is
+            kept for export. With it, a text encoder labels the whole sequence.
         key: for any other layer that the head needs, such as BERT's pooler.
     """
     try:
@@ -33,8 +41,13 @@ def with_classes(model: Any, labels: Sequence[str], *, key: PRNGKeyArray) -> Any
             f"{type(model).__name__} takes no new head: that needs a config with num_classes and "
             "labels, as the encoders and image models have."
         ) from error
-    if "extras" in vars(config):  # they describe the old task, such as its problem_type
-        config = dataclasses.replace(config, extras=None)
+    if problem_type not in (None, *_PROBLEM_TYPES):
+        raise UsageError(f"problem_type is {problem_type!r}. Choose from {_PROBLEM_TYPES}.")
+    if "extras" in vars(config):  # they describe the old task
+        task = Extras({} if problem_type is None else {"problem_type": problem_type}, None)
+        config = dataclasses.replace(config, extras=task.as_field())
+    if problem_type is not None and "classify" in vars(config):
+        config = dataclasses.replace(config, classify="sequence")
     absent = [name for name, part in vars(model).items() if part is None]
     dtype = arrays_in(model)[0].dtype
 

@@ -32,6 +32,7 @@ class EncoderConfig:
         implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
+        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     hidden_size: int = 768
@@ -49,6 +50,9 @@ class EncoderConfig:
     attention_dropout: float = 0.0
     implementation: Implementation = None
     extras: str | None = dataclasses.field(default=None, repr=False)
+    origin: tuple[str, str | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         check_config(self)

@@ -41,6 +41,7 @@ class DecoderConfig:
         implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
+        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     vocab_size: int = 32000
@@ -62,6 +63,9 @@ class DecoderConfig:
     attention_dropout: float = 0.0
     implementation: Implementation = None
     extras: str | None = dataclasses.field(default=None, repr=False)
+    origin: tuple[str, str | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         check_config(self)

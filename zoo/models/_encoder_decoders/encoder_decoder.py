@@ -36,6 +36,7 @@ class EncoderDecoderConfig:
         implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
+        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     vocab_size: int = 32128
@@ -54,6 +55,9 @@ class EncoderDecoderConfig:
     sequence_parallel: bool = False
     implementation: Implementation = None
     extras: str | None = dataclasses.field(default=None, repr=False)
+    origin: tuple[str, str | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         check_config(self)

@@ -70,6 +70,7 @@ class CLIPConfig:
         attention_dropout: of the attention probabilities.
         implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model. It is kept for export.
+        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     text: CLIPTower = dataclasses.field(default_factory=CLIPTower)
@@ -87,6 +88,9 @@ class CLIPConfig:
     attention_dropout: float = 0.0
     implementation: Implementation = None
     extras: str | None = dataclasses.field(default=None, repr=False)
+    origin: tuple[str, str | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         check_config(self)

@@ -41,6 +41,7 @@ class ConvNeXtConfig:
         remat: whether the backward pass computes each block again, to save memory.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
         extras: as JSON, what a checkpoint says beyond the model. It is kept for export.
+        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     num_classes: int | None = 1000
@@ -57,6 +58,9 @@ class ConvNeXtConfig:
     remat: bool = False
     split_bias: bool = False
     extras: str | None = dataclasses.field(default=None, repr=False)
+    origin: tuple[str, str | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         check_config(self)

@@ -36,6 +36,7 @@ class ResNetConfig:
         remat: whether the backward pass computes each block again, to save memory.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
+        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     num_classes: int | None = 1000
@@ -47,6 +48,9 @@ class ResNetConfig:
     labels: tuple[str, ...] | None = None
     remat: bool = False
     extras: str | None = dataclasses.field(default=None, repr=False)
+    origin: tuple[str, str | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     def __post_init__(self) -> None:
         check_config(self)

@@ -1,0 +1,109 @@
+import gzip
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+import zoo
+from tests.files import json_lines
+
+ROWS = [
+    {"text": 'It says "no", twice', "label": "bug"},
+    {"text": "Zwei\nZeilen; ein | Ärger", "label": "bill"},
+    {"text": "#7 007", "label": "bug"},
+]
+CLEAN = 'text,label\n"It says ""no"", twice",bug\n"Zwei\nZeilen; ein | Ärger",bill\n#7 007,bug\n'
+
+
+def separated(by):
+    return CLEAN.replace(",label", f"{by}label").replace(",b", f"{by}b")
+
+
+SAVED = {
+    "clean": CLEAN.encode(),
+    "semicolons": separated(";").encode(),
+    "tabs": separated("\t").encode(),
+    "bars": separated("|").encode(),
+    "spaces": separated(", ").encode(),
+    "capitals": CLEAN.replace("text,label", " Text,LABEL ").encode(),
+    "windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": CLEAN.replace("\n", "\r").encode(),
+    "utf-16": separated("\t").encode("utf-16"),
+    "empty rows": ("\n,\n" + CLEAN.replace("bug\n", "bug\n\n,\n")).encode(),
+    "title": ("Tickets, March\nText\n\n" + CLEAN).encode(),
+    "excel's hint": ("sep=;\n" + separated(";")).encode(),
+    "empty columns": CLEAN.replace("label\n", "label,,\n").replace("bug\n", "bug,,\n").encode(),
+    "joined": CLEAN.replace("#7", "text,label\n#7").encode(),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_csv_file_as_people_save_it(tmp_path, name):
+    (tmp_path / "t.CSV").write_bytes(SAVED[name])
+    assert list(zoo.data.rows(tmp_path / "t.CSV")) == ROWS
+
+
+def test_every_format_gives_the_same_rows(tmp_path):
+    json_lines(tmp_path / "t.jsonl", ROWS)
+    lines = [json.dumps({"Text": row["text"], "label": row["label"]}) for row in ROWS]
+    (tmp_path / "saved.jsonl").write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
+    (tmp_path / "t.json").write_text(json.dumps(ROWS, indent=2))
+    for i, part in enumerate((ROWS[:2], ROWS[2:])):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(part), tmp_path / f"{i}.parquet")
+    for name in ("t.jsonl", "saved.jsonl", "t.json", "*.parquet"):
+        rows = zoo.data.rows(tmp_path / name)
+        assert list(rows) == ROWS and rows[-1]["TEXT"] == "#7 007"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Export;;\nFrage;Art;Wer\na, b, c;d;e\n", {"frage": "a, b, c", "art": "d", "wer": "e"}),
+        ("Tickets\ntext\nyes, no\n", {"text": "yes, no"}),
+        ("body\nplain\n", {"body": "plain"}),
+        (",text\n0,a\n", {"text": "a"}),
+    ],
+)
+def test_other_headers_are_found(tmp_path, text, expected):
+    (tmp_path / "t.csv").write_text(text)
+    assert list(zoo.data.rows(tmp_path / "t.csv")) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("t.csv", CLEAN + "a, b,bug\n", "t.csv, line 6, has more values"),
+        ("t.csv", CLEAN + '"open,bug\nnext,bug\n', "t.csv, line 6, is not CSV"),
+        ("t.csv", "text,Text\na,b\n", "line 2, has two columns named 'text'"),
+        ("t.csv", "text,label\n", "has no rows"),
+        ("t.csv", "", "is empty"),
+        ("t.jsonl", '{"a": 1}\n\n{"a": 2\n', "t.jsonl, line 3, is not JSON"),
+        ("t.jsonl", '{"a": 1}\n[2]\n', "line 2, is not an object"),
+        ("t.parquet", "text", "not a whole Parquet file"),
+        ("t.xlsx", "PK", "Save it as one"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, name, contents, message):
+    (tmp_path / name).write_text(contents)
+    with pytest.raises(zoo.UsageError, match=message):
+        zoo.data.rows(tmp_path / name)
+
+
+def test_a_split_is_the_same_each_time_and_shares_no_row(tmp_path):
+    rows = zoo.data.rows(json_lines(tmp_path / "t.jsonl", [{"id": i} for i in range(50)]))
+    train, held_out = ([row["id"] for row in part] for part in rows.split())
+    assert sorted(train + held_out) == list(range(50)) and len(held_out) == 5
+    assert held_out == [row["id"] for row in rows.split()[1]] != list(range(45, 50))
+
+
+def test_memory_does_not_hold_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("zoo.data._spool.IN_MEMORY", 2**16)
+    path = json_lines(tmp_path / "t.jsonl", ({"text": f"{i:9999}"} for i in range(2000)))
+    tracemalloc.start()
+    rows = zoo.data.rows(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert int(rows[1234]["text"]) == 1234 and peak < path.stat().st_size / 8

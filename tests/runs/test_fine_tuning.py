@@ -1,0 +1,230 @@
+"""The recipes chat and classify, and what is done with their runs."""
+
+import csv
+import io
+import json
+import re
+import shutil
+import struct
+
+import equinox as eqx
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from safetensors import safe_open
+from tensorboardX.proto.event_pb2 import Event
+
+import zoo
+from tests.files import MEANINGS, chat_model, json_lines, talk
+from tests.helpers import KEY, cli, in_peft, needs_transformers
+from zoo._cli.main import zoo as commands
+from zoo._runs.chat import Chat
+from zoo._runs.trained import Trained
+from zoo.recipes import chat
+
+ANSWER = "w30 w31"
+
+
+def train_chat(folder, *flags, out="run", pretrained="base", steps=30):
+    line = ["--data", folder / "chats.jsonl", "--pretrained", folder / pretrained, "--length", 24]
+    line += ["--lora-rank", 8, "--learning-rate", 0.03, "--eval-every", 10, "--steps", steps]
+    return cli("train", "chat", *line, "--out", folder / out, *flags)
+
+
+def chat_inputs(folder):
+    shutil.copytree(chat_model(folder / "wide"), folder / "base")
+    zoo.save_pretrained(zoo.from_pretrained(folder / "wide"), folder / "base", dtype="bfloat16")
+    rows = [{"prompt": f"w{6 + i % 15}", "completion": ANSWER} for i in range(40)]
+    json_lines(folder / "chats.jsonl", rows)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def chats(tmp_path_factory):
+    folder = chat_inputs(tmp_path_factory.mktemp("chats"))
+    assert "36 conversations in 18 examples of 24 tokens, 0 cut" in train_chat(folder, "--profile")
+    return folder
+
+
+def scalars(run):
+    found = {}
+    for file in sorted((run / "tensorboard").glob("events.out.tfevents.*")):
+        data = file.read_bytes()
+        while data:
+            (size,) = struct.unpack("<Q", data[:8])
+            event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+            for value in event.summary.value:
+                found.setdefault(value.tag, {})[event.step] = value.simple_value
+    return found
+
+
+def reports(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_chat_run_learns_its_answer_and_keeps_only_what_it_trains(chats):
+    assert cli("chat", chats / "run", "w7") == ANSWER + "\n"
+    manifest = json.loads((chats / "run/checkpoints/30/manifest/metadata").read_text())
+    stored = [path for path, entry in manifest["arrays"].items() if "in_base" not in entry]
+    weights = [path for path in stored if path.startswith("model.")]
+    assert len(weights) == 8 and all(path.endswith((".a", ".b")) for path in weights)
+
+    logged, last = scalars(chats / "run"), reports(chats / "run")[-1]
+    assert logged["eval/loss"][30] == pytest.approx(last["eval_loss"])
+    losses = [logged["train/loss"][step] for step in range(21, 31)]
+    assert np.mean(losses) == pytest.approx(last["train_loss"])
+    rates = logged["train/learning_rate"]
+    assert (rates[1], rates[2]) == pytest.approx((0, 0.03)) and rates[30] < 0.004
+    assert (
+        logged["train/gradient_norm"][1] > 0 < min(logged["throughput/steps_per_second"].values())
+    )
+    assert list((chats / "run/tensorboard/plugins/profile").glob("*/*.xplane.pb"))
+
+
+@pytest.mark.slow
+def test_chat_streams_and_keeps_the_conversation(chats, monkeypatch):
+    result = CliRunner().invoke(commands, ["chat", str(chats / "run")], input="w7\n\nw8\n")
+    assert result.stdout.splitlines()[0] == ANSWER and len(result.stdout.splitlines()) == 2
+    conversation = Chat(Trained(str(chats / "run"), zoo.make_mesh(data=1)), "w6", 8, 0)
+    prompts, pieces, notes, generate = [], [], [], zoo.generate
+
+    def noting(model, tokens, count, mask, **options):
+        prompts.append(np.array(tokens)[mask].tolist())
+        return generate(model, tokens, count, mask, **options)
+
+    monkeypatch.setattr("zoo._runs.chat.generate", noting)
+    for _ in range(7):
+        conversation.answer("w7", pieces.append, notes.append)
+    said = prompts[1][len(prompts[0]) :]
+    assert prompts[0] == [1, 9, 6, 22, 5, 3, 7, 22, 5, 4] and prompts[1][:10] == prompts[0]
+    assert said[-7:] == [22, 5, 3, 7, 22, 5, 4] and len(pieces) > 14
+    assert any("forgotten" in note for note in notes) and prompts[-1][:3] == [1, 9, 6]
+
+
+@pytest.mark.slow
+def test_exports_keep_the_precision_and_the_template(chats, tmp_path):
+    exports = {"BF16": [], "F32": ["--dtype", "float32"], "adapter": ["--adapter", "--best"]}
+    for name, flags in exports.items():
+        cli("export", chats / "run", tmp_path / name, *flags)
+        assert cli("chat", tmp_path / name, "w7") == ANSWER + "\n"
+        with safe_open(next((tmp_path / name).glob("*.safetensors")), "numpy") as file:
+            found = {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
+        assert found == {name.replace("adapter", "F32")}
+
+
+@pytest.mark.slow
+def test_a_run_extends_and_refuses_a_changed_base(tmp_path):
+    train_chat(chat_inputs(tmp_path))
+    with pytest.raises(zoo.UsageError, match="steps was 30 and is 20"):
+        train_chat(tmp_path, steps=20)
+    said = train_chat(tmp_path, steps=40)
+    rate = float(re.search(r"Extending the run to 40 steps.*goes on at (\S+)\.", said)[1])
+    assert rate == pytest.approx(0.003 + 0.027 * (1 + np.cos(np.pi * 28 / 38)) / 2, rel=2e-3)
+    assert [report["step"] for report in reports(tmp_path / "run")] == [10, 20, 30, 40]
+    assert "Extending" not in train_chat(tmp_path, steps=40)
+
+    shutil.copy(tmp_path / "wide/model.safetensors", tmp_path / "base")
+    for use in (
+        lambda: cli("chat", tmp_path / "run", "w7"),
+        lambda: train_chat(tmp_path, steps=50),
+    ):
+        with pytest.raises(zoo.UsageError, match="base model has changed"):
+            use()
+    assert (tmp_path / "run/checkpoints/40").is_dir()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("earlier", ["run", "adapter"])
+def test_a_run_starts_from_an_earlier_one_and_outlives_it(chats, tmp_path, earlier):
+    shutil.copytree(chats, folder := tmp_path / "copy")
+    cli("export", folder / "run", folder / "adapter", "--adapter")
+    train_chat(folder, out="second", pretrained=earlier, steps=10)
+    first = scalars(folder / "second")["train/loss"][1]
+    assert first == pytest.approx(reports(folder / "run")[-1]["eval_loss"], rel=0.3)
+    shutil.rmtree(folder / earlier)
+    assert "Extending" in train_chat(folder, out="second", pretrained=earlier, steps=20)
+    assert cli("chat", (folder / "second").rename(tmp_path / "moved"), "w7") == ANSWER + "\n"
+
+
+def tickets(folder):
+    """The second text decides. In one row of eleven, the label is a formula."""
+    rows = [["Ticket", "Reply", "Kind", "Score", "Tags"]]
+    for i in range(66):
+        kind = "=sum" if i % 11 == 0 else ("goat", "anna")[i % 2]
+        reply = {"=sum": "does", "goat": "goats " * 20, "anna": "anna"}[kind]
+        rows.append(["who keeps", reply, kind, f"{i % 2},5", f"all|{kind}"])
+    with (folder / "t.csv").open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, delimiter=";").writerows([["Tickets"], *rows])
+    return folder / "t.csv"
+
+
+def train_classifier(folder, *flags):
+    line = ["--data", tickets(folder), "--eval-data", folder / "t.csv", "--out", folder / "run"]
+    line += ["--text-column", "Ticket", "--pair-column", "reply", "--batch-size", 11]
+    line += ["--pretrained", MEANINGS / "bert", "--epochs", 12, "--learning-rate", 0.01]
+    return cli("train", "classify", *line, *flags)
+
+
+def predictions(*arguments):
+    with pytest.warns(UserWarning, match="Only the first 16 tokens of 30 rows"):
+        return list(csv.DictReader(io.StringIO(cli("predict", *arguments))))
+
+
+@pytest.fixture(scope="module")
+def classified(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tickets")
+    flags = ["--label-column", "kind", "--lora-rank", 4, "--mesh", "data=1,tensor=2"]
+    assert re.search(r"0 =sum +6 +0 +0", train_classifier(folder, *flags))
+    return folder
+
+
+@pytest.mark.slow
+def test_a_classifier_reports_and_predicts(classified):
+    last = reports(classified / "run")[-1]
+    assert last["eval_confusion"] == [[6, 0, 0], [0, 30, 0], [0, 0, 30]]
+    assert last["eval_macro_f1"] == last["eval_accuracy"] == 1
+    lines = predictions(classified / "run", classified / "t.csv", "--top-k", 2)
+    assert [line["label"] for line in lines[:6:2]] == ["'=sum", "anna", "goat"]
+    assert len(lines) == 132 and lines[0]["id"].endswith("t.csv, line 3")
+    assert float(lines[0]["probability"]) > float(lines[1]["probability"])
+
+
+@pytest.mark.slow
+@needs_transformers
+def test_a_classifiers_adapter_means_the_same_in_peft(classified, tmp_path):
+    cli("export", classified / "run", tmp_path / "out", "--adapter")
+    columns = ["--text-column", "ticket", "--pair-column", "reply"]
+    lines = predictions(tmp_path / "out", classified / "t.csv", *columns)
+    assert lines == predictions(classified / "run", classified / "t.csv")
+    (tmp_path / "t.json").write_text(json.dumps([[x["text"], x["pair"]] for x in lines[:3]]))
+    theirs = np.max(in_peft("label", tmp_path / "out", tmp_path / "t.json"), 1)
+    np.testing.assert_allclose([float(line["probability"]) for line in lines[:3]], theirs, 0, 1e-4)
+
+
+@pytest.mark.slow
+def test_regression(tmp_path):
+    train_classifier(tmp_path, "--label-column", "score", "--task", "regression")
+    values = [float(line["value"]) for line in predictions(tmp_path / "run", tmp_path / "t.csv")]
+    assert values[1:5] == pytest.approx([1.5, 0.5, 1.5, 0.5], abs=0.2)
+
+
+@pytest.mark.slow
+def test_several_labels(tmp_path):
+    train_classifier(tmp_path, "--label-column", "tags", "--task", "multi-label")
+    lines = predictions(tmp_path / "run", tmp_path / "t.csv")
+    assert {line["label"] for line in lines if line["id"].endswith("line 4")} == {"all", "anna"}
+
+
+@pytest.mark.hub
+@needs_transformers
+def test_the_first_loss_of_a_real_model_is_transformers(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    talks = [talk("Why?", "Because.", "Why not?", " No\nreason! "), talk("2+2", "Aye: 4")]
+    data = json_lines(tmp_path / "t.jsonl", [{"messages": messages} for messages in talks])
+    recipe = chat.build(chat.Config(str(data), name, str(data), lora_rank=8, length=128))
+    model = recipe.make_model(KEY, zoo.from_pretrained(name))
+    batch = next(iter(recipe.batches))
+    ours = eqx.filter_jit(recipe.loss_fn)(model, batch, KEY).value
+    (tmp_path / "t.json").write_text(json.dumps(talks))
+    assert batch["segment_ids"].max() == 2
+    assert ours == pytest.approx(in_peft("loss", name, tmp_path / "t.json"), rel=1e-5)

@@ -1,0 +1,187 @@
+"""The commands that use a trained model."""
+
+import csv
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import click
+
+from zoo._cli.recipes import cpu_option, mesh_option, start_devices
+from zoo._cli.spreadsheet import as_text
+from zoo._errors import UsageError
+from zoo._runs.chat import Chat
+from zoo._runs.export import export_run
+from zoo._runs.predict import predict as predict_images
+from zoo._runs.predict_texts import predict_texts
+from zoo._runs.trained import Trained
+from zoo._runs.transcribe import transcribe
+from zoo._sharding.mesh import mesh_from, parse_sizes
+
+best_option = click.option(
+    "--best", is_flag=True, help="Take a run's checkpoint that evaluated best, not its newest."
+)
+
+
+def sampling_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    options = [
+        click.option(
+            "--temperature", type=click.FloatRange(min=0), default=0.0, help="0 is greedy."
+        ),
+        click.option("--top-k", type=click.IntRange(min=1)),
+        click.option("--top-p", type=click.FloatRange(0, 1, min_open=True)),
+        click.option("--seed", type=int, default=0),
+        click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32"),
+        best_option,
+        mesh_option,
+        cpu_option,
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def _trained(
+    source: str, best: bool, mesh: str | None, cpu_devices: int | None, dtype: Any = None
+) -> Trained:
+    start_devices(mesh, cpu_devices)
+    return Trained(source, mesh_from(parse_sizes(mesh or "data=1")), dtype, best)
+
+
+def _write(text: str) -> None:
+    click.echo(text, nl=False)
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("prompt")
+@click.option("--max-new-tokens", type=click.IntRange(min=1), default=32)
+@sampling_options
+def generate(
+    checkpoint: str,
+    prompt: str,
+    best: bool,
+    mesh: str | None,
+    cpu_devices: int | None,
+    dtype: str,
+    **how: Any,
+) -> None:
+    """Continue or answer PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
+    _trained(checkpoint, best, mesh, cpu_devices, dtype).complete(prompt, _write, **how)
+    click.echo()
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("message", required=False)
+@click.option("--system", metavar="TEXT", help="What the model is told before the conversation.")
+@click.option("--max-new-tokens", type=click.IntRange(min=1), default=256)
+@sampling_options
+def chat(
+    checkpoint: str,
+    message: str | None,
+    best: bool,
+    mesh: str | None,
+    cpu_devices: int | None,
+    dtype: str,
+    **how: Any,
+) -> None:
+    """Answer MESSAGE; or without one, talk until the input ends, one message a line.
+
+    CHECKPOINT is a run, or a Hugging Face checkpoint or adapter by name or folder.
+    """
+    conversation = Chat(_trained(checkpoint, best, mesh, cpu_devices, dtype), **how)
+
+    def notify(text: str) -> None:
+        click.echo(f"({text})", err=True)
+
+    if message is not None:
+        conversation.answer(message, _write, notify)
+        return
+    for line in _typed_lines():
+        try:
+            conversation.answer(line, _write, notify)
+        except UsageError as error:
+            if not sys.stdin.isatty():
+                raise
+            notify(str(error))
+
+
+def _typed_lines() -> Iterator[str]:
+    prompt = "> " if sys.stdin.isatty() else ""
+    if prompt:
+        click.echo("Type a message. Ctrl-D ends the conversation.")
+    try:
+        while True:
+            if line := input(prompt).strip():
+                yield line
+    except EOFError:
+        return
+
+
+@click.command()
+@click.argument("checkpoint")
+@click.argument("inputs", nargs=-1, required=True)
+@click.option("--top-k", type=click.IntRange(min=1), help="Give this many labels, a line each.")
+@click.option("--text-column", metavar="NAME", help="Of a table.  [default: the run's, or text]")
+@click.option("--pair-column", metavar="NAME", help="Of the second text of each pair.")
+@click.option("--language", metavar="CODE", help="Of speech, such as en.  [default: detected]")
+@click.option(
+    "--raw", is_flag=True, help="Do not put ' before cells that a spreadsheet would alter."
+)
+@best_option
+@mesh_option
+@cpu_option
+def predict(
+    checkpoint: str,
+    inputs: tuple[str, ...],
+    top_k: int | None,
+    text_column: str | None,
+    pair_column: str | None,
+    language: str | None,
+    raw: bool,
+    **loading: Any,
+) -> None:
+    """Label images or the texts of a table, or write down WAV files, as CSV.
+
+    CHECKPOINT is a run, or a Hugging Face checkpoint or adapter by name or folder.
+    """
+    trained = _trained(checkpoint, **loading)
+    if language is not None and trained.kind != "speech":
+        raise click.UsageError(f"--language is for speech, which {checkpoint} does not take.")
+    if (text_column or pair_column) and trained.kind != "encoder":
+        raise click.UsageError(f"Columns are for texts, which {checkpoint} does not label.")
+    lines: Iterable[Sequence[Any]]
+    if trained.kind == "speech":
+        if top_k is not None:
+            raise click.UsageError(f"--top-k is for labels, which {checkpoint} does not give.")
+        header, lines = ["id", "second", "text"], transcribe(trained, inputs, language)
+    elif trained.kind == "encoder":
+        header, lines = predict_texts(trained, inputs, top_k, text_column, pair_column)
+    else:
+        header, lines = ["id", "label", "probability"], predict_images(trained, inputs, top_k or 1)
+
+    def shown(cell: Any, column: str) -> Any:
+        if isinstance(cell, str):
+            return cell if raw else as_text(cell)
+        return f"{cell:.4f}" if column == "probability" else f"{cell:.7g}"
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows(map(shown, line, header) for line in lines)
+
+
+@click.command()
+@click.argument("run")
+@click.argument("directory", type=click.Path(file_okay=False))
+@click.option("--adapter", is_flag=True, help="Write only the adapters and any new head, for peft.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="[default: that of the checkpoint that the run began from; an adapter's is float32]",
+)
+@best_option
+def export(run: str, directory: str, adapter: bool, dtype: str | None, best: bool) -> None:
+    """Write a run's model in Hugging Face's format, with any adapters merged."""
+    what = export_run(_trained(run, best, None, None), directory, dtype, adapter)
+    click.echo(f"Wrote {directory}: {what}")

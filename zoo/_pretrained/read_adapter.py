@@ -1,0 +1,181 @@
+"""Importing a LoRA adapter in peft's format."""
+
+import collections
+import dataclasses
+import math
+import re
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from zoo._errors import UsageError, first_few
+from zoo._hub import ADAPTER_CONFIG, Repository
+from zoo._pretrained import peft_format
+from zoo._pretrained.files import Tensors, read_tensor, shapes_in
+from zoo._pretrained.settings import Settings
+from zoo._pretrained.table import Entry, entries
+from zoo._sharding.annotations import parts_of, path_name
+from zoo.lora import Adapted
+from zoo.models._family import Family
+from zoo.models._hugging_face import read_labels
+from zoo.nn import Linear
+
+# Settings that make an adapter compute something other than `scale * B @ A`.
+_OTHER_METHODS = (
+    r"use_(dora|qalora|bdlora)|lora_bias|layer_replication|trainable_token_indices|"
+    r"target_parameters|alora_invocation_tokens|(arrow|monteclora|velora|kasa)_config"
+)
+_KNOWN = (
+    r"peft_\w+|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|r|bias|"
+    r"lora_(alpha|dropout)|(target|exclude)_modules|modules_to_save|layers_\w+|fan_in_fan_out|"
+    r"use_rslora|(rank|alpha)_pattern|init_lora_weights|megatron_\w+|qalora_group_size|"
+    r"(eva|runtime)_config|ensure_weight_tying"
+)
+# Any other way to start, such as PiSSA, also changes the base's weights.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Adapter:
+    """Its LoRA pairs, and the tensors that replace the base's."""
+
+    def __init__(self, repository: Repository):
+        self.name, self.stored = repository.name, repository.json(ADAPTER_CONFIG)
+        self._check_method()
+        if (file := repository.find(peft_format.ADAPTER_WEIGHTS)) is None:
+            raise UsageError(
+                f"{self.name} has no {peft_format.ADAPTER_WEIGHTS}. zoo never opens a pickle such "
+                "as adapter_model.bin: load that in peft and call save_pretrained."
+            )
+        self.file, self.shapes = file, shapes_in(file)
+        self.modules = {module for name in self.shapes if (module := peft_format.module_of(name))}
+        self.replacements = {
+            name: name.removeprefix(peft_format.PREFIX).replace(".base_layer.", ".")
+            for name in self.shapes
+            if peft_format.module_of(name) is None
+        }
+        has_head = repository.find(peft_format.HEAD_CONFIG) is not None
+        self.head = repository.json(peft_format.HEAD_CONFIG) if has_head else None
+
+    def _check_method(self) -> None:
+        used = {name: value for name, value in self.stored.items() if value}
+        refused = [name for name in used if re.fullmatch(_OTHER_METHODS, name)]
+        if used.get("init_lora_weights", True) not in _PLAIN_STARTS:
+            refused.append("init_lora_weights")
+        if used.get("peft_type") != "LORA":
+            refused = ["peft_type"]
+        if refused:
+            raise UsageError(
+                f"{self.name} has {refused[0]}={used.get(refused[0])!r}, and zoo reads only plain "
+                "LoRA. Merge it into its base with peft, and save the result."
+            )
+        if unknown := [name for name in used if not re.fullmatch(_KNOWN, name)]:
+            warnings.warn(
+                f"The {ADAPTER_CONFIG} of {self.name} has {first_few(unknown)}, which zoo does not "
+                "know. It has no effect here.",
+                stacklevel=4,
+            )
+
+    def describe_head(self, settings: Settings) -> None:
+        """Makes `settings` those of the base with this adapter's head, if it has one."""
+        heads = [
+            stored
+            for stored, name in self.replacements.items()
+            if re.fullmatch(r"(classifier|score)(\.out_proj|\.1)?\.weight", name)
+        ]
+        if not heads:
+            return
+        count = self.shapes[heads[0]][0]
+        if self.head is not None:
+            described = self.head
+        elif len(settings.stored.get("id2label") or ()) == count and _classifies(settings.stored):
+            described = settings.stored
+        else:
+            described = {"num_labels": count}
+        classify = "tokens" if self.stored.get("task_type") == "TOKEN_CLS" else "sequence"
+        fields = read_labels(described, True) | {"classify": classify}
+        settings.replace_head(fields, described.get("problem_type"))
+
+    def overlay(self, tensors: Tensors, family: Family) -> None:
+        replaced = {tensors.short(name) for name in self.replacements.values()}
+        for copy, original in family.tied.items():
+            # peft unties them, so the output layer would go on with the base's table.
+            if tensors.short(original) in replaced and tensors.short(copy) not in tensors.shapes:
+                path, stored = tensors.where[tensors.short(original)]
+                tensors.add(path, {stored: copy})
+        tensors.add(self.file, self.replacements)
+
+    def attach(self, model: Any, family: Family) -> Any:
+        """The model with `Adapted` layers, whose own arrays are NumPy's."""
+        short = {module.removeprefix(family.prefix): module for module in self.modules}
+        linears, adapted, unplaced = parts_of(model, Linear), {}, set(short)
+        for entry in entries(model, family):
+            layer, _, field = entry.leaf.path.rpartition(".")
+            if layer not in linears or field != "weight" or entry.stacked > entry.leaf.stacks:
+                continue
+            names = {
+                at: name.removeprefix(family.prefix).removesuffix(".weight")
+                for at, name in entry.pieces()
+            }
+            if modules := {at: short[name] for at, name in names.items() if name in short}:
+                adapted[layer] = self._adapted(linears[layer], entry, modules)
+                unplaced -= set(names.values())
+        if unplaced:
+            raise UsageError(
+                f"{self.name} adapts {first_few(sorted(unplaced))}, which is no linear layer of "
+                f"zoo's {family.model.__name__}. Check its base; or merge it into that with peft."
+            )
+        return jax.tree.map_with_path(
+            lambda keys, node: adapted.get(path_name(keys), node),
+            model,
+            is_leaf=lambda node: isinstance(node, Linear),
+        )
+
+    def _adapted(self, layer: Linear, entry: Entry, modules: dict[tuple[int, ...], str]) -> Adapted:
+        """A stack's layers share one rank and scale. Zeros stand for what a layer lacks."""
+        *stacked, outputs, inputs = entry.leaf.shape
+        plain = entry.untransposed()
+        pairs = {at: self._pair(module, plain.stored_shape) for at, module in modules.items()}
+        rank = max(len(pair.a) for pair in pairs.values())
+        scale = collections.Counter(pair.scale for pair in pairs.values()).most_common(1)[0][0] or 1
+        a = np.zeros((*stacked, rank, inputs), np.float32)
+        b = np.zeros((*stacked, outputs, rank), np.float32)
+        for at, pair in pairs.items():
+            own = len(pair.a)
+            a[at][:own] = pair.a
+            for where, into in plain.locate((slice(0, outputs), slice(0, own)), b[at][:, :own]):
+                into[...] = pair.b[where] * (pair.scale / scale)
+        return Adapted(layer, a, b, scale)  # type: ignore[arg-type]
+
+    def _pair(self, module: str, weight_shape: tuple[int, ...]) -> "_Pair":
+        names = peft_format.lora_names(module)
+        rank = self._setting(module, "rank_pattern", self.stored.get("r", 8))
+        expected = [(rank, weight_shape[1]), (weight_shape[0], rank)]
+        if (found := [self.shapes.get(name) for name in names]) != expected:
+            raise UsageError(
+                f"In {self.name}, the adapter of {module} has shapes {found}, but its rank and its "
+                f"base imply {expected}. Is base_model_name_or_path the right one?"
+            )
+        alpha = self._setting(module, "alpha_pattern", self.stored.get("lora_alpha", 8))
+        scale = alpha / (math.sqrt(rank) if self.stored.get("use_rslora") else rank)
+        a, b = (read_tensor(self.file, name).astype(np.float32) for name in names)
+        return _Pair(a, b, scale)
+
+    def _setting(self, module: str, patterns: str, otherwise: Any) -> Any:
+        """That of the first pattern which matches the end of the module's name."""
+        for pattern, value in (self.stored.get(patterns) or {}).items():
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        return otherwise
+
+
+@dataclasses.dataclass
+class _Pair:
+    a: np.ndarray
+    b: np.ndarray
+    scale: float
+
+
+def _classifies(stored: dict[str, Any]) -> bool:
+    return any(name.endswith("Classification") for name in stored.get("architectures") or ())

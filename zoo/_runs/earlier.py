@@ -1,0 +1,36 @@
+"""Starting from an earlier run, or from an adapter, as if it were a checkpoint."""
+
+import tempfile
+from pathlib import Path
+
+import jax
+
+from zoo._errors import UsageError
+from zoo._hub import Repository
+from zoo._runs.directory import enclosing_run
+from zoo._runs.export import write_as_checkpoint
+from zoo._runs.trained import Trained
+from zoo._sharding.mesh import mesh_from
+from zoo._storage import path_of, scratch
+
+
+def _written_out(name: str) -> str:
+    if jax.process_count() > 1:
+        raise UsageError(
+            f"Several hosts cannot start from {name} directly. Write it as a whole model with "
+            "`zoo export`, and start from that."
+        )
+    folder = Path(tempfile.mkdtemp(prefix="base-", dir=scratch().name))
+    write_as_checkpoint(Trained(name, mesh_from({})), folder)
+    return str(folder)
+
+
+def as_checkpoint(name: str) -> str:
+    """`name` itself if it is a whole checkpoint, or else a temporary one made of it."""
+    if enclosing_run(path := path_of(name).resolve()) is not None:
+        return _written_out(str(path))
+    return _written_out(name) if Repository(name).is_adapter else name
+
+
+def is_temporary(name: str) -> bool:
+    return Path(name).is_relative_to(scratch().name)

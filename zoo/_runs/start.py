@@ -1,0 +1,96 @@
+"""The first state of a run, and the record of what it is."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jax.sharding import Mesh
+
+from zoo._pretrained.load import from_pretrained
+from zoo._runs.base import COPY, Base, paths_by_contents, shared_with
+from zoo._runs.description import describe_model
+from zoo._runs.directory import RunDirectory
+from zoo._runs.earlier import is_temporary
+from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for
+from zoo._sharding.annotations import parts_of
+from zoo._sharding.hosts import on_first_host
+from zoo._sharding.split import Split
+from zoo._storage import staged
+from zoo._train.optimizers import keeps_an_average
+from zoo._train.state import TrainState
+from zoo._train.trainer import Trainer
+from zoo.data import ImageSource
+from zoo.data._batches import Batches
+from zoo.lora import Adapted
+
+
+class Start(NamedTuple):
+    trainer: Trainer
+    state: TrainState
+
+
+def start_run(
+    run: RunDirectory,
+    name: str,
+    config: Any,
+    recipe: Recipe,
+    mesh: Mesh,
+    inferred: Mapping[str, Split],
+) -> Start:
+    """Builds the model, and writes the run's files unless it has begun already."""
+    base, pretrained = _read_base(run, recipe, mesh)
+    in_base = paths_by_contents(pretrained) if base and recipe.trainable else {}
+    model, model_state = model_for(recipe, mesh, pretrained)
+    trainer = trainer_for(recipe, mesh, model, gradient_norm=True)
+    state = trainer.init(model, key=keys_for(recipe)[1], model_state=model_state)
+    del model, pretrained
+    if in_base and parts_of(state.model, Adapted):
+        trainer._shared = shared_with(in_base, trainer._step.partition(state.model)[1])
+    must_copy = recipe.pretrained is not None and is_temporary(recipe.pretrained)
+    if base is not None and must_copy:
+        base = dataclasses.replace(base, name=COPY)
+    averaged = keeps_an_average(state.opt_state)  # then the model alone is not enough
+    description = None if averaged else describe_model(state.model)
+    record = {
+        "recipe": str(Path(name).resolve()) if name.endswith(".py") else name.replace("_", "-"),
+        "working_directory": None if description else os.getcwd(),
+        "config": dataclasses.asdict(config),
+        "model": description,
+        "base": base and dataclasses.asdict(base),
+        "inferred_splits": {path: dataclasses.asdict(split) for path, split in inferred.items()},
+        "averaged": averaged,
+        "classes": recipe.classes,
+        "images": _image_format(recipe),
+        "texts": recipe.texts and dataclasses.asdict(recipe.texts),
+    }
+    on_first_host(lambda: run.start(record, recipe.tokenizer))
+    if must_copy and not run.has_progress:
+        with staged(run.path / COPY) as folder:
+            shutil.copytree(str(recipe.pretrained), folder, dirs_exist_ok=True)
+    return Start(trainer, state)
+
+
+def _read_base(run: RunDirectory, recipe: Recipe, mesh: Mesh) -> tuple[Base | None, Any]:
+    """A run that has begun keeps its base. One of format 1 has none, and whole checkpoints."""
+    if recipe.pretrained is None:
+        return None, None
+    options = dict(recipe.pretrained_options or {})
+    if run.has_progress and (base := run.base()) is not None:
+        return base, base.load(run.path, mesh, **options)
+    model = from_pretrained(recipe.pretrained, mesh, **options)
+    if run.has_progress:
+        return None, model
+    return Base.pin(recipe.pretrained, options.get("revision"), options.get("dtype")), model
+
+
+def _image_format(recipe: Recipe) -> dict[str, Any] | None:
+    """Later pictures must be resized as those in training really were."""
+    if recipe.images is None:
+        return None
+    fields = dataclasses.asdict(recipe.images)
+    if isinstance(recipe.batches, Batches) and isinstance(recipe.batches.source, ImageSource):
+        fields |= recipe.batches.source.resizing._asdict()
+    return fields

@@ -1,0 +1,37 @@
+"""Combining the results of an evaluation's batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Int
+
+from zoo._errors import UsageError
+from zoo._train.step import CONFUSION, Metrics
+
+
+def combine(results: Sequence[tuple[Array, Metrics]]) -> dict[str, Any]:
+    """From each batch's weight and means."""
+    total = sum(float(weight) for weight, _ in results)
+    if not total:
+        raise UsageError(
+            "There is nothing to evaluate: no batches, or only batches of weight 0. "
+            "An iterator can be used only once."
+        )
+    sums = {
+        name: sum(float(weight) * np.asarray(means[name], np.float64) for weight, means in results)
+        for name in results[0][1]
+    }
+    report: dict[str, Any] = {
+        name: float(x / total) for name, x in sums.items() if name != CONFUSION
+    }
+    if CONFUSION in sums:
+        counts = np.rint(sums[CONFUSION]).astype(int)
+        report |= {"macro_f1": macro_f1(counts), "confusion": counts.tolist()}
+    return report
+
+
+def macro_f1(confusion: Int[np.ndarray, "right chosen"]) -> float:
+    """The mean F1 of the classes that occur or were chosen."""
+    both = confusion.sum(0) + confusion.sum(1)
+    return float(np.mean(2 * np.diag(confusion)[both > 0] / both[both > 0]))

@@ -1,0 +1,75 @@
+"""Finding the assistant's tokens in what a chat template renders."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from zoo._errors import UsageError
+from zoo.data._chat_template import Messages, render
+from zoo.data._messages import Conversation
+from zoo.data._tokenizer import Tokenizer
+
+_MARK = "\ue000"  # of Unicode's private use, so that no template writes it
+
+
+def tokens_and_answers(
+    tokenizer: Tokenizer, conversation: Conversation
+) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens of the whole conversation, and which of them the assistant would generate."""
+    text = render(tokenizer.settings, conversation.messages, False)
+    tokens = tokenizer.encode(text, special_tokens=False)
+    is_answer = np.zeros(len(tokens), bool)
+    for index in conversation.answers:
+        # A token that spans the start, as a space before the first word does, is the assistant's.
+        start, stop = (
+            _common(tokenizer.encode(text[:at], special_tokens=False), tokens)
+            for at in _span(tokenizer, conversation.messages, index, text)
+        )
+        is_answer[start:stop] = True
+    return np.array(tokens, np.int32), is_answer
+
+
+def end_of_answer(tokenizer: Tokenizer) -> int | None:
+    """The special token that the template puts after the assistant's text."""
+    messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": ""}]
+    ending = _ending(tokenizer, _around(tokenizer, messages, 1)[1])
+    return tokenizer.special_tokens.get(ending.strip())
+
+
+def _span(tokenizer: Tokenizer, messages: Messages, index: int, text: str) -> tuple[int, int]:
+    """The characters of an answer in `text`, with its end token."""
+    before, after = _around(tokenizer, messages, index)
+    if not text.endswith(after):
+        raise UsageError("The chat template writes what follows an answer differently each time.")
+    start = _common(before, text)
+    if index:
+        # Some templates put more between the prompt and the content, such as an empty thought.
+        prompt = render(tokenizer.settings, messages[:index], True)
+        if text.startswith(prompt) and prompt != render(
+            tokenizer.settings, messages[:index], False
+        ):
+            start = len(prompt)
+    return start, len(text) - len(after) + len(_ending(tokenizer, after))
+
+
+def _around(tokenizer: Tokenizer, messages: Messages, index: int) -> tuple[str, str]:
+    """The text before and after the content of one message."""
+    marked = [*messages[:index], {**messages[index], "content": _MARK * 8}, *messages[index + 1 :]]
+    parts = render(tokenizer.settings, marked, False).split(_MARK * 8)
+    if len(parts) != 2:
+        raise UsageError("The chat template does not write each of the assistant's answers once.")
+    return parts[0], parts[1]
+
+
+def _ending(tokenizer: Tokenizer, after: str) -> str:
+    """The special token that `after` begins with, and any space before that."""
+    rest = after.lstrip()
+    token = max(filter(rest.startswith, tokenizer.special_tokens), key=len, default=None)
+    return "" if token is None else after[: len(after) - len(rest)] + token
+
+
+def _common(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The length of the start that both have."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
