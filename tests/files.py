@@ -103,7 +103,7 @@ TEMPLATE = """<s>
     {{ {"user": "w3", "assistant": "w4"}.get(message.role, "w9") }} {{ message.content }}
     <end_of_turn> w5
 {% endfor %}
-{% if add_generation_prompt %}w4{% endif %}"""
+{% if add_generation_prompt %}    w4{% endif %}"""
 
 
 def chat_model(folder, template=TEMPLATE):

@@ -95,7 +95,10 @@ def full_docstring(item, module):
 def is_constructed_by_users(thing):
     made_by_zoo = (
         zoo.StepReport,
+        zoo.data.Conversations,
         zoo.data.ImageSource,
+        zoo.data.LabelledTexts,
+        zoo.data.RowSource,
         zoo.data.TextSource,
         zoo.testing.strategies.Case,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo._errors import UsageError
-from zoo._storage import path_of, readable
+from zoo._storage import absolute, path_of, readable
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -59,7 +59,7 @@ class Repository:
     def pinned(self, file: str) -> tuple[str, str | None]:
         """A name and a revision that give this very file again, from anywhere."""
         if self.local:
-            return str(path_of(self.name).resolve()), None
+            return str(absolute(self.name)), None
         return self.name, self.need(file).parent.name  # the cache names a snapshot by its commit
 
     @property

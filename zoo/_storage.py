@@ -40,6 +40,11 @@ def path_of(name: str | os.PathLike[str]) -> Path:
     return Path(name).expanduser()
 
 
+def absolute(name: str | os.PathLike[str]) -> Path:
+    """As `path_of`, but the same from any working directory."""
+    return path_of(name) if in_bucket(name) else path_of(name).resolve()
+
+
 def forget_listings(path: Path) -> None:
     """gcsfs remembers what a bucket's folders held, whatever others have written since."""
     if in_bucket(path):

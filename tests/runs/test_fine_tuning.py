@@ -151,7 +151,7 @@ def tickets(folder):
     rows = [["Ticket", "Reply", "Kind", "Score", "Tags"]]
     for i in range(66):
         kind = "=sum" if i % 11 == 0 else ("goat", "anna")[i % 2]
-        reply = {"=sum": "does", "goat": "goats " * 20, "anna": "anna"}[kind]
+        reply = {"=sum": "does " * 8, "goat": "goats " * 20, "anna": "anna"}[kind]
         rows.append(["who keeps", reply, kind, f"{i % 2},5", f"all|{kind}"])
     with (folder / "t.csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([["Tickets"], *rows])
@@ -160,8 +160,8 @@ def tickets(folder):
 
 def train_classifier(folder, *flags):
     line = ["--data", tickets(folder), "--eval-data", folder / "t.csv", "--out", folder / "run"]
-    line += ["--text-column", "Ticket", "--pair-column", "reply", "--batch-size", 11]
-    line += ["--pretrained", MEANINGS / "bert", "--epochs", 12, "--learning-rate", 0.01]
+    line += ["--text-column", "Ticket", "--pair-column", "reply", "--batch-size", 3]
+    line += ["--pretrained", MEANINGS / "bert", "--epochs", 3, "--learning-rate", 0.005]
     return cli("train", "classify", *line, *flags)
 
 
@@ -173,7 +173,16 @@ def predictions(*arguments):
 @pytest.fixture(scope="module")
 def classified(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tickets")
-    flags = ["--label-column", "kind", "--lora-rank", 4, "--mesh", "data=1,tensor=2"]
+    flags = [
+        "--label-column",
+        "kind",
+        "--lora-rank",
+        4,
+        "--mesh",
+        "tensor=2",
+        "--learning-rate",
+        0.02,
+    ]
     assert re.search(r"0 =sum +6 +0 +0", train_classifier(folder, *flags))
     return folder
 

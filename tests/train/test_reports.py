@@ -38,7 +38,8 @@ def test_each_step_is_seen_and_the_best_checkpoint_is_kept(tmp_path):
         return cross_entropy(jax.vmap(model)(batches[0]["x"]), batches[0]["y"])
 
     value, grads = eqx.filter_jit(eqx.filter_value_and_grad(loss))(mlp())
-    assert seen[1] == pytest.approx({"loss": value, "gradient norm": optax.tree.norm(grads)}, 1e-5)
+    expected = {"loss": float(value), "gradient norm": float(optax.tree.norm(grads))}
+    assert seen[1] == pytest.approx(expected, 1e-5)
     assert list(seen) == [1, 2, 3, 4, 5, 6, 7]
     assert sorted(path.name for path in tmp_path.glob("[0-9]")) == ["2", "5", "6", "7"]
     assert zoo.load_checkpoint(tmp_path, state, step="best").step == 2

@@ -28,7 +28,7 @@ from zoo._checkpoint.manifest import (
 from zoo._errors import UsageError, check_count
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.placement import check_alive, is_key
-from zoo._storage import path_of
+from zoo._storage import absolute
 
 KEEP = 3
 
@@ -133,7 +133,7 @@ def writing(
 ) -> Iterator[Writer]:
     """The arrays at the paths in `shared` are not stored while they equal the base model's."""
     check_count("The number of checkpoints to keep", 1 if keep is None else keep)
-    directory = path_of(directory).resolve()
+    directory = absolute(directory)
     numbered = [p for p in directory.iterdir() if p.name.isdecimal()] if directory.is_dir() else []
     for folder in numbered:
         # Orbax would delete it as an old checkpoint. One that it was deleting may be empty.

@@ -2,10 +2,33 @@
 
 import re
 
+from zoo.models._family import Family
+
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Ours: peft's files do not say what a new head's classes are.
 HEAD_CONFIG = "head_config.json"
 PREFIX = "base_model.model."
+
+# peft names a layer as transformers does in memory, which for these is not as in a checkpoint.
+_ATTENTION = {
+    "attention.attention.query": "attention.q_proj",
+    "attention.attention.key": "attention.k_proj",
+    "attention.attention.value": "attention.v_proj",
+    "attention.output.dense": "attention.o_proj",
+}
+_IN_MEMORY = {
+    "vit": _ATTENTION
+    | {"intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2", "encoder.layer.": "layers."},
+    "dinov2": _ATTENTION | {"mlp.weights_out": "mlp.down_proj"},
+}
+# One tensor in a checkpoint, but two layers in memory.
+SPLIT_IN_MEMORY = "mlp.weights_in"
+
+
+def name_in_memory(module: str, family: Family) -> str:
+    for stored, renamed in _IN_MEMORY.get(family.model_types[0], {}).items():
+        module = module.replace(stored, renamed)
+    return module
 
 
 def lora_names(module: str) -> tuple[str, str]:

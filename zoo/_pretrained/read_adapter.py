@@ -114,13 +114,14 @@ class Adapter:
             layer, _, field = entry.leaf.path.rpartition(".")
             if layer not in linears or field != "weight" or entry.stacked > entry.leaf.stacks:
                 continue
-            names = {
-                at: name.removeprefix(family.prefix).removesuffix(".weight")
-                for at, name in entry.pieces()
-            }
-            if modules := {at: short[name] for at, name in names.items() if name in short}:
+            modules = {}
+            for at, name in entry.pieces():
+                stored = name.removeprefix(family.prefix).removesuffix(".weight")
+                for known in {stored, peft_format.name_in_memory(stored, family)} & short.keys():
+                    modules[at] = short[known]
+                    unplaced.discard(known)
+            if modules:
                 adapted[layer] = self._adapted(linears[layer], entry, modules)
-                unplaced -= set(names.values())
         if unplaced:
             raise UsageError(
                 f"{self.name} adapts {first_few(sorted(unplaced))}, which is no linear layer of "

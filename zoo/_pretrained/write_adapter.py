@@ -45,7 +45,8 @@ def adapter_files(
     whole = _new_tensors(table, Tensors(weight_files(repository), family), repository.name)
     tensors = {peft_format.PREFIX + name: tensor for name, tensor in whole.items()}
     ranks, alphas = {}, {}
-    for module, parts in _parts_by_module(table, adapted).items():
+    for stored, parts in _parts_by_module(table, adapted).items():
+        module = peft_format.name_in_memory(stored, family)
         a, b = _fused(parts)
         tensors |= zip(peft_format.lora_names(module), (a, b), strict=True)
         ranks[module], alphas[module] = len(a), parts[0].scale * len(a)
@@ -135,7 +136,9 @@ def _parts_by_module(table: list[Entry], adapted: dict[str, Any]) -> dict[str, l
     for entry in table:
         if (layer := adapted.get(entry.leaf.path.removesuffix(".weight"))) is None:
             continue
-        if entry.stacked > entry.leaf.stacks or not entry.stored.name.endswith(".weight"):
+        name = entry.stored.name
+        is_layer = name.endswith(".weight") and peft_format.SPLIT_IN_MEMORY not in name
+        if entry.stacked > entry.leaf.stacks or not is_layer:
             raise UsageError(
                 f"peft has no layer for the adapter of {entry.leaf.path}. Write the whole model, "
                 "or leave that layer without an adapter."

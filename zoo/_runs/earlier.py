@@ -11,7 +11,7 @@ from zoo._runs.directory import enclosing_run
 from zoo._runs.export import write_as_checkpoint
 from zoo._runs.trained import Trained
 from zoo._sharding.mesh import mesh_from
-from zoo._storage import path_of, scratch
+from zoo._storage import absolute, scratch
 
 
 def _written_out(name: str) -> str:
@@ -27,7 +27,7 @@ def _written_out(name: str) -> str:
 
 def as_checkpoint(name: str) -> str:
     """`name` itself if it is a whole checkpoint, or else a temporary one made of it."""
-    if enclosing_run(path := path_of(name).resolve()) is not None:
+    if enclosing_run(path := absolute(name)) is not None:
         return _written_out(str(path))
     return _written_out(name) if Repository(name).is_adapter else name
 

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from zoo._checkpoint.load import read_checkpoint
 from zoo._errors import UsageError
 from zoo._runs.directory import enclosing_run
-from zoo._storage import path_of
+from zoo._storage import absolute
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def load_checkpoint(
         step: which checkpoint; by default the newest that is intact. "best" is the one with the
             highest `score` in `Trainer.fit`.
     """
-    path = path_of(directory).resolve()
+    path = absolute(directory)
     run = enclosing_run(path)
 
     def from_base(lacked: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from zoo._runs.description import model_from
 from zoo._runs.directory import RunDirectory, enclosing_run
 from zoo._runs.load import load_checkpoint
 from zoo._runs.recipe import abstract_model, build_recipe, load_recipe, trainer_for
-from zoo._storage import path_of, readable
+from zoo._storage import absolute, readable
 from zoo._train.state import TrainState
 from zoo._train.step import cast_weights
 from zoo.data import ImageFormat, TextFormat, Tokenizer
@@ -72,7 +72,7 @@ class Trained:
 
     @functools.cached_property
     def run(self) -> RunDirectory | None:
-        return enclosing_run(path_of(self.source).resolve())
+        return enclosing_run(absolute(self.source))
 
     @functools.cached_property
     def unmerged(self) -> tuple[Any, eqx.nn.State | None]:
