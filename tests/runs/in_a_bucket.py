@@ -10,10 +10,10 @@ from unittest import mock
 
 import pytest
 from etils import epath
-from gcp_storage_emulator.server import create_server
 
 import zoo
 from tests.helpers import assert_equal, cli
+from tests.runs.emulator import ADDRESS
 from tests.runs.test_fine_tuning import ANSWER, chat_inputs
 from zoo._checkpoint import lock
 from zoo._checkpoint.folder import steps_in
@@ -55,11 +55,20 @@ def check(folder):
     assert not list(Path().glob("gs:*"))
 
 
+def wait_for(server):
+    while True:
+        assert server.poll() is None
+        with socket.socket() as probe:
+            if probe.connect_ex(ADDRESS) == 0:
+                return
+        time.sleep(0.1)
+
+
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "it needs a namespace of its own"
-    server = create_server("127.0.0.1", 9023, in_memory=True, default_bucket="bucket")
-    server.start()
-    try:
-        check(chat_inputs(Path(sys.argv[1])))
-    finally:
-        server.stop()
+    with subprocess.Popen([sys.executable, "-m", "tests.runs.emulator"]) as server:
+        try:
+            wait_for(server)
+            check(chat_inputs(Path(sys.argv[1])))
+        finally:
+            server.kill()
