@@ -41,9 +41,14 @@ def mix_densely(
     """The reference: every expert works on every token, mostly for a share of 0."""
     picks = jax.nn.one_hot(tokens.chosen, len(experts.up))
     shares = (picks * tokens.shares[..., None]).sum(1)
-    gate, up = (jnp.einsum("td,ehd->teh", tokens.x, w) for w in (experts.gate, experts.up))
-    hidden = (activation(gate) * up * shares[..., None]).astype(tokens.x.dtype)
-    return jnp.einsum("teh,edh->td", hidden, experts.down)
+
+    # One at a time, as the grouped form does: `infer_splits` then splits within an expert.
+    def output_of(expert_and_share: tuple[Experts, Array]) -> Array:
+        expert, share = expert_and_share
+        hidden = activation(tokens.x @ expert.gate.T) * (tokens.x @ expert.up.T) * share[:, None]
+        return widened(hidden.astype(tokens.x.dtype) @ expert.down.T)
+
+    return jax.lax.map(output_of, (experts, shares.T)).sum(0).astype(tokens.x.dtype)
 
 
 def mix_in_groups(
