@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q -rsfE -n $(WORKERS) --dist worksteal
 TESTING := $(VENV)/.installed-dev $(VENV)/.tried-libtpu
 
-.PHONY: run test test-all test-deep mutants lint wheel-check benchmark
+.PHONY: run test test-all test-deep mutants lint docs pictures wheel-check benchmark
 
 run: $(VENV)/.installed
 	$(BIN)/zoo train mnist-tp
@@ -34,6 +34,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/mkdocs build --strict
+
+pictures: $(VENV)/.installed
+	$(BIN)/python docs/tools/axes.py
+	$(BIN)/python docs/tools/outputs.py
 
 wheel-check:
 	bash .ci/wheel-check $(PYTHON)

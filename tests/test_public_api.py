@@ -78,20 +78,6 @@ def first_shown(module, method):
     return owner if owner in heirs else next(iter(heirs), None)
 
 
-def full_docstring(item, module):
-    """With the arguments that a class has from bases that are not public."""
-    text = inspect.getdoc(item)
-    for base in item.__mro__[1:] if inspect.isclass(item) else []:
-        if base.__name__ in module.__all__ or not base.__module__.startswith("zoo"):
-            break
-        rows = re.findall(r"^    (\w+): (.*(?:\n     +.*)*)", inspect.getdoc(base) or "", re.M)
-        for name, description in rows:
-            if not re.search(rf"^ +{name}: ", text, re.M):
-                text += "" if "Args:" in text else "\n\nArgs:"
-                text += f"\n    {name}: {description}"
-    return text
-
-
 def is_constructed_by_users(thing):
     made_by_zoo = (
         zoo.StepReport,
@@ -120,25 +106,6 @@ def test_every_argument_is_documented():
                 if name != "self" and not re.search(rf"^ +{name}: |`{name}`", text, re.M)
             ]
     assert missing == []
-
-
-def reference():
-    """Each name's signature and docstring, as a page of the manual."""
-    yield "# API reference\n\nThis page is written from the docstrings by `UPDATE_API=1 make test`."
-    for module in map(importlib.import_module, MODULES):
-        yield f"## `{module.__name__}`"
-        for title, item in documented(module):
-            call = f"`{signature(item)}`" if is_constructed_by_users(item) else ""
-            text = re.sub(r"^    (\w+): ", r"- `\1`: ", full_docstring(item, module), flags=re.M)
-            text = re.sub(r"^(Returns|Example):\n +", r"\1: ", text, flags=re.M)
-            yield f"**`{title}`**{call}\n\n{text}"
-
-
-def test_the_reference_is_current():
-    page, text = SNAPSHOT.parents[1] / "docs/api.md", "\n\n".join(reference()) + "\n"
-    if os.environ.get("UPDATE_API"):
-        page.write_text(text)
-    assert page.read_text() == text
 
 
 def test_public_api():

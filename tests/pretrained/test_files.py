@@ -69,7 +69,7 @@ def test_a_pretraining_head_is_left_out_loudly(tmp_path):
         (None, {"rope_scaling": {"type": "yarn"}}, "rope_type='yarn'"),
         (None, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (None, {"hidden_act": "mish"}, "mish"),
-        (None, {"model_type": "t5"}, "model_type='t5'"),
+        (None, {"model_type": "mamba"}, "model_type='mamba'"),
         (None, {"quantization_config": {"bits": 4}}, "quantization_config"),
         (None, {"architectures": ["Qwen3ForTokenClassification"]}, "TokenClassification"),
         (

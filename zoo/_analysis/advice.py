@@ -69,7 +69,8 @@ def advise(report: StepReport, sequence_parallel: bool) -> Iterator[str]:
     if gathering and biases:
         yield (
             f"The update gathers over tensor at {first_few(gathering, 3)}. If that is a "
-            "replicated bias on a COLUMN layer, splitting it (split_bias=True) saves that."
+            "replicated bias on a COLUMN layer, split the bias too: with split_bias=True, or the "
+            'annotation Split("tensor").'
         )
     if report.flops and (repeated := report.device_flops * report.mesh.size / report.flops) > 1.5:
         whole = [w.path for w in report.weights if w.undivided]

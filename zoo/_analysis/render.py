@@ -4,6 +4,7 @@ import collections
 import io
 import json
 import shutil
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from zoo._sharding.layout import to_spec
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import format_bytes, format_shape, format_spec, mesh_picture
 from zoo._sharding.split import Split
+
+_SHORT_NAMES = 32  # characters of a list of layers that is given in full
 
 
 def _recorded(renderable: Any, width: int) -> Console:
@@ -64,7 +67,8 @@ def _work(report: Any) -> Text:
 
 
 def _advice(report: Any) -> list[Text]:
-    return [Text(f"Advice   {line}", "yellow") for line in report.advice]
+    indents: dict[str, Any] = {"initial_indent": "Advice   ", "subsequent_indent": " " * 9}
+    return [Text(textwrap.fill(line, 80, **indents), "yellow") for line in report.advice]
 
 
 def annotation_code(splits: Mapping[str, Split]) -> str:
@@ -88,7 +92,8 @@ def _inferred(report: Any) -> list[Text]:
 def _communication(report: Any) -> Table | Text:
     totals: dict[tuple[str, ...], list[int]] = collections.defaultdict(lambda: [0, 0])
     for c in report.collectives:
-        layer = first_few(c.layer.split(", "), 1)
+        layers = c.layer.split(", ")
+        layer = c.layer if len(c.layer) <= _SHORT_NAMES else first_few(layers, 1)
         if c.weights:
             layer += " (weights)"
         total = totals[c.kind, "+".join(c.axes), c.phase, layer]

@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
+from zoo._errors import plural
 from zoo._sharding.annotations import Leaf, matching, weights_in
 from zoo._sharding.mesh import describe, sizes_of
 
@@ -66,6 +67,6 @@ def check_must_split(model: PyTree, mesh: Mesh, patterns: Sequence[str]) -> None
         if parts < (wanted := sizes.get("tensor", 1) * sizes.get("fsdp", 1)):
             raise AssertionError(
                 f"On the mesh {describe(mesh)}, {path} {x.shape} is not split as it must be: it "
-                f"is in {parts} part(s) instead of {wanted}. Its annotation is "
+                f"is in {plural(parts, 'part')} instead of {wanted}. Its annotation is "
                 f"{weights[path].split}; check that, and that its sizes divide."
             )
