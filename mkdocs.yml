@@ -45,7 +45,7 @@ plugins:
             line_length: 88
 
 nav:
-  - index.md
+  - Start here: index.md
   - tutorial.md
   - ideas.md
   - How to:

@@ -12,7 +12,7 @@ from rich.padding import Padding
 from rich.text import Text
 
 DOCS = Path(__file__).resolve().parents[1]
-WIDTH = 92
+WIDTH = 100
 BLOCK = re.compile(r"^```python\n(.*?)^```\n(?:\n!\[[^\]]*\]\(([^)]+)\))?", re.M | re.S)
 
 # Rich's own template fetches a font and draws a window's frame.

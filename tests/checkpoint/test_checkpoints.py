@@ -232,4 +232,4 @@ def test_a_failed_write_names_the_remedy_for_its_cause(
 
     monkeypatch.setattr(jax, "process_count", lambda: hosts)
     with pytest.raises(OSError, match=f"(?s){reason}.*{remedy}"):
-        Writer(tmp_path, types.SimpleNamespace(wait_until_finished=fail)).wait()
+        Writer(tmp_path, types.SimpleNamespace(wait_until_finished=fail), {}).wait()

@@ -60,8 +60,12 @@ class Split:
 
 
 COLUMN = Split("tensor", None)
+"""Cuts an `(out, in)` weight along its outputs, over the axis `tensor`."""
 ROW = Split(None, "tensor")
+"""Cuts an `(out, in)` weight along its inputs, over the axis `tensor`."""
 REPLICATED = Split()
+"""Leaves a weight whole, but for what the axis `fsdp` does to any large one."""
+
 _NAMES = {COLUMN: "COLUMN", ROW: "ROW", REPLICATED: "REPLICATED"}
 
 
