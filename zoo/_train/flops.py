@@ -106,7 +106,3 @@ def taps_on_input(
     """Along one dimension of a convolution: how often a tap meets input, not padding or a gap."""
     at = np.add.outer(np.arange(outputs) * stride - before, np.arange(taps) * tap_gap)
     return int(((at >= 0) & (at % input_gap == 0) & (at // input_gap < inputs)).sum())
-
-
-def count_flops(jaxpr: core.Jaxpr) -> float:
-    return sum(product.flops for product in products(jaxpr))

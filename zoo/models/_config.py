@@ -9,7 +9,7 @@ import jax
 from jaxtyping import Array
 
 from zoo._errors import UsageError, check_count
-from zoo._kernels.attention import FUSED, check_implementation
+from zoo._kernels.attention import FUSED, Implementation, check_implementation
 
 
 def exact_gelu(x: Array) -> Array:
@@ -50,6 +50,33 @@ def check_config(config: Any) -> None:
     check_implementation(getattr(config, "implementation", None))
     if (labels := getattr(config, "labels", None)) and len(labels) != config.num_classes:
         raise UsageError(f"There are {len(labels)} labels, but num_classes={config.num_classes}.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    """What every transformer's config has.
+
+    Args:
+        remat: whether the backward pass computes each block again, to save memory.
+        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
+        attention_dropout: of the attention probabilities.
+        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
+        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
+            kept for export.
+        origin: the name and revision of the checkpoint that the weights were read from.
+    """
+
+    remat: bool = False
+    sequence_parallel: bool = False
+    attention_dropout: float = 0.0
+    implementation: Implementation = None
+    extras: str | None = dataclasses.field(default=None, repr=False)
+    origin: tuple[str, str | None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
+
+    def __post_init__(self) -> None:
+        check_config(self)
 
 
 def refuse_fused_attention(config: Any) -> None:

@@ -7,12 +7,11 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo._kernels.attention import Implementation
-from zoo.models._config import ACTIVATIONS, check_config
+from zoo.models._config import ACTIVATIONS, TransformerConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EncoderConfig:
+class EncoderConfig(TransformerConfig):
     """What all their configs have.
 
     Args:
@@ -25,14 +24,7 @@ class EncoderConfig:
         dropout: of the embeddings and of each part's output.
         labels: the names of the classes.
         init_std: of the normal distribution that weights are drawn from.
-        remat: whether the backward pass computes each block again, to save memory.
-        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
-        attention_dropout: of the attention probabilities.
-        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
-        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
-            kept for export.
-        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     hidden_size: int = 768
@@ -44,18 +36,7 @@ class EncoderConfig:
     dropout: float = 0.0
     init_std: float = 0.02
     labels: tuple[str, ...] | None = None
-    remat: bool = False
-    sequence_parallel: bool = False
     split_bias: bool = False
-    attention_dropout: float = 0.0
-    implementation: Implementation = None
-    extras: str | None = dataclasses.field(default=None, repr=False)
-    origin: tuple[str, str | None] | None = dataclasses.field(
-        default=None, repr=False, compare=False
-    )
-
-    def __post_init__(self) -> None:
-        check_config(self)
 
 
 KEYS = {

@@ -8,16 +8,15 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo._kernels.attention import Implementation
 from zoo.models import _hugging_face as hf
 from zoo.models import _rope
-from zoo.models._config import ACTIVATIONS, check_config
+from zoo.models._config import ACTIVATIONS, TransformerConfig
 from zoo.models._family import StoredWeight
 from zoo.models._layering import Names, names_in_stacks, stacked
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DecoderConfig:
+class DecoderConfig(TransformerConfig):
     """What all their configs have.
 
     Args:
@@ -34,14 +33,7 @@ class DecoderConfig:
         bos_id: the token that starts a text.
         eos_id: the token that ends one, or several.
         init_std: of the normal distribution that weights are drawn from.
-        remat: whether the backward pass computes each block again, to save memory.
-        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
-        attention_dropout: of the attention probabilities.
-        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
-        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
-            kept for export.
-        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     vocab_size: int = 32000
@@ -57,18 +49,7 @@ class DecoderConfig:
     init_std: float = 0.02
     bos_id: int | None = None
     eos_id: int | tuple[int, ...] | None = None
-    remat: bool = False
-    sequence_parallel: bool = False
     split_bias: bool = False
-    attention_dropout: float = 0.0
-    implementation: Implementation = None
-    extras: str | None = dataclasses.field(default=None, repr=False)
-    origin: tuple[str, str | None] | None = dataclasses.field(
-        default=None, repr=False, compare=False
-    )
-
-    def __post_init__(self) -> None:
-        check_config(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

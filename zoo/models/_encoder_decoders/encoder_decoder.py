@@ -7,15 +7,14 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from zoo._kernels.attention import Implementation
-from zoo.models._config import check_config
+from zoo.models._config import TransformerConfig
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 from zoo.nn._positions import positions_for
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EncoderDecoderConfig:
+class EncoderDecoderConfig(TransformerConfig):
     """What all their configs have.
 
     Args:
@@ -27,16 +26,9 @@ class EncoderDecoderConfig:
         intermediate_size: the feed-forward layers' width.
         activation: "gelu", "gelu_new", "relu" or "silu".
         dropout: of the embeddings and of each part's output.
-        attention_dropout: of the attention probabilities.
         feed_forward_dropout: of the feed-forward layers' hidden features.
         start_id: the decoder's first token.
         eos_id: the token that ends its text, or several.
-        remat: whether the backward pass computes each block again, to save memory.
-        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
-        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
-        extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
-            kept for export.
-        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     vocab_size: int = 32128
@@ -47,20 +39,9 @@ class EncoderDecoderConfig:
     intermediate_size: int = 2048
     activation: str = "gelu"
     dropout: float = 0.0
-    attention_dropout: float = 0.0
     feed_forward_dropout: float = 0.0
     start_id: int = 0
     eos_id: int | tuple[int, ...] | None = None
-    remat: bool = False
-    sequence_parallel: bool = False
-    implementation: Implementation = None
-    extras: str | None = dataclasses.field(default=None, repr=False)
-    origin: tuple[str, str | None] | None = dataclasses.field(
-        default=None, repr=False, compare=False
-    )
-
-    def __post_init__(self) -> None:
-        check_config(self)
 
 
 class AbstractEncoderDecoder(eqx.Module):

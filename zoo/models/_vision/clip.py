@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo import nn
-from zoo._kernels.attention import Implementation
 from zoo.models import _hugging_face as hf
 from zoo.models import _transformer
-from zoo.models._config import check_config
+from zoo.models._config import TransformerConfig, check_config
 from zoo.models._family import Family
 from zoo.models._vision import patches
 from zoo.nn._keys import split_key
@@ -50,7 +49,7 @@ _VISION = CLIPTower(hidden_size=768, num_heads=12, intermediate_size=3072)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CLIPConfig:
+class CLIPConfig(TransformerConfig):
     """The sizes of a `CLIP`. The defaults are ViT-B/32's.
 
     Args:
@@ -64,13 +63,7 @@ class CLIPConfig:
         image_size: the side of the images that the positions are for.
         patch_size: the side of the square that becomes one token.
         in_channels: of the images.
-        remat: whether the backward pass computes each block again, to save memory.
-        sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
-        attention_dropout: of the attention probabilities.
-        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
-        extras: as JSON, what a checkpoint says beyond the model. It is kept for export.
-        origin: the name and revision of the checkpoint that the weights were read from.
     """
 
     text: CLIPTower = dataclasses.field(default_factory=CLIPTower)
@@ -82,18 +75,7 @@ class CLIPConfig:
     image_size: int = 224
     patch_size: int = 32
     in_channels: int = 3
-    remat: bool = False
-    sequence_parallel: bool = False
     split_bias: bool = False
-    attention_dropout: float = 0.0
-    implementation: Implementation = None
-    extras: str | None = dataclasses.field(default=None, repr=False)
-    origin: tuple[str, str | None] | None = dataclasses.field(
-        default=None, repr=False, compare=False
-    )
-
-    def __post_init__(self) -> None:
-        check_config(self)
 
 
 def _blocks(c: CLIPConfig, tower: CLIPTower, key: PRNGKeyArray, *, causal: bool) -> nn.Stack:
