@@ -158,3 +158,10 @@ def test_a_users_sublayer_sees_real_values():
 
     assert_close(eqx.tree_at(lambda f: f.down, layer, watch)(x), layer(x))
     assert_close(seen, [jax.nn.gelu(layer.up(x))])
+
+
+@pytest.mark.parametrize("map_over", [jax.vmap, zoo.batched])
+def test_numpy_tokens_may_be_constants_of_a_jitted_function(map_over):
+    embedding, ids = nn.Embedding(9, 4, key=KEY), np.array([[1, 2], [3, 4]], np.int32)
+    found = eqx.filter_jit(lambda embedding: map_over(embedding)(ids))(embedding)
+    np.testing.assert_array_equal(found, embedding.weight[ids])

@@ -111,3 +111,18 @@ def test_the_ring_hides_its_padding_without_a_mask():
     layer = random_model(zoo.nn.Attention, 4, 2)
     x = np.random.default_rng(0).standard_normal((1, 13, 4), "f4")
     zoo.testing.assert_same_outputs(layer, x, meshes=mesh(context=2), kernels=["cpu"])
+
+
+def test_the_ring_keeps_double_precision():
+    q, k, v = np.random.default_rng(0).standard_normal((3, 8, 2, 4))
+    pattern, ids = Pattern(True, None), np.zeros(8, "i4")
+    visibility = Visibility(pattern, Segments(ids, ids))
+
+    def results(function):
+        return jax.jit(jax.value_and_grad(lambda *x: (function(*x) ** 2).sum(), (0, 1, 2)))(q, k, v)
+
+    with jax.enable_x64(True):
+        expected = results(lambda *x: dense(*x, pattern, (ids, ids)))
+        with jax.set_mesh(mesh(context=2)):
+            found = results(lambda *x: attend_in_ring(*x, visibility, 2))
+        assert_close(found, expected, rtol=1e-12, atol=1e-12)

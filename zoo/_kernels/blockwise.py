@@ -38,8 +38,13 @@ Queries = Float[Array, "blocks kv_heads group size dim"]
 Keys = Float[Array, "blocks kv_heads size dim"]
 
 
+def _wide(x: Array) -> Any:
+    """The type that sums are kept in."""
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
 def _product(spec: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(spec, a.astype(b.dtype), b, preferred_element_type=jnp.float32)
+    return jnp.einsum(spec, a.astype(b.dtype), b, preferred_element_type=_wide(b))
 
 
 def soft_capped(scores: Array, cap: float | None) -> Array:
@@ -109,7 +114,7 @@ def _forward(
 
     # Tied to q, or a scan over layers would hoist the masks, which they share, and store them all.
     q, rows, columns = jax.lax.optimization_barrier((q, rows, columns))
-    zeros = jnp.zeros(q.shape, jnp.float32)
+    zeros = jnp.zeros(q.shape, _wide(q))
     sums = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
     (most, total, out), _ = _sweep(pattern, ring, visit, (rows, q, sums), (columns, (k, v), None))
     total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
@@ -143,8 +148,8 @@ def _backward(
         return d_q + _product("hgqk,hkd->hgqd", d_scores, k), (d_k, d_v)
 
     d_out, rows, columns = jax.lax.optimization_barrier((d_out, rows, columns))
-    mean = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
-    d_q, d_k, d_v = (jnp.zeros(x.shape, jnp.float32) for x in (q, k, v))
+    mean = (out.astype(_wide(out)) * d_out).sum(-1, keepdims=True)
+    d_q, d_k, d_v = (jnp.zeros(x.shape, _wide(x)) for x in (q, k, v))
     d_q, (d_k, d_v) = _sweep(
         pattern,
         ring,

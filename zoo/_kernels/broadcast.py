@@ -21,13 +21,18 @@ def add_shared(x: Array, shared: Array) -> Array:
     return (widened(x) + widened(shared)).astype(jnp.result_type(x, shared))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def take_rows(table: Float[Array, "rows dim"], rows: Array, mode: str) -> Array:
     """Only the derivative is widened: a wide copy of the table would cost more than the rows."""
+    # Under jit and vmap, JAX 0.12 fails on a NumPy array that goes straight to a custom_jvp.
+    return _take_rows(table, jnp.copy(rows), mode)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _take_rows(table: Array, rows: Array, mode: str) -> Array:
     return jnp.take(table, rows, axis=0, mode=mode)
 
 
-@take_rows.defjvp
+@_take_rows.defjvp
 def _take_wide_rows(mode: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
     table, rows = primals
     tangent = jnp.take(widened(tangents[0]), rows, axis=0, mode=mode, fill_value=0)

@@ -149,7 +149,8 @@ def _with_other_code(part: Any, described: Any, path: str) -> Iterator[str]:
         return
     own = parts_of(vars(part), eqx.Module)
     for name, child in parts_of(vars(described), eqx.Module).items():
-        yield from _with_other_code(own.get(name), child, f"{path}.{name}".lstrip("."))
+        if not isinstance(child, eqx.nn.Dropout):  # which a layer lacks if its rate is 0
+            yield from _with_other_code(own.get(name), child, f"{path}.{name}".lstrip("."))
 
 
 def _tensors(table: list[Entry], family: Family, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
