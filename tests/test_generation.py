@@ -126,6 +126,7 @@ def test_unrolled_layers_share_the_stacks_memory(model, sizes):
         assert np.shares_memory(np.asarray(a.data), np.asarray(b.data))
 
 
+@pytest.mark.slow
 def test_generating_between_steps_that_donate_the_weights(model):
     trainer, state = start(mesh(), model, loss=zoo.losses.language_modeling)
     found = zoo.generate(state.model, PROMPTS, 16)
@@ -135,6 +136,7 @@ def test_generating_between_steps_that_donate_the_weights(model):
     assert_equal(zoo.generate(state.model, PROMPTS, 16), zoo.generate(copy, PROMPTS, 16))
 
 
+@pytest.mark.slow
 def test_weights_that_the_user_split_by_layer(model):
     on = mesh(fsdp=2)
     blocks = eqx.filter_shard(model.blocks, jax.NamedSharding(on, jax.P("fsdp")))

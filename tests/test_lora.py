@@ -29,6 +29,7 @@ def stock():
 
 
 @pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.slow
 def test_only_adapters_train_and_merging_keeps_the_outputs(stacked):
     on = mesh(data=2, tensor=2)
     if stacked:
@@ -76,11 +77,13 @@ def test_mistakes():
         zoo.lora.trainable(mlp())
 
 
+@pytest.mark.slow
 def test_our_mlp():
     x = examples()["x"]
     assert_close(forward(zoo.lora.apply(mlp(), "**", key=KEY), x), forward(mlp(), x))
 
 
+@pytest.mark.slow
 def test_a_new_head_keeps_adapters():
     model = zoo.lora.apply(llama("BERT"), "**.query", key=KEY)
     assert_equal(zoo.models.with_classes(model, "ab", key=KEY).blocks, model.blocks)

@@ -70,6 +70,7 @@ def value_and_grad(loss, model, batch, on):
 
 
 @pytest.mark.parametrize(("tied", "sizes"), [(True, {"fsdp": 2, "tensor": 2}), (False, {})])
+@pytest.mark.slow
 def test_logits_in_chunks_equal_whole_ones(tied, sizes, monkeypatch):
     monkeypatch.setattr(
         "zoo._kernels.cross_entropy._CPU_LOGITS", 1
@@ -87,6 +88,7 @@ def test_the_logits_are_never_held_whole():
     assert zoo.explain(trainer, model, batch).memory.temporaries < 64 * 64 * 32_000 * 4 / 4
 
 
+@pytest.mark.slow
 def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
     monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
     model = llama("GPT2")  # with a tied table, biases and norms
@@ -113,6 +115,7 @@ class Capped(zoo.nn.OutputHead):
 
 
 @pytest.mark.parametrize("part", ["model", "embedding", "head"])
+@pytest.mark.slow
 def test_language_modeling_follows_a_users_subclass(part):
     model, batch = llama(num_layers=1, tie_embeddings=part != "head"), {"tokens": tokens(2, 5)}
     if part == "model":
@@ -124,6 +127,7 @@ def test_language_modeling_follows_a_users_subclass(part):
     assert_close(*losses)
 
 
+@pytest.mark.slow
 def test_regression_and_several_labels():
     x, y = np.float32([[1, -2], [0.5, 3], [9, 9]]), np.float32([[1, 0], [0, 1], [np.nan, 0]])
     mask = np.array([True, True, False])

@@ -42,6 +42,7 @@ print(len(calls))
 """
 
 
+@pytest.mark.slow
 def test_only_use_cpu_devices_sets_anything(tmp_path):
     assert script(PROGRAM, tmp_path).split() == ["True", "True", "0", "2"]
 

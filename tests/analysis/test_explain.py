@@ -45,6 +45,7 @@ def test_column_then_row_reduces_one_activation():
     assert (found.layer, found.phase, found.devices) == ("layers.1", "forward", 4)
 
 
+@pytest.mark.slow
 def test_collectives_count_as_often_as_nested_scans_run_them():
     stack = zoo.nn.Stack(lambda key: zoo.nn.FeedForward(64, 32, key=key), 5, key=KEY)
     (found,) = collectives(stack, X, mesh(tensor=2), phase="forward", accumulation_steps=4)
@@ -70,6 +71,7 @@ def test_memory_flops_and_weights_from_shapes_alone():
     assert max(x.size for x in jax.live_arrays()) < 1e8
 
 
+@pytest.mark.slow
 def test_advice_for_row_after_row_and_none_for_column_then_row():
     def advice(splits):
         model = mlp([64, 64, 64, 4], splits=[*splits, REPLICATED], use_bias=False)
@@ -96,6 +98,7 @@ def test_a_loss_that_needs_the_exact_structure():
     assert "exact classes" in explain(reference, examples(), mesh(data=2), loss).unread[0]
 
 
+@pytest.mark.slow
 def test_a_report_prints_and_serialises():
     report = explain(
         llama(), {"tokens": tokens(4, 8)}, mesh(fsdp=2, tensor=2), zoo.losses.language_modeling
@@ -110,6 +113,7 @@ def test_a_report_prints_and_serialises():
     )
 
 
+@pytest.mark.slow
 def test_the_command():
     printed = command("explain", "mnist-tp", "--json", "--memory-limit", "1MiB")
     report = json.JSONDecoder().raw_decode(printed)[0]

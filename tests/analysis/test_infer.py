@@ -85,6 +85,7 @@ OTHERS = sorted(benchmark.CASES.keys() - {*QUICK, *NEEDS_A_PACKAGE, "lstm"})
 
 @pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
 @pytest.mark.parametrize("name", [*QUICK, *map(slow, OTHERS)])
+@pytest.mark.slow
 def test_near_the_reference_in_arithmetic_and_bytes(name):
     with jax.numpy_rank_promotion("allow"):
         assert benchmark.compare(name, benchmark.CASES[name])
@@ -101,6 +102,7 @@ def test_explain_describes_the_model_as_given_and_prints_code():
     assert zoo.splits_of(names["model"]).items() >= MEGATRON.items()
 
 
+@pytest.mark.slow
 def test_a_model_with_splits_of_its_own_gets_no_others():
     trainer = zoo.Trainer(zoo.losses.language_modeling, optax.sgd(0.1), mesh(tensor=2))
     batch = {"tokens": np.zeros((2, 8), "i4")}
@@ -115,6 +117,7 @@ def test_frozen_weights_stay_frozen_when_splits_are_applied():
     assert zoo.explain(trainer, model, X, infer=True).memory.optimizer == 16 * 128 * 4
 
 
+@pytest.mark.slow
 def test_plan_considers_tensor_only_when_asked_to_infer():
     trainer, model = (
         zoo.Trainer(squares, optax.sgd(0.1), mesh()),

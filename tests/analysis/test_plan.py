@@ -20,6 +20,7 @@ def plan(sizes, size, **options):
     )
 
 
+@pytest.mark.slow
 def test_wide_layers_go_to_tensor_and_large_batches_to_data():
     reports = plan([784, 10_000, 10_000, 10], 128, top=3)
     assert describe(reports[0].mesh) == "tensor=4"

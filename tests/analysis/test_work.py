@@ -35,6 +35,7 @@ def test_on_one_device_the_two_counts_agree():
     assert report.flops == pytest.approx(report.device_flops, rel=0.01)
 
 
+@pytest.mark.slow
 def test_each_layers_kernel_is_named():
     trainer = zoo.Trainer(zoo.losses.language_modeling, optax.sgd(0.1), mesh())
     model = eqx.filter_eval_shape(llama, "Mixtral", num_experts=4)
@@ -50,6 +51,7 @@ def test_each_layers_kernel_is_named():
 @pytest.mark.parametrize(
     ("implementation", "products", "blocks"), [(None, 2 + 5, 8), ("splash", 2 + 7, 4)]
 )
+@pytest.mark.slow
 def test_skipped_blocks_are_not_counted(implementation, products, blocks):
     report = explain(
         lambda: nn.Attention(8, 2, causal=True, implementation=implementation, key=KEY),

@@ -47,6 +47,7 @@ def test_a_state_restores_bit_for_bit_on_any_mesh_or_as_a_model(tmp_path):
     assert held(zoo.load_checkpoint(tmp_path, state.model).layers[0].weight) == (6, 12)
 
 
+@pytest.mark.slow
 def test_unusual_leaves(tmp_path):
     model, model_state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="ema")
     tree = {
@@ -75,12 +76,14 @@ def test_unusual_leaves(tmp_path):
         (mlp([12, 24, 16, 4, 4]), "has no model.layers.3.weight"),
     ],
 )
+@pytest.mark.slow
 def test_a_mismatch_names_the_weight(tmp_path, like, message):
     zoo.save_checkpoint(tmp_path, mlp())
     with pytest.raises(ValueError, match=message):
         zoo.load_checkpoint(tmp_path, like)
 
 
+@pytest.mark.slow
 def test_the_newest_are_kept_and_none_is_overwritten(tmp_path):
     state = trained(mesh(), 0)
     for step in range(1, 6):
@@ -142,6 +145,7 @@ def whole():
 
 
 @pytest.mark.parametrize("batches", [BATCHES, list(BATCHES)], ids=["ours", "a list"])
+@pytest.mark.slow
 def test_fit_resumes_in_the_middle_of_an_epoch(tmp_path, whole, batches):
     fit(tmp_path, batches=batches, steps=8)
     assert_equal(fit(tmp_path, batches=batches)[0], whole[0])
@@ -150,6 +154,7 @@ def test_fit_resumes_in_the_middle_of_an_epoch(tmp_path, whole, batches):
     assert not reports
 
 
+@pytest.mark.slow
 def test_a_loaded_state_goes_on_where_it_stopped(tmp_path, whole):
     state = zoo.load_checkpoint(tmp_path, fit(tmp_path, steps=8)[0])
     trainer, _ = start(mesh(data=2), optimizer=optax.adam(1e-2))
@@ -160,6 +165,7 @@ def test_a_loaded_state_goes_on_where_it_stopped(tmp_path, whole):
         fit(tmp_path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_reports_go_on_unchanged(tmp_path, whole):
     def interrupt(step, loss):
         if step == 4:
@@ -175,6 +181,7 @@ def test_ctrl_c_saves_and_the_reports_go_on_unchanged(tmp_path, whole):
     assert signal.getsignal(signal.SIGINT) is before
 
 
+@pytest.mark.slow
 def test_resuming_falls_back_loudly_from_a_corrupt_checkpoint(tmp_path, whole):
     fit(tmp_path, steps=12)
     flip(
@@ -190,12 +197,14 @@ def test_resuming_falls_back_loudly_from_a_corrupt_checkpoint(tmp_path, whole):
     assert (tmp_path / "corrupt-12-0").is_dir()
 
 
+@pytest.mark.slow
 def test_other_batches_are_refused(tmp_path):
     fit(tmp_path, steps=2)
     with pytest.raises(ValueError, match="batch_size was 8 and is 4"):
         fit(tmp_path, batches=zoo.data.batches(examples(44), 4))
 
 
+@pytest.mark.slow
 def test_nothing_is_saved_after_a_non_finite_loss(tmp_path):
     batches = [examples()] * 3 + [{**examples(), "x": examples()["x"] * np.nan}]
     with pytest.raises(FloatingPointError):
@@ -203,6 +212,7 @@ def test_nothing_is_saved_after_a_non_finite_loss(tmp_path):
     assert steps_in(tmp_path) == [2]
 
 
+@pytest.mark.slow
 def test_format_1_still_opens():
     """Never write this fixture again: a new format gets a new one beside it."""
     run = TINY.parent / "run-format-1"

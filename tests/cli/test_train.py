@@ -87,6 +87,7 @@ def test_check(folder):
     assert "FAILED: On the mesh data=2 at step 1, the loss differs" in printed
 
 
+@pytest.mark.slow
 def test_devices_and_help(folder):
     assert "device 2" in command("devices", "--cpu-devices", "3")
     assert "How wide it is." in cli("train", folder / "mine.py", "--help")

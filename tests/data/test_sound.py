@@ -66,6 +66,7 @@ def test_bad_files(tmp_path):
         FORMAT.read(tmp_path / "song.wav")
 
 
+@pytest.mark.slow
 def test_predict_writes_down_each_stretch_in_the_likeliest_language(tmp_path):
     folder = shutil.copytree(TINY / "whisper", tmp_path / "whisper")
     letters = zoo.data.Tokenizer.of_characters(map(chr, range(65, 65 + 53)))

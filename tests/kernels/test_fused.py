@@ -9,6 +9,7 @@ from tests.helpers import KEY, TINY, assert_close, assert_equal, cli, forward, r
 from zoo import nn
 
 
+@pytest.mark.slow
 def test_splash_matches_transformers_and_a_cache_does_without_it():
     inputs, options, record = recorded(TINY / "mistral/io.npz")
     model = zoo.from_pretrained(TINY / "mistral", implementation="splash")
@@ -40,6 +41,7 @@ def test_what_a_kernel_cannot_take_is_refused_by_name(implementation, options, m
         eqx.filter_eval_shape(run)
 
 
+@pytest.mark.slow
 def test_the_flag_of_a_recipe(tmp_path):
     (text := tmp_path / "text.txt").write_text("abcdefgh" * 100)
     flags = ["--layers", 1, "--width", 8, "--context", 8, "--implementation", "splash"]

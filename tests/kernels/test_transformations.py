@@ -55,6 +55,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.slow
 def test_a_kernel_under_any_order_of_transformations(kernel):
     ours, plain, x, w = KERNELS[kernel]
     found, expected = (

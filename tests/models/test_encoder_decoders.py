@@ -18,6 +18,7 @@ def model():
 
 
 @pytest.mark.parametrize("name", ["bart", "t5"])
+@pytest.mark.slow
 def test_texts_of_different_lengths_and_a_prompt(name):
     model, expected = zoo.from_pretrained(TINY / name), recorded(TINY / name / "io.npz")[2]
     assert can_cache(model)
@@ -29,6 +30,7 @@ def test_texts_of_different_lengths_and_a_prompt(name):
     assert_equal(found, expected["outputs"][range(3), np.array(lengths) - 1].argmax(-1))
 
 
+@pytest.mark.slow
 def test_a_subclass_generates_through_its_own_call(model):
     class WithoutFavourite(zoo.models.BART):
         def __call__(self, *arguments, **keywords):
@@ -43,6 +45,7 @@ def test_a_subclass_generates_through_its_own_call(model):
     assert found[0, 0] == np.argsort(RECORD["outputs"][0, 0])[-2]
 
 
+@pytest.mark.slow
 def test_the_loss_is_that_of_transformers_logits_and_falls(model):
     targets = np.where(
         np.arange(13) < np.array([[13], [4], [9]]), RECORD["decoder_tokens"][:, 1:], -100

@@ -73,6 +73,7 @@ def case(name):
     return model, loss, batch, eqx.nn.State(model) if name == "ResNet" else None
 
 
+@pytest.mark.slow
 def test_the_cnn_trains_on_a_mesh_that_splits_it():
     model, on = cnn(), mesh(data=2, tensor=2)
     must_split = ["convolutions.*.weight", "hidden.weight", "head.weight"]
@@ -91,6 +92,7 @@ def test_biases_are_replicated_unless_asked(name, split_bias):
 
 
 @pytest.mark.parametrize("name", [n if n == "CNN" else slow(n) for n in CASES])
+@pytest.mark.slow
 def test_learns_from_scratch_in_bf16(name):
     model, loss, batch, model_state = case(name)
     trainer, state = start(
@@ -125,6 +127,7 @@ def test_the_same_key_gives_the_same_transformer_anywhere():
     )
 
 
+@pytest.mark.slow
 def test_cnn_against_stock_equinox():
     model, x = cnn(), IMAGES["x"][0]
     for ours in model.convolutions:
@@ -137,6 +140,7 @@ def test_cnn_against_stock_equinox():
     assert_close(model(IMAGES["x"][0]), model.head.weight @ hidden + model.head.bias)
 
 
+@pytest.mark.slow
 def test_a_cnn_takes_a_large_batch_a_few_images_at_a_time(monkeypatch):
     def gradients():
         function = eqx.filter_value_and_grad(lambda model: classify(model, IMAGES, None).value)
@@ -168,6 +172,7 @@ def test_training_keeps_a_resnets_stored_statistics_current():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "mistral"])
+@pytest.mark.slow
 def test_padding_and_packing_equal_sequences_alone(name):
     model, row = zoo.from_pretrained(TINY / name), tokens(1, 12)
     first, second = forward(model, row.reshape(2, 6))

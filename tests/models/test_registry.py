@@ -25,7 +25,7 @@ def example(family, **changes):
     return eqx.filter_eval_shape(family.model, config, key=KEY)
 
 
-@pytest.mark.parametrize("family", each_family(quick=["T5"]))
+@pytest.mark.parametrize("family", each_family(quick=["GPT2"]))
 def test_it_loads_into_shards_trains_exports_and_generates(family):
     on = mesh(data=2, fsdp=2, tensor=2)
     zoo.testing.assert_family_works(family, meshes=on, steps=1, kernels=["accelerator"])
@@ -47,6 +47,7 @@ def sums_in_blocks(part, repeats=1):
 
 
 @pytest.mark.parametrize("family", each_family(quick=["DeepSeekV3", "ConvNeXt"]))
+@pytest.mark.slow
 def test_a_block_costs_no_more_than_megatrons(family):
     if not (allowed := sums_in_blocks(model := example(family))):
         assert family.model is zoo.models.ResNet  # which has no such blocks
@@ -111,6 +112,7 @@ def test_the_command_lists_each_type_with_a_checkpoint():
         *(pytest.param(n, marks=pytest.mark.slow) for n in ("t5", "mpnet", "dinov2")),
     ],
 )
+@pytest.mark.slow
 def test_explain_takes_a_checkpoint_of_any_kind(name):
     assert name in CHECKPOINTS
     assert "all-reduce" in cli("explain", TINY / name, "--mesh", "tensor=2")

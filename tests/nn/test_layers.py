@@ -45,6 +45,7 @@ def test_a_block_has_two_all_reduces_and_no_gather():
     ("heads", "kv_heads", "devices", "query_heads", "key_heads"),
     [(9, 3, 2, 9, 3), (9, 3, 3, 3, 1), (8, 2, 4, 2, 2), (8, 1, 2, 4, 1), (12, 4, 6, 2, 4)],
 )
+@pytest.mark.slow
 def test_no_head_is_cut_in_two(heads, kv_heads, devices, query_heads, key_heads):
     layer, on = nn.Attention(48, heads, kv_heads, 4, key=KEY), mesh(tensor=devices)
     placed, x = zoo.shard(layer, on), normal(2, *SEQUENCE)
@@ -82,6 +83,7 @@ def test_a_token_outside_the_vocabulary_is_not_silent():
     assert np.isnan(rows).all(1).tolist() == [False, True, True]
 
 
+@pytest.mark.slow
 def test_the_balancing_loss():
     layer, x = nn.MixtureOfExperts(4, 8, 4, 1, key=KEY), 50 * jnp.eye(4)
     layer = eqx.tree_at(lambda m: m.router.weight, layer, jnp.eye(4))
@@ -97,6 +99,7 @@ def test_a_stack_is_its_layers_in_turn():
 
 
 @pytest.mark.parametrize("remat", [False, True])
+@pytest.mark.slow
 def test_fsdp_gathers_one_layer_at_a_time(remat):
     on = mesh(fsdp=8)
     stack = zoo.shard(

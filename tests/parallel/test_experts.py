@@ -46,12 +46,14 @@ def test_tokens_travel_by_all_to_all_and_no_weight_is_gathered(capacity, slots):
     assert sum(c.bytes for c in sent) == 2 * slots * (16 + 16 + 2 + 2) * 4
 
 
+@pytest.mark.slow
 def test_under_context_a_capacity_moves_only_counts():
     x = np.zeros((4, 64, 16), "f4")
     found = collectives(experts(capacity_factor=1.0), x, mesh(context=2), phase="forward")
     assert 0 < sum(c.bytes for c in found) <= 2 * 4 * 4 * 4 + 4  # of 4 experts in 4 rows
 
 
+@pytest.mark.slow
 def test_the_work_is_near_the_ideal_and_expert_divides_it():
     layer = eqx.filter_eval_shape(zoo.nn.MixtureOfExperts, 256, 512, 64, 4, key=KEY)
     ideal = 7 * 2 * 8 * 256 * 4 * 256 * 512  # three products, and four for the weights' gradients
@@ -64,6 +66,7 @@ def test_the_work_is_near_the_ideal_and_expert_divides_it():
     assert work(zoo.batched, mesh(expert=4)) < 1.7 * ideal / 4
 
 
+@pytest.mark.slow
 def test_one_token_reads_only_its_own_experts():
     layer = zoo.to_host(experts(8))
     others = np.argsort(layer.router.weight @ X[0, 0])[:-2]
@@ -73,6 +76,7 @@ def test_one_token_reads_only_its_own_experts():
     assert_equal(forward(spoiled, X[:1, :1]), forward(layer, X[:1, :1]))
 
 
+@pytest.mark.slow
 def test_inside_a_users_shard_map():
     def gradient(call):
         return eqx.filter_jit(eqx.filter_grad(lambda layer: (call(layer) ** 2).sum()))(experts())
@@ -85,6 +89,7 @@ def test_inside_a_users_shard_map():
     assert_close(found, gradient(lambda layer: jax.vmap(layer)(X)))
 
 
+@pytest.mark.slow
 def test_a_capacity_drops_the_latest_tokens_on_any_mesh():
     layer = zoo.to_host(experts(capacity_factor=0.5))
     expected = np.zeros_like(X)
@@ -101,6 +106,7 @@ def test_a_capacity_drops_the_latest_tokens_on_any_mesh():
     assert_close(forward(eqx.nn.inference_mode(layer), X), forward(experts(), X))
 
 
+@pytest.mark.slow
 def test_a_count_that_does_not_divide_warns_with_both_numbers():
     with pytest.warns(zoo.ShardingWarning, match="size 4, which expert=3"):
         zoo.testing.assert_same_outputs(experts(), X, meshes=mesh(expert=3))

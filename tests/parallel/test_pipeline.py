@@ -48,6 +48,7 @@ def test_gradients_are_reduced_over_data_once_and_not_in_every_tick():
     assert sum(c.bytes for c in found if "data" in c.axes) == pytest.approx(a_stages_bytes, abs=4)
 
 
+@pytest.mark.slow
 def test_plain_vmap_nested_stacks_and_inner_vmaps_stay_correct():
     on, nested = mesh(pipeline=2), zoo.nn.Stack(lambda key: stack(2), 2, key=KEY)
     model, expected = zoo.shard(nested, on), forward(nested, X)

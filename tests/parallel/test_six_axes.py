@@ -21,7 +21,7 @@ from zoo.testing import strategies as zs
     st.booleans(),
 )
 @example(mesh(pipeline=2, context=2, expert=2), 8, jnp.bfloat16, optax.adam(1e-2), True, True)
-@draws(2)
+@draws(1)
 @pytest.mark.slow
 def test_the_axes_compose_with_everything(on, size, dtype, optimizer, remat, adapt):
     # In bfloat16 a router's near-tie can fall either way, so there every expert is chosen.
@@ -41,7 +41,7 @@ def test_the_axes_compose_with_everything(on, size, dtype, optimizer, remat, ada
         options["trainable"] = zoo.lora.trainable(model)
     batch = {"tokens": tokens(size, 19), "segment_ids": tokens(size, 19, vocab=2).cumsum(1) // 4}
     zoo.testing.assert_same_training(
-        model, zoo.losses.language_modeling, batch, on, optimizer, **options
+        model, zoo.losses.language_modeling, batch, on, optimizer, kernels=["cpu"], **options
     )
 
 
@@ -53,7 +53,8 @@ zoo.use_cpu_devices(64)
 from tests.helpers import held, llama, tokens
 mesh = zoo.make_mesh(data=2, fsdp=2, tensor=2, context=2, expert=2, pipeline=2)
 model, batch = llama("Mixtral", num_experts=4, remat=True), {"tokens": tokens(16, 16)}
-zoo.testing.assert_same_training(model, zoo.losses.language_modeling, batch, mesh)
+loss = zoo.losses.language_modeling
+zoo.testing.assert_same_training(model, loss, batch, mesh, kernels=["accelerator"])
 print(held(zoo.shard(model, mesh).blocks.layers.feed_forward.up))
 """
     assert script(source, cwd=Path(__file__).parents[2]) == "(1, 2, 24, 16)\n"

@@ -127,6 +127,7 @@ def test_gpt2s_fused_projection_is_split_in_whole_heads():
             assert_equal(shard.data[1], fused.reshape(24, 3, 4, 6)[:, part, head].T)
 
 
+@pytest.mark.slow
 def test_tied_embeddings_stay_one_leaf(tmp_path):
     model = llama(tie_embeddings=True)
     trainer, state = start(mesh(tensor=2), model, optax.adam(0.1), zoo.losses.language_modeling)

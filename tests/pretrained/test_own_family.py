@@ -33,6 +33,7 @@ def built(family, config):
     return zoo.testing.with_random_weights(eqx.filter_eval_shape(family.model, config, key=KEY))
 
 
+@pytest.mark.slow
 def test_the_command_imports_a_family(tiny, tmp_path):
     zoo.save_pretrained(model := built(tiny, tiny.example(1)), tmp_path)
     letters = zoo.data.Tokenizer.of_characters(map(chr, range(65, 65 + 53)))

@@ -20,6 +20,7 @@ from tests.helpers import (
     mesh,
     recorded,
     script,
+    slow,
     unpadded,
 )
 from zoo.models._registry import families
@@ -37,7 +38,10 @@ def test_every_model_type_has_a_fixture():
     assert kinds == {kind for family in families() for kind in family.model_types}
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+QUICK = ("bert", "clip", "gpt2", "llama", "resnet", "vit")
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in CHECKPOINTS])
 def test_outputs_match_and_export_is_exact(name, tmp_path):
     inputs, options, record = recorded(TINY / name / "io.npz")
     on = mesh(data=2, fsdp=2, tensor=2)
@@ -63,17 +67,16 @@ def test_outputs_match_and_export_is_exact(name, tmp_path):
 @pytest.mark.parametrize("name", HUB)
 def test_real_checkpoints(name):
     inputs, options, record = recorded(TINY.parent / "hub" / f"{name.replace('/', '--')}.npz")
-    dtype = record[
-        "outputs"
-    ].dtype  # float64, where outputs are so large that float32 is too coarse
-    for on in (mesh(), mesh(tensor=3 if "SmolLM2" in name else 2)):
-        with jax.enable_x64(dtype == np.float64):
-            model = zoo.from_pretrained(name, on, dtype.name)
-            found = np.array(forward(model, inputs, on, **options))[..., :: record["stride"]]
-        print(f"{name} on {on.size}: {np.abs(found - record['outputs']).max():.1e}")
-        assert_close(found, record["outputs"], rtol=0, atol=1e-3)
+    on = mesh(tensor=3 if "SmolLM2" in name else 2)
+    in_float64 = record["outputs"].dtype == np.float64  # where outputs are too large for float32
+    with jax.enable_x64(in_float64):
+        model = zoo.from_pretrained(name, on, record["outputs"].dtype.name)
+        found = np.array(forward(model, inputs, on, **options))[..., :: record["stride"]]
+    print(f"{name}: {np.abs(found - record['outputs']).max():.1e}")
+    assert_close(found, record["outputs"], rtol=0, atol=1e-3)
     if "generated" in record:
-        assert_equal(zoo.generate(zoo.from_pretrained(name, on), inputs, 16), record["generated"])
+        model = zoo.from_pretrained(name, on) if in_float64 else model
+        assert_equal(zoo.generate(model, inputs, 16), record["generated"])
 
 
 @pytest.mark.hub

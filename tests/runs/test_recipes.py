@@ -26,6 +26,7 @@ def predicted(*arguments):
     return rows
 
 
+@pytest.mark.slow
 def test_images_then_predict_without_the_data(tmp_path):
     data = files.coloured_photos(tmp_path / "data", ["007", "=green", "red"], 10)
     flags = ["--data", data, "--image-size", 8, "--epochs", 4, "--batch-size", 9]
@@ -140,6 +141,7 @@ def test_flags_that_a_checkpoint_would_override(line):
         cli("train", *line.split(), "--data", "a", "--pretrained", TINY / "gpt2")
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_predicts_and_resumes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     old = shutil.copytree(TINY.parent / "run-format-1", tmp_path / "run")
@@ -167,6 +169,7 @@ def build(config):
 """
 
 
+@pytest.mark.slow
 def test_predict_with_a_model_of_ones_own_from_elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(files.write(tmp_path / "data/a.csv", files.csv()).parents[1])
     train(recipe := files.write(tmp_path / "own.py", OWN), tmp_path / "run", "--folder", "data")
@@ -207,6 +210,7 @@ def build(config):
 """
 
 
+@pytest.mark.slow
 def test_predict_with_a_model_that_has_state(tmp_path, monkeypatch):
     monkeypatch.chdir(files.write(tmp_path / "a.csv", files.csv()).parent)
     config = "import dataclasses\nConfig = dataclasses.make_dataclass('Config', [])"
@@ -225,6 +229,7 @@ def test_a_run_directory_may_have_its_recipes_name(tmp_path, monkeypatch):
     assert "--lora-rank" in cli("train", "text", "--help")
 
 
+@pytest.mark.slow
 def test_predict_takes_a_schedule_free_runs_average(tmp_path, monkeypatch):
     monkeypatch.chdir(files.write(tmp_path / "data/a.csv", files.csv()).parents[1])
     source = OWN.replace("optax.adam(0.1)", "optax.contrib.schedule_free_sgd(1.0, b1=0.5)")

@@ -138,7 +138,7 @@ def test_a_run_survives_sigterm_kill_and_a_full_disk(recipe, whole, launch, tmp_
     command(*again)
     assert_equal(weights(run), weights(whole))
     assert (run / "metrics.jsonl").read_text() == (whole / "metrics.jsonl").read_text()
-    assert sorted(path.name for path in (run / "checkpoints").glob("[!.]*")) == ["36", "45", "54"]
+    assert sorted(path.name for path in (run / "checkpoints").glob("[0-9]*")) == ["36", "45", "54"]
 
 
 def two_hosts(launch, tmp_path, *more, **environment):

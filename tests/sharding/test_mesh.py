@@ -86,6 +86,7 @@ def test_use_cpu_devices_after_jax_started():
         zoo.use_cpu_devices(4)
 
 
+@pytest.mark.slow
 def test_import_is_light_and_starts_nothing():
     source = """
 import os, sys, jax

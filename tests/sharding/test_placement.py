@@ -68,6 +68,7 @@ def test_shard_takes_optimizer_state():
     assert held(zoo.shard(factored, mesh(tensor=2))[0].v_col.layers[0].weight) == (24,)
 
 
+@pytest.mark.slow
 def test_the_same_key_gives_identical_weights_on_every_mesh():
     def make(key):
         return zoo.models.MLP([48, 96, 48, 5], key=key)
@@ -76,6 +77,7 @@ def test_the_same_key_gives_identical_weights_on_every_mesh():
         assert_equal(zoo.init_sharded(make, mesh(**sizes), key=KEY), make(KEY))
 
 
+@pytest.mark.slow
 def test_a_large_weight_and_its_moments_never_exist_whole(tmp_path):
     source = """
 import jax, optax, zoo
@@ -115,6 +117,7 @@ def test_constrain():
         zoo.constrain(x[0], split)
 
 
+@pytest.mark.slow
 def test_a_sharded_model_runs_eagerly_with_or_without_a_mesh():
     on, x = mesh(data=2, tensor=2), examples(13)["x"]
     model, expected = zoo.shard(mlp(), on), jax.vmap(mlp())(x)

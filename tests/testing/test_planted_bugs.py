@@ -43,12 +43,14 @@ def by_hand(bug=None):
     return ByHand(jax.random.normal(KEY, (4, 12)), bug)
 
 
+@pytest.mark.slow
 def test_a_correct_shard_map_passes():
     assert_same_outputs(by_hand(), BATCH["x"], meshes=MESHES)
     found = assert_same_training(by_hand(), loss_fn, BATCH, MESHES)
     assert {d.kind for d in found} == {"loss", "gradient of", "weight", "optimizer state"}
 
 
+@pytest.mark.slow
 def test_a_missing_psum():
     with pytest.raises(AssertionError, match="mesh data=2,tensor=2, the output differs"):
         assert_same_outputs(by_hand("no psum"), BATCH["x"], meshes=MESHES)
@@ -56,12 +58,14 @@ def test_a_missing_psum():
         assert_same_training(by_hand("no psum"), loss_fn, BATCH, MESHES)
 
 
+@pytest.mark.slow
 def test_a_wrong_gradient_under_right_outputs():
     assert_same_outputs(by_hand("gradient"), BATCH["x"], meshes=MESHES)
     with pytest.raises(AssertionError, match="tensor=2 at step 1, the gradient of weight differs"):
         assert_same_training(by_hand("gradient"), loss_fn, BATCH, MESHES)
 
 
+@pytest.mark.slow
 def test_a_wrong_optimizer_step():
     optimizer = optax.stateless(lambda g, _: optax.tree.scale(-0.01 * tensor_size(), g))
     with pytest.raises(AssertionError, match=r"the weight layers\.0\.weight differs"):
@@ -75,6 +79,7 @@ def test_nan_on_both_sides_fails():
         assert_same_training(by_hand("nan"), loss_fn, BATCH, MESHES)
 
 
+@pytest.mark.slow
 def test_a_weight_that_could_be_split_and_is_not(monkeypatch):
     monkeypatch.setattr("zoo._sharding.layout.to_spec", lambda _: P())
     with pytest.raises(AssertionError, match=r"layers\.0\.weight .* not split as it could be"):
@@ -94,6 +99,7 @@ def test_the_default_meshes_cover_each_axis():
     assert {"data=8", "fsdp=4", "tensor=4", "data=2,tensor=3"} <= {d.mesh for d in found}
 
 
+@pytest.mark.slow
 def test_a_check_that_could_not_fail_is_refused():
     with pytest.raises(ValueError, match="nothing would be checked"):
         assert_same_outputs(mlp(), BATCH["x"], meshes=[])

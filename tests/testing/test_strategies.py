@@ -67,6 +67,7 @@ def test_a_fault_in_a_users_layer_comes_with_code_that_reproduces_it():
     assert str(again.value) == str(failure.value)
 
 
+@pytest.mark.slow
 def test_a_users_family_is_drawn(monkeypatch):
     class Mine(zoo.models.Llama):
         pass

@@ -92,6 +92,7 @@ def test_a_bad_batch_loses_no_training():
 
 
 @pytest.mark.parametrize("parts", [1, 3])
+@pytest.mark.slow
 def test_evaluation_counts_every_example_once_without_dropout(parts):
     def loss(model, batch, key):
         return zoo.Loss(loss_fn(model, batch, key), metrics={"n": batch["n"].mean()})

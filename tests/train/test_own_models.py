@@ -51,6 +51,7 @@ def test_complex_weights_descend():
     assert_close(found.weight, solution, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_stock_rotary_positions_train_on_one_mesh_after_another():
     # Equinox keeps one table for each size, made on first use. No other test may use this size.
     model = eqx.nn.Sequential([zoo.nn.Linear(8, 14, key=KEY), eqx.nn.RotaryPositionalEmbedding(14)])
@@ -81,6 +82,7 @@ def test_an_ensemble_splits_along_its_members():
     assert found.layers[0].weight.addressable_shards[0].data.shape == (1, 16, 8)
 
 
+@pytest.mark.slow
 def test_the_fields_of_a_batch_may_differ_in_length():
     def loss(model, batch, key):
         slope = jax.vmap(jax.grad(model))(batch["interior"])
@@ -127,6 +129,7 @@ def test_a_loss_that_asks_for_the_step_is_given_it():
 
 
 @pytest.mark.parametrize("axis", ["expert", "pipeline"])
+@pytest.mark.slow
 def test_each_example_can_take_its_own_gradient(axis):
     if axis == "expert":
         model = zoo.nn.MixtureOfExperts(8, 16, 4, key=KEY)
@@ -181,6 +184,7 @@ def test_fields_of_two_lengths_keep_their_own_means(accumulation_steps):
     assert_close(found, plainly_trained(model, two_means, optax.sgd(0.1), [batch] * 2))
 
 
+@pytest.mark.slow
 def test_with_no_batch_each_microbatch_is_another_draw():
     def loss(model, batch, key):
         return (model(jax.random.normal(key, (8,))) ** 2).mean()

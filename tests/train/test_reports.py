@@ -10,6 +10,7 @@ import zoo
 from tests.helpers import cross_entropy, examples, mesh, mlp, start
 
 
+@pytest.mark.slow
 def test_the_confusion_matrix_counts_each_example_once():
     def loss(model, batch, key):
         logits = batch["x"][:, :4] + 0 * zoo.batched(model)(batch["x"])
@@ -28,6 +29,7 @@ def test_the_confusion_matrix_counts_each_example_once():
     assert report["macro_f1"] == pytest.approx(f1.sum() / 4)  # the fourth was chosen, and wrongly
 
 
+@pytest.mark.slow
 def test_each_step_is_seen_and_the_best_checkpoint_is_kept(tmp_path):
     batches, seen = [examples(seed=i) for i in range(7)], {}
     trainer, state = start(mesh(tensor=2), gradient_norm=True)

@@ -50,6 +50,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_optimizers_on_split_weights_equal_plain_optax(name):
     state = trained(mesh(data=2, tensor=4), optimizer=OPTIMIZERS[name])
     assert_close(state.model, plain_training(mlp(), OPTIMIZERS[name], BATCHES), atol=1e-5)
@@ -59,6 +60,7 @@ def test_optimizers_on_split_weights_equal_plain_optax(name):
     assert {held(x) for x in like_first} == {(6, 12)}
 
 
+@pytest.mark.slow
 def test_a_line_search_gets_what_it_needs():
     trainer, state = start(mesh(data=2, tensor=2), optimizer=optax.lbfgs())
     losses = []
@@ -69,6 +71,7 @@ def test_a_line_search_gets_what_it_needs():
 
 
 @pytest.mark.parametrize(("size", "parts"), [(13, 1), (1, 1), (16, 4), (13, 4), (2, 5)])
+@pytest.mark.slow
 def test_any_batch_size_with_any_accumulation(size, parts):
     batches = [examples(size), examples(size, seed=1)]
     state = trained(mesh(data=4), batches, accumulation_steps=parts)
@@ -80,6 +83,7 @@ def masked_loss(model, batch, key):
     return zoo.Loss(errors.sum() / batch["mask"].sum(), weight=batch["mask"].sum())
 
 
+@pytest.mark.slow
 def test_unequal_microbatches_with_an_empty_one_give_the_full_gradient():
     valid = np.repeat([4, 0, 1, 3], 4)
     batch = {"x": examples()["x"], "mask": np.arange(4) < valid[:, None]}
@@ -122,6 +126,7 @@ class Masks(eqx.Module):
         return eqx.nn.Dropout(0.5)(zoo.constrain(self.weight[x], zoo.Split("tensor")), key=key)
 
 
+@pytest.mark.slow
 def test_dropout_masks_are_the_same_on_every_mesh_and_differ_by_example_and_step():
     def masks(on):
         # Example i reads row i, so its mask is where that row's gradient is not zero.
@@ -169,6 +174,7 @@ def test_model_state_sees_the_global_batch(parts):
     assert np.isfinite(trainer.evaluate(state, BATCHES)["loss"])
 
 
+@pytest.mark.slow
 def test_ten_steps_compile_once_and_a_short_batch_once_more(caplog):
     traces = []
 
