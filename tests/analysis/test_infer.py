@@ -11,7 +11,7 @@ import pytest
 
 import zoo
 from benchmarks import infer as benchmark
-from tests.helpers import KEY, cli, llama, mesh, slow
+from tests.helpers import KEY, cli, llama, mesh
 from zoo import COLUMN, ROW, Split
 from zoo._sharding.mesh import describe
 
@@ -78,13 +78,11 @@ def test_an_unknown_operation_is_a_cost():
     assert (found["layers.1.weight"], found["layers.2.weight"]) == (COLUMN, ROW)
 
 
-QUICK = ["fused qkv, tied", "fourier operator", "second derivatives", "operator network"]
-NEEDS_A_PACKAGE = ["neural ode", "eqx-zoo llama"]
-OTHERS = sorted(benchmark.CASES.keys() - {*QUICK, *NEEDS_A_PACKAGE, "lstm"})
+LEFT_OUT = {"neural ode", "eqx-zoo llama", "lstm"}  # two need a package; the last is a known miss
 
 
 @pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
-@pytest.mark.parametrize("name", [*QUICK, *map(slow, OTHERS)])
+@pytest.mark.parametrize("name", sorted(benchmark.CASES.keys() - LEFT_OUT))
 @pytest.mark.slow
 def test_near_the_reference_in_arithmetic_and_bytes(name):
     with jax.numpy_rank_promotion("allow"):

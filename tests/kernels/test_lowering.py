@@ -26,7 +26,6 @@ def fused_example(family):
 
 
 @pytest.mark.parametrize("family", each_family(quick=["Mixtral"]))
-@pytest.mark.slow
 def test_a_step_lowers_with_the_kernels_of_a_tpu(family):
     model, on = fused_example(family), mesh(data=2, fsdp=2, tensor=2)
     loss, batch = example_task(family, model.config)

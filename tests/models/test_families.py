@@ -92,7 +92,6 @@ def test_biases_are_replicated_unless_asked(name, split_bias):
 
 
 @pytest.mark.parametrize("name", [n if n == "CNN" else slow(n) for n in CASES])
-@pytest.mark.slow
 def test_learns_from_scratch_in_bf16(name):
     model, loss, batch, model_state = case(name)
     trainer, state = start(

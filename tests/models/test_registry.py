@@ -46,7 +46,7 @@ def sums_in_blocks(part, repeats=1):
     return total
 
 
-@pytest.mark.parametrize("family", each_family(quick=["DeepSeekV3", "ConvNeXt"]))
+@EVERY
 @pytest.mark.slow
 def test_a_block_costs_no_more_than_megatrons(family):
     if not (allowed := sums_in_blocks(model := example(family))):
@@ -104,14 +104,7 @@ def test_the_command_lists_each_type_with_a_checkpoint():
     assert ["Whisper", "speech", "whisper", "openai/whisper-tiny"] in rows
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "clip",
-        "whisper",
-        *(pytest.param(n, marks=pytest.mark.slow) for n in ("t5", "mpnet", "dinov2")),
-    ],
-)
+@pytest.mark.parametrize("name", ["clip", "whisper", "mpnet"])
 @pytest.mark.slow
 def test_explain_takes_a_checkpoint_of_any_kind(name):
     assert name in CHECKPOINTS

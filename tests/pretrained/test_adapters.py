@@ -66,7 +66,6 @@ def assert_as_in_peft(model, name, folder):
 
 
 @pytest.mark.parametrize("name", ["gpt2", slow("bert")])
-@pytest.mark.slow
 def test_an_adapter_comes_back_split_over_a_mesh(tmp_path, name):
     zoo.save_pretrained(model := tuned(name), tmp_path, adapter=True)
     size = (tmp_path / "adapter_model.safetensors").stat().st_size

@@ -10,7 +10,7 @@ import pytest
 
 import zoo
 from tests import files
-from tests.helpers import TINY, assert_equal, cli, slow
+from tests.helpers import TINY, assert_equal, cli
 from zoo._cli.spreadsheet import as_text
 from zoo._runs.trained import Trained
 
@@ -57,9 +57,7 @@ def test_cells_that_it_would_not():
     assert list(map(as_text, cells)) == cells
 
 
-@pytest.mark.parametrize(
-    ("family", "freeze"), [("resnet", True), slow("resnet", False), ("vit", True)]
-)
+@pytest.mark.parametrize(("family", "freeze"), [("resnet", True), ("resnet", False), ("vit", True)])
 @pytest.mark.slow
 def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
     base = shutil.copytree(TINY / family, tmp_path / "base")
