@@ -90,7 +90,7 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
-        pretrained_options={"remat": config.remat},
+        pretrained_options={"remat": True} if config.remat else {},
         tokenizer=tokenizer,
         learning_rate=schedule,
     )

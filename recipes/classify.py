@@ -95,7 +95,7 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
-        pretrained_options={"remat": config.remat},
+        pretrained_options={"remat": True} if config.remat else {},
         classes=classes,
         tokenizer=tokenizer,
         texts=texts,

@@ -78,7 +78,7 @@ def head_only(model: Any) -> Any:
 
 
 def pretrained_options(config: Config) -> dict[str, Any]:
-    options: dict[str, Any] = {"remat": config.remat}
+    options: dict[str, Any] = {"remat": True} if config.remat else {}
     if config.split_bias:
         options["split_bias"] = True
     if config.implementation is not None:

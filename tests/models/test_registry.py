@@ -135,4 +135,4 @@ def test_gemmas_capped_logits_reach_the_chunked_loss():
         return zoo.losses.language_modeling(model, batch, None).value, whole.value
 
     chunked, whole = both(model)
-    assert chunked == pytest.approx(whole, rel=1e-5)
+    assert float(chunked) == pytest.approx(float(whole), rel=1e-5)

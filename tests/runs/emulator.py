@@ -1,4 +1,4 @@
-"""gcp-storage-emulator on loopback, with the objects' generations that TensorStore relies on.
+"""gcp-storage-emulator on loopback, with TensorStore's generations and gcsfs's moves added.
 
 It has a process of its own: a thread could not answer a client that waits holding the GIL.
 """
@@ -32,9 +32,14 @@ class Handler(RequestHandler):
 
     def do_POST(self):
         expected = self.query().get("ifGenerationMatch")
+        moved = re.search("/b/bucket/o/(.+)/moveTo/o/(.+)", urlparse(self.path).path)
         if expected and expected != [self.generation()]:
             self.rfile.read(int(self.headers.get("Content-Length", 0)))
             self.send_error(http.HTTPStatus.PRECONDITION_FAILED)
+        elif moved:
+            self.path = f"/storage/v1/b/bucket/o/{moved[1]}/copyTo/b/bucket/o/{moved[2]}"
+            super().do_POST()
+            self.storage.delete_file("bucket", unquote(moved[1]))
         else:
             super().do_POST()
 

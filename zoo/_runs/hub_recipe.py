@@ -67,7 +67,7 @@ def build_for(name: str, config: Config) -> Recipe:
             model = lora.apply(model, "**.attention.*", config.lora_rank, key=key)
         return (model, eqx.nn.State(model)) if parts_of(model, eqx.nn.StateIndex) else model
 
-    options: dict[str, Any] = {"remat": config.remat}
+    options: dict[str, Any] = {"remat": True} if config.remat else {}
     if config.implementation is not None:
         options |= {"implementation": config.implementation, "attention_dropout": 0.0}
     return Recipe(
