@@ -133,6 +133,13 @@ def test_to_host():
     assert_equal(host[0], mlp())
 
 
+def test_show_folds_a_long_path_between_its_names(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    zoo.show(eqx.nn.Sequential([eqx.nn.Sequential([eqx.nn.Linear(2, 2, key=KEY)])]))
+    starts = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.strip()]
+    assert starts[2:4] == ["layers.0.layers.0", ".weight"]
+
+
 def test_show(capsys):
     model = zoo.shard(mlp(), mesh(data=2, tensor=2))
     zoo.show(model)

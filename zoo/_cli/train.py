@@ -116,7 +116,11 @@ def _show_inputs(console: Console, recipe: Recipe, mesh: Mesh) -> None:
 
 
 def _show_model(console: Console, recipe: Recipe, start: Start) -> None:
-    console.print(weights_table(start.state.model))
+    table = weights_table(start.state.model)
+    if start.trainer.mesh.size == 1:  # nothing is split, so every row would say the same
+        console.print(f"Weights: {table.caption}")
+    else:
+        console.print(table)
     if recipe.trainable is not None:
         parts = start.trainer._step.partition(start.state.model)
         trained, frozen = (sum(x.size for x in arrays_in(part)) for part in parts)

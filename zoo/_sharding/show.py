@@ -1,5 +1,6 @@
 """Pictures of which device holds what."""
 
+import dataclasses
 import itertools
 import math
 from typing import Any
@@ -8,7 +9,8 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 from rich import box
-from rich.console import Console, RenderableType
+from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
@@ -82,6 +84,25 @@ def shard_bytes(x: Any) -> int:
     return math.prod(shard_shape(x)) * x.dtype.itemsize
 
 
+@dataclasses.dataclass(frozen=True)
+class _FoldedPath:
+    """A weight's path, which a narrow column breaks before a dot instead of inside a name."""
+
+    path: str
+
+    def __rich_measure__(self, console: Console, options: ConsoleOptions) -> Measurement:
+        return Measurement(1, len(self.path))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        line, *names = self.path.split(".")
+        for name in names:
+            if len(f"{line}.{name}") > options.max_width:
+                yield Text(line)
+                line = " "
+            line += f".{name}"
+        yield Text(line)
+
+
 def weights_table(model: PyTree) -> Table:
     weights = weights_in(model)
     whole = sum(math.prod(leaf.shape) * leaf.value.dtype.itemsize for leaf in weights)
@@ -92,7 +113,7 @@ def weights_table(model: PyTree) -> Table:
         table.add_column(title, overflow="fold")
     for leaf in weights:
         table.add_row(
-            Text(leaf.path),
+            _FoldedPath(leaf.path),
             format_shape(leaf.shape),
             format_spec(getattr(getattr(leaf.value, "sharding", None), "spec", ())),
             format_shape(shard_shape(leaf.value)),
