@@ -45,6 +45,12 @@ def test_a_bad_label_is_named(tokenizer, labels, task, message):
         labels_of(tokenizer, labels, task)
 
 
+def test_a_row_of_totals_is_pointed_out(tokenizer):
+    rows = [{"text": "who", "label": 1}, {"text": "Total:", "label": 1}]
+    with pytest.warns(UserWarning, match="Row 2 has the text 'Total:'"):
+        zoo.data.labelled_texts(rows, tokenizer, TextFormat(task="regression"))
+
+
 def test_a_long_pair_loses_the_end_of_its_longer_text(tokenizer):
     rows = [{"a": "who keeps", "b": "goats " * 9}, {"a": "who", "b": "does"}]
     source = zoo.data.labelled_texts(rows, tokenizer, TextFormat("a", "b", None, length=8))

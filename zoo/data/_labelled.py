@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
@@ -16,6 +17,7 @@ from zoo.data._tokenizer import Tokenizer
 
 Task = Literal["single-label", "multi-label", "regression"]
 _SHORTEST = 32  # tokens in a padded batch
+_TOTALS = ("total", "grand total", "subtotal", "sum", "average")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,6 +154,8 @@ def labelled_texts(
         nonlocal cut
         for row in as_rows(rows):
             first, second = texts.texts_in(row)
+            if texts.task == "regression" and texts.label is not None:
+                _warn_of_total(row, first)
             tokens, types = tokenizer.encode_pair(first, second)
             if len(tokens) > texts.length:
                 tokens, types = tokenizer.encode_pair(first, second, texts.length)
@@ -165,6 +169,16 @@ def labelled_texts(
     if found is not None and texts.task == "multi-label":
         found = found.astype(bool).reshape(len(tokens), len(classes))
     return LabelledTexts(tokens, found, texts.length, cut)
+
+
+def _warn_of_total(row: Row, text: str) -> None:
+    """A spreadsheet's last row has a text and a number, just as an example has."""
+    if text.strip(" :").casefold() in _TOTALS:
+        warnings.warn(
+            f"{row.place} has the text {text!r}, and is taken for an example. If it only sums up "
+            "the others, delete it.",
+            stacklevel=2,
+        )
 
 
 def _label(row: Row, column: str, task: Task, indices: Mapping[str, int]) -> list[Any]:

@@ -50,7 +50,10 @@ def number_in(row: Row, column: str) -> float:
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
-        raise UsageError(f"{row.place} has the {column} {value!r}, but regression needs a number.")
+        raise UsageError(
+            f"{row.place} has the {column} {value!r}, but regression needs a number. Write it as "
+            "1234.5, or delete the row."
+        )
     return number
 
 
