@@ -22,6 +22,7 @@ def tokenizer(folder, vocabulary, **settings):
         "\n".join(WORDS).encode(),
         "\r\n".join([*WORDS, ""]).encode("utf-8-sig"),
         "\n".join(WORDS).encode("utf-16"),
+        " \n".join(WORDS).encode(),
     ],
 )
 def test_a_vocabulary_however_it_was_saved(tmp_path, vocabulary):

@@ -28,7 +28,7 @@ def wordpiece(path: Path, settings: Mapping[str, Any], added: Mapping[str, int])
         )
     defaults, processing = _CLASSES[named]
     special = {kind: settings.get(f"{kind}_token") or token for kind, token in defaults.items()}
-    vocabulary = {line.rstrip("\n"): i for i, line in enumerate(text_lines(path))}
+    vocabulary = {line.rstrip(" \t\n"): i for i, line in enumerate(text_lines(path))}
     ids = vocabulary | dict(added)
     if absent := [special[kind] for kind in ("unk", "cls", "sep") if special[kind] not in ids]:
         raise UsageError(f"{path} has no line {absent[0]}. It must have one token on each line.")
