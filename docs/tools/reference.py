@@ -28,6 +28,15 @@ def described_arguments(cls: griffe.Class) -> dict[str, str]:
     }
 
 
+def default_of(parameter: inspect.Parameter, cls: griffe.Class) -> str | None:
+    if parameter.default is parameter.empty:
+        return None
+    shown = repr(parameter.default)
+    if shown.startswith("<"):  # a factory or a function, of which the source says more
+        return str(cls.all_members[parameter.name].value)
+    return shown
+
+
 class InheritedArguments(griffe.Extension):
     def on_package(self, *, pkg: griffe.Module, **kwargs: Any) -> None:
         for cls in classes_in(pkg):
@@ -36,17 +45,20 @@ class InheritedArguments(griffe.Extension):
                 self.list_arguments(cls)
 
     def add_constructor(self, cls: griffe.Class) -> None:
-        """An eqx.Module is a dataclass, which its source does not show."""
+        """From the real signature: the source shows none for a dataclass or an eqx.Module."""
         if isinstance(cls.members.get("__init__"), griffe.Attribute):  # it names its base's
             cls.del_member("__init__")
-        if "__init__" in cls.all_members or not described_arguments(cls):
+        is_dataclass = any(d.callable_path == "dataclasses.dataclass" for d in cls.decorators)
+        if "__init__" in (cls.members if is_dataclass else cls.all_members):
+            return
+        if not any(described_arguments(base) for base in [cls, *cls.mro()]):
             return
         parameters = [
             griffe.Parameter(
                 p.name,
                 annotation=cls.all_members[p.name].annotation,
                 kind=griffe.ParameterKind[p.kind.name.lower()],
-                default=None if p.default is p.empty else repr(p.default),
+                default=default_of(p, cls),
             )
             for p in inspect.signature(pkgutil.resolve_name(cls.path)).parameters.values()
         ]
