@@ -1,0 +1,91 @@
+"""A checkpoint keeps what it was given, and is not taken for another or for a corrupt one."""
+
+import contextlib
+import os
+import pathlib
+import tempfile
+
+import equinox as eqx
+import jax
+import optax
+import pytest
+
+import zoo
+from tests.helpers import examples, loss_fn, mesh, mlp
+from tests.plain_training import (
+    KEY,
+    X,
+    Y,
+    mse,
+)
+
+
+def fit_in(directory, steps, seed=0, rate=0.1):
+    trainer = zoo.Trainer(mse, optax.sgd(rate), zoo.make_mesh(data=1))
+    state = trainer.init(zoo.nn.Linear(8, 8, key=jax.random.key(seed)), key=KEY)
+    return trainer.fit(state, [(X, Y)] * 12, steps, checkpoint_dir=directory, checkpoint_every=4)
+
+
+def test_fit_says_when_a_directory_holds_another_run(tmp_path):
+    fit_in(tmp_path, 4)
+    with pytest.warns(UserWarning, match="began from other initial weights"):
+        fit_in(tmp_path, 4, seed=1, rate=0.01)
+
+
+def test_a_checkpoint_keeps_python_numbers(tmp_path):
+    model = zoo.nn.Linear(8, 8, key=KEY)
+    zoo.save_checkpoint(tmp_path, {"model": model, "step": 500, "best": 0.25})
+    found = zoo.load_checkpoint(tmp_path, like={"model": model, "step": 0, "best": 9.0})
+    assert (found["step"], found["best"]) == (500, 0.25)
+
+
+@contextlib.contextmanager
+def as_an_ordinary_user(folder):
+    """Permissions do not bind root, who therefore gives the folder away and acts as its owner."""
+    user = os.geteuid()
+    if user == 0:
+        for path in (folder, *folder.rglob("*")):
+            os.chown(path, 65534, -1)
+        os.seteuid(65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
+def test_an_unreadable_checkpoint_is_not_taken_for_corrupt():
+    with tempfile.TemporaryDirectory() as name:  # only its owner can reach pytest's tmp_path
+        folder = pathlib.Path(name)
+        assert zoo.load_checkpoint(folder, like=fit_in(folder, 8)).step == 8
+        for file in (folder / "8" / "arrays").glob("**/d/*"):
+            file.chmod(0)
+        with (
+            as_an_ordinary_user(folder),
+            pytest.raises((OSError, ValueError), match=r"(?i)permission") as refusal,
+        ):
+            fit_in(folder, 12)
+        assert "is corrupt" not in str(refusal.value)
+        assert sorted(path.name for path in folder.iterdir() if path.is_dir()) == ["4", "8"]
+
+
+@pytest.mark.slow
+def test_resuming_notices_changed_data(tmp_path):
+    def fit(seed, steps):
+        trainer = zoo.Trainer(loss_fn, optax.sgd(0.1), mesh())
+        batches = zoo.data.batches(examples(seed=seed), 4)
+        return trainer.fit(trainer.init(mlp(), key=KEY), batches, steps, checkpoint_dir=tmp_path)
+
+    fit(0, 2)
+    with pytest.raises(zoo.UsageError, match="The data has changed"):
+        fit(1, 4)
+    assert fit(0, 4).step == 4
+
+
+def test_a_checkpoint_keeps_a_modules_numbers_but_not_how_it_is_run(tmp_path):
+    class Progress(eqx.Module):
+        model: eqx.Module
+        epoch: int
+
+    zoo.save_checkpoint(tmp_path, Progress(mlp(dropout=0.5), 3))
+    found = zoo.load_checkpoint(tmp_path, eqx.nn.inference_mode(Progress(mlp(dropout=0.1), 0)))
+    assert (found.epoch, found.model.dropout.p, found.model.dropout.inference) == (3, 0.1, True)
