@@ -1,6 +1,5 @@
 """Small problems, trained by zoo and by plain JAX and optax."""
 
-
 import equinox as eqx
 import jax
 import numpy as np

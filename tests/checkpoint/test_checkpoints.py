@@ -2,7 +2,6 @@ import gc
 import json
 import shutil
 import signal
-import types
 
 import equinox as eqx
 import jax
@@ -240,6 +239,8 @@ def test_a_failed_write_names_the_remedy_for_its_cause(
     def fail():
         raise RuntimeError(reason)
 
+    writer = Writer(tmp_path, None, {})
+    monkeypatch.setattr(writer.manager, "wait_until_finished", fail)
     monkeypatch.setattr(jax, "process_count", lambda: hosts)
     with pytest.raises(OSError, match=f"(?s){reason}.*{remedy}"):
-        Writer(tmp_path, types.SimpleNamespace(wait_until_finished=fail), {}).wait()
+        writer.wait()

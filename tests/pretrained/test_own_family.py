@@ -1,4 +1,4 @@
-"""The family in docs/models.md, and what a table of names can describe."""
+"""The family in the manual, and what a table of names can describe."""
 
 import dataclasses
 import re
@@ -14,8 +14,8 @@ from tests.helpers import KEY, assert_equal, cli, mesh
 from zoo import nn
 from zoo.models import Family, StoredWeight, _registry
 
-PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text()
-SOURCE = re.search(r"```python\n(import dataclasses.*?)zoo.testing.assert_family", PAGE, re.S)[1]
+PAGE = (Path(__file__).parents[2] / "docs/how-to/add-a-family.md").read_text()
+SOURCE = re.search(r'```python title="tiny.py"\n(.*?)```', PAGE, re.S)[1]
 
 
 @pytest.fixture(autouse=True)

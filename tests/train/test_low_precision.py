@@ -1,6 +1,5 @@
 """Training in bfloat16 and float16 keeps the gradients that float32 has."""
 
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,6 +1,5 @@
 """Optimizers with needs of their own train as they do in plain optax."""
 
-
 import equinox as eqx
 import jax
 import numpy as np
