@@ -82,12 +82,16 @@ def zoo_step(make: Callable[[], Checkpoint] = checkpoint, **sizes: int) -> Itera
     return common.rounds(trainer.step, state, batch, **program)
 
 
-def eqx_zoo(make: Callable[[], Checkpoint] = checkpoint) -> Iterator[Any]:
+def eqx_zoo(make: Callable[[], Checkpoint] = checkpoint, in_turn: bool = False) -> Iterator[Any]:
     import jax
     from eqx_zoo import CausalLM
 
     def loss(model: Any, tokens: Any) -> Any:
-        return next_token_loss(jax.vmap(lambda row: model(row)[0])(tokens), tokens)
+        def logits_of(row: Any) -> Any:
+            return model(row)[0]
+
+        logits = jax.lax.map(logits_of, tokens) if in_turn else jax.vmap(logits_of)(tokens)
+        return next_token_loss(logits, tokens)
 
     return common.equinox_rounds(loss, loaded(CausalLM.from_pretrained, make), adamw(), TOKENS)
 

@@ -34,7 +34,8 @@ def zoo_step() -> Iterator[Any]:
 
 
 def eqx_zoo() -> Iterator[Any]:
-    return llama.eqx_zoo(checkpoint)
+    """A sequence at a time, since its experts do not run under vmap."""
+    return llama.eqx_zoo(checkpoint, in_turn=True)
 
 
 def torch_transformers() -> Iterator[Any]:
