@@ -39,8 +39,9 @@ def is_ragged() -> bool:
 
 def plan_for(rows: int, groups: int, largest: int) -> Plan:
     """For about `rows` rows in all, of which a group has at most `largest`."""
-    # A group's last tile is partly empty. At half of a mean group, that adds a quarter.
-    tile = min(max(rows // groups // 2, 16), 512, largest)
+    # A group's last tile is partly empty. At five eighths of a mean group, groups that are near
+    # the mean all take two tiles, which adds a quarter to their work.
+    tile = min(max(5 * rows // (8 * groups), 16), 512, largest)
     return Plan(is_ragged(), tile, rows)
 
 
