@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+FAILED_ASSERTIONS = ("AssertionError", "assert", "zoo.testing._compare.TooDifferent")
 
 
 class Mutant(NamedTuple):
@@ -90,7 +91,7 @@ MUTANTS = [
         "_parallel/ring.py",
         "pad_to_multiple(segments.keys, multiple, PADDING)",
         "pad_to_multiple(segments.keys, multiple)",
-        "context",
+        "test_the_ring",
     ),
     Mutant(
         "one dropout key for all shards",
@@ -245,7 +246,7 @@ def is_caught(mutant):
     if failure is None:
         print(f"SURVIVED  {mutant.name}", flush=True)
         return False
-    caught = failure[2].startswith(("AssertionError", "assert"))
+    caught = failure[2].startswith(FAILED_ASSERTIONS)
     print(
         f"caught    {mutant.name}: {failure[1]}"
         if caught

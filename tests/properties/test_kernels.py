@@ -6,15 +6,16 @@ import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.helpers import assert_close, draws
+from tests.helpers import assert_close, draws, mesh
 from zoo._kernels import cross_entropy, recompute
-from zoo._kernels.attention import attend
+from zoo._kernels.attention import attend, attend_densely
 from zoo._kernels.convolution import convolve, relu_and_pool
 from zoo._kernels.dense import project
 from zoo._kernels.experts import Experts, Routed
 from zoo._kernels.selector import FORMS, using
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._parallel.experts import mix_experts
+from zoo._parallel.ring import attend_in_ring
 
 
 def assert_forms_agree(kernel, *shapes, forms=FORMS):
@@ -90,6 +91,18 @@ def test_attention(count, length, cached, kv_heads, pattern, packed, soft_cap):
         return attend(q, k, v, Visibility(pattern, segments, cached), soft_cap=soft_cap)
 
     assert_forms_agree(kernel, (1, length, 2, 4), (keys, kv_heads, 4), (keys, kv_heads, 4))
+    count()
+
+
+@given(st.integers(1, 40), st.integers(2, 4), PATTERNS, st.booleans())
+@example(7, 2, Pattern(False, None), False)  # only the ring itself can hide the keys that it adds
+@draws(2)
+def test_the_ring_at_any_length(count, length, devices, pattern, packed):
+    q, k, v = np.random.default_rng(0).standard_normal((3, length, 2, 4), "f4")
+    visibility = Visibility(pattern, packed_and_padded(length) if packed else None)
+    with jax.set_mesh(mesh(context=devices)):
+        found = jax.jit(lambda *qkv: attend_in_ring(*qkv, visibility, devices))(q, k, v)
+    assert_close(found, attend_densely(q, k, v, visibility), rtol=1e-4, atol=1e-4)
     count()
 
 
