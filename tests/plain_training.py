@@ -6,8 +6,9 @@ import numpy as np
 import optax
 
 import zoo
+from tests import helpers
+from tests.helpers import KEY
 
-KEY = jax.random.key(0)
 SIZES = dict(
     vocab_size=50, hidden_size=16, num_layers=1, num_heads=2, intermediate_size=32, init_std=0.3
 )
@@ -62,7 +63,4 @@ def gradient(model, loss, batch, **options):
 
 
 def assert_close(found, expected, atol=1e-5):
-    for x, y in zip(
-        *(jax.tree.leaves(eqx.filter(t, eqx.is_array)) for t in (found, expected)), strict=True
-    ):
-        np.testing.assert_allclose(x, y, rtol=1e-4, atol=atol, equal_nan=False)
+    helpers.assert_close(found, expected, rtol=1e-4, atol=atol)
