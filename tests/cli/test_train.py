@@ -79,6 +79,12 @@ def test_a_users_file_on_a_terminal(folder):
     assert json.loads((folder / "run/run.json").read_text())["config"]["widths"] == [6, 4]
 
 
+def test_one_device_gets_the_weights_size_in_place_of_their_table(folder):
+    printed = cli("train", folder / "mine.py", "--mesh", "data=1", "--out", folder / "run")
+    size = 4 * (2 * 8 + 8 + 8 * 1 + 1)
+    assert f"Weights: {size} B" in printed and "layers.0.weight" not in printed
+
+
 @pytest.mark.slow
 def test_check(folder):
     printed = command("check", "mine.py", "--cpu-devices", "2", cwd=folder)
