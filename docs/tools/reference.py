@@ -49,9 +49,11 @@ class InheritedArguments(griffe.Extension):
         if isinstance(cls.members.get("__init__"), griffe.Attribute):  # it names its base's
             cls.del_member("__init__")
         is_dataclass = any(d.callable_path == "dataclasses.dataclass" for d in cls.decorators)
-        if "__init__" in (cls.members if is_dataclass else cls.all_members):
-            return
         if not any(described_arguments(base) for base in [cls, *cls.mro()]):
+            # A result, which users do not build. As a dataclass, it would show its inner fields.
+            cls.decorators = []
+            return
+        if "__init__" in (cls.members if is_dataclass else cls.all_members):
             return
         parameters = [
             griffe.Parameter(
