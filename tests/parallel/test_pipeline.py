@@ -5,7 +5,17 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import KEY, assert_close, collectives, forward, held, mesh, mlp, start
+from tests.helpers import (
+    KEY,
+    assert_close,
+    collectives,
+    forward,
+    held,
+    mesh,
+    mlp,
+    random_model,
+    start,
+)
 
 X = np.random.default_rng(0).standard_normal((16, 8), "f4")
 
@@ -67,3 +77,23 @@ def test_a_depth_that_does_not_divide_warns_with_both_numbers():
 def test_an_axis_that_the_model_cannot_use(axis):
     with pytest.warns(zoo.ShardingWarning, match=f"cannot use {axis}=2"):
         start(mesh(**{axis: 2}), mlp())
+
+
+@pytest.mark.slow
+def test_a_deep_and_narrow_pipeline_differs_only_by_rounding():
+    """Such a model can exceed float32's tolerance. In float64, a fault would stay as large."""
+
+    def block(key):
+        attention = zoo.nn.Attention(5, 1, causal=True, key=key)
+        norms = zoo.nn.LayerNorm(5), zoo.nn.LayerNorm(5)
+        return zoo.nn.Block(attention, zoo.nn.FeedForward(5, 5, key=key), *norms)
+
+    def adapted(key):
+        return zoo.lora.apply(zoo.nn.Stack(block, 16, key=key), "**", 2, key=key)
+
+    model = jax.tree.map(lambda a: np.float64(a) if eqx.is_array(a) else a, random_model(adapted))
+    x = np.random.default_rng(0).standard_normal((4, 6, 5))
+    with jax.enable_x64(True):
+        zoo.testing.assert_same_training(
+            model, loss, x, mesh(pipeline=8), steps=1, rtol=1e-9, atol=1e-12
+        )

@@ -57,7 +57,8 @@ def attend(
     if implementation != "xla" and form == "cpu":
         with kernel_named("whole scores, in bands"):
             return _for_cpu(q, k, v, visibility, soft_cap)
-    if soft_cap is not None:
+    # JAX's function has no soft cap, and would round float64 scores to float32.
+    if soft_cap is not None or q.dtype == jnp.float64:
         return attend_densely(q, k, v, visibility, soft_cap)
     with kernel_named("whole scores, by jax.nn.dot_product_attention"):
         return _dot_product_attention(q, k, v, visibility, "xla")

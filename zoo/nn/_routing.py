@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from zoo._errors import UsageError, check_count
+from zoo._kernels.broadcast import widened
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +51,7 @@ def check_routing(routing: Routing, experts: int, top_k: int) -> None:
 
 
 def scores_of(logits: Float[Array, "time experts"], routing: Routing) -> Array:
-    logits = logits.astype(jnp.float32)
+    logits = widened(logits)
     return jax.nn.softmax(logits) if routing.scoring == "softmax" else jax.nn.sigmoid(logits)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
+from zoo._kernels.broadcast import widened
 from zoo.models import _hugging_face as hf
 from zoo.models import _rope, _transformer
 from zoo.models._config import ACTIVATIONS
@@ -133,7 +134,7 @@ class ModernBERT(encoder.AbstractTextEncoder):
             x = encoder.first_token(x, mask)
         elif encoder.pools(self.config):
             real = jnp.ones(len(x), bool) if mask is None else mask.astype(bool)
-            total = jnp.where(real[:, None], x, 0).sum(0, dtype=jnp.float32)
+            total = jnp.where(real[:, None], widened(x), 0).sum(0)
             x = (total / jnp.maximum(real.sum(), 1)).astype(x.dtype)
         activation = ACTIVATIONS[self.config.pooler_activation]
         return call_part(self.pooler_norm, activation(call_part(self.pooler, x)))

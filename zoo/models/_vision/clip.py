@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo import nn
+from zoo._kernels.broadcast import widened
 from zoo.models import _hugging_face as hf
 from zoo.models import _transformer
 from zoo.models._config import TransformerConfig, check_config
@@ -175,8 +176,8 @@ class CLIP(eqx.Module):
         `mask` and `key` are as in `text_features`.
         """
         keys = split_key(key, 2)
-        seen = self.image_features(image, key=keys[0]).astype(jnp.float32)
-        read = self.text_features(tokens, mask, key=keys[1]).astype(jnp.float32)
+        seen = widened(self.image_features(image, key=keys[0]))
+        read = widened(self.text_features(tokens, mask, key=keys[1]))
         cosine = (seen * read).sum() / (jnp.linalg.norm(seen) * jnp.linalg.norm(read))
         return jnp.exp(self.logit_scale) * cosine
 
