@@ -87,3 +87,36 @@ def test_our_mlp():
 def test_a_new_head_keeps_adapters():
     model = zoo.lora.apply(llama("BERT"), "**.query", key=KEY)
     assert_equal(zoo.models.with_classes(model, "ab", key=KEY).blocks, model.blocks)
+
+
+def test_adapters_leave_a_half_precision_model_in_half_precision():
+    model, x = eqx.nn.MLP(12, 4, 8, 1, dtype="bfloat16", key=KEY), examples()["x"]
+    found = zoo.batched(zoo.lora.apply(model, "layers.*", 2, key=KEY))(x)
+    assert found.dtype == "bfloat16"
+    assert_equal(found, zoo.batched(model)(x))
+
+
+def test_merging_warns_of_a_layer_that_may_not_use_its_weight_plainly():
+    class Masked(eqx.nn.Linear):
+        def __call__(self, x, *, key=None):
+            return jax.numpy.tril(self.weight) @ x
+
+    adapted = zoo.lora.apply({"masked": Masked(4, 4, key=KEY)}, "masked", 2, key=KEY)
+    with pytest.warns(UserWarning, match="masked has a __call__ of its own"):
+        zoo.lora.merge(adapted)
+
+
+def test_a_weight_that_another_module_sets_gets_no_adapter():
+    layers = [eqx.nn.Linear(4, 4, key=key) for key in jax.random.split(KEY)]
+    tied = eqx.nn.Shared(layers, lambda both: both[1].weight, lambda both: both[0].weight)
+    for model, path in ((tied, "pytree.1"), (eqx.nn.WeightNorm(layers[0]), "layer")):
+        with pytest.raises(zoo.UsageError, match=f"{path} cannot have an adapter"):
+            zoo.lora.apply(model, "**", 2, key=KEY)
+
+
+def test_loading_warns_of_another_alpha(tmp_path):
+    saved = zoo.lora.apply(stock(), "layers.*", 2, alpha=16, key=KEY)
+    zoo.save_checkpoint(tmp_path, saved)
+    assert_equal(zoo.load_checkpoint(tmp_path, like=saved), saved)
+    with pytest.warns(UserWarning, match="model.layers.0.scale is 8 in .*, but 1 in `like`"):
+        zoo.load_checkpoint(tmp_path, like=zoo.lora.apply(stock(), "layers.*", 2, key=KEY))

@@ -31,6 +31,15 @@ def needs(function: Callable[..., Any], keyword: str) -> bool:
     return parameter is not None and parameter.default is parameter.empty
 
 
+def position_of(function: Callable[..., Any], name: str) -> int | None:
+    """Where a caller may give the argument of this name by position."""
+    parameters = _parameters(function).values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if isinstance(function, eqx.Module):
+        names = names[1:]  # self
+    return names.index(name) if name in names else None
+
+
 def defining_class(cls: type, name: str) -> type | None:
     """The class from which `cls` has an attribute. Subclasses that only observe do not count."""
     for base in cls.__mro__:

@@ -1,16 +1,18 @@
 """Low-rank adaptation of linear layers."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError, check_count
-from zoo._sharding.annotations import matching, param, parts_of, path_name, split_of
+from zoo._errors import UsageError, check_count, first_few
+from zoo._inspection import defining_class
+from zoo._sharding.annotations import is_shaped, matching, param, parts_of, path_name, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
 from zoo.nn import Linear
@@ -35,6 +37,7 @@ class Adapted(eqx.Module):
     a: Float[Array, "rank in"] = param(lambda self: _inherited(self.base, 1))
     b: Float[Array, "out rank"] = param(lambda self: _inherited(self.base, 0))
     scale: float = eqx.field(static=True)
+    _adapts_base: ClassVar[bool] = True  # for zoo.batched
 
     @property
     def in_features(self) -> Any:
@@ -97,10 +100,17 @@ def apply(
     }
     if not chosen:
         raise UsageError('Give at least one pattern, such as "**.query".')
+    wrappers = parts_of(model, (eqx.nn.WeightNorm, eqx.nn.SpectralNorm))
+    normalised = tuple(f"{path}.layer.".lstrip(".") for path in wrappers)
 
     def adapt(path: str, layer: Any) -> Adapted:
         if _is_adapted(layer):
             raise UsageError(f"{path} already has an adapter. Call zoo.lora.merge first.")
+        if not is_shaped(layer.weight) or f"{path}.".startswith(normalised):
+            raise UsageError(
+                f"{path} cannot have an adapter: its weight is tied by eqx.nn.Shared, or set by "
+                "WeightNorm or SpectralNorm. Choose patterns that leave it out."
+            )
         *stacked, outputs, inputs = layer.weight.shape
         # In bfloat16, an update of under 1/256 of a weight would be rounded away.
         limit, dtype = 1 / math.sqrt(inputs), jnp.promote_types(layer.weight.dtype, jnp.float32)
@@ -142,12 +152,23 @@ def trainable(model: PyTree) -> PyTree[bool]:
     return marks
 
 
+def _has_own_call(layer: Any) -> bool:
+    module = defining_class(type(layer), "__call__").__module__
+    return module.partition(".")[0] not in ("zoo", "equinox")
+
+
 def merge(model: T) -> T:
     """Folds every adapter into its weight, giving back the model's original structure.
 
     Args:
         model: from `apply`. One without adapters comes back as it is.
     """
+    if own := [path for path, node in parts_of(model, Adapted).items() if _has_own_call(node.base)]:
+        warnings.warn(
+            f"The class of {first_few(own)} has a __call__ of its own. If that masks or scales the "
+            "weight, merging changes the outputs: compare them, or keep the adapters.",
+            stacklevel=2,
+        )
 
     def fold(node: Any) -> Any:
         if not _is_adapted(node):

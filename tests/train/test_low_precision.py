@@ -117,3 +117,24 @@ def test_float16_backs_off_where_the_scaled_gradient_overflows():
 def test_training_weights_in_half_precision_gives_a_warning():
     with pytest.warns(UserWarning, match="in bfloat16, where small updates are rounded away"):
         trained(mlp(dtype=jnp.bfloat16), loss_fn, optax.sgd(0.1), [examples()])
+
+
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+def test_stock_batch_norm_trains_and_evaluates_in_bfloat16(mode):
+    norm = eqx.nn.BatchNorm(4, "batch", mode=mode)
+    model = eqx.nn.Sequential(
+        [eqx.nn.Conv1d(2, 4, 3, key=KEY), norm, eqx.nn.Conv1d(4, 2, 1, key=KEY)]
+    )
+    x = X.reshape(-1, 2, 4)
+
+    def loss(model, x, key, state):
+        y, state = zoo.batched(model)(x, state)
+        return zoo.Loss((y.astype("f4") ** 2).mean(), state=state)
+
+    def evaluated(dtype):
+        trainer = zoo.Trainer(loss, optax.sgd(0.1), zoo.make_mesh(data=2), compute_dtype=dtype)
+        state = trainer.init(model, key=KEY, model_state=eqx.nn.State(model))
+        state, _ = trainer.step(state, x)
+        return trainer.evaluate(state, [x])["loss"]
+
+    assert evaluated(jnp.bfloat16) == pytest.approx(evaluated(None), rel=2**-6)

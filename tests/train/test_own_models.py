@@ -199,3 +199,72 @@ def test_with_no_batch_each_microbatch_is_another_draw():
     expected = of_three(state.model, None, KEY)
     assert trainer.evaluate(state, [None])["loss"] == pytest.approx(float(expected), rel=1e-5)
     assert zoo.explain(trainer, model, None).flops > 0
+
+
+def test_each_batch_of_an_evaluation_draws_its_own_noise():
+    def loss(model, x, key):
+        return jax.random.uniform(key, (len(x),)).mean()
+
+    trainer = zoo.Trainer(loss, optax.sgd(0.1), zoo.make_mesh(data=1))
+    for key in (KEY, jax.random.PRNGKey(0)):
+        state = trainer.init(eqx.nn.Linear(8, 8, key=KEY), key=key)
+        found = trainer.evaluate(state, [X[:2]] * 200)
+        assert found["loss"] == pytest.approx(0.5, abs=0.05)  # the first two draws average 0.96
+        assert trainer.evaluate(state, [X[:2]] * 200) == found
+
+
+@pytest.mark.parametrize("accumulation_steps", [1, 2])
+def test_a_microbatch_of_padding_leaves_a_running_mean_alone(accumulation_steps):
+    def loss(model, batch, key, state):
+        x, real = batch
+        value = zoo.batched(model)(x)[:, 0].mean(where=real)
+        return zoo.Loss(value, real.sum(), state=0.5 * state + 0.5 * x[:, 0].mean(where=real))
+
+    trainer = zoo.Trainer(loss, optax.sgd(0.1), zoo.make_mesh(data=2), accumulation_steps)
+    state = trainer.init(eqx.nn.Linear(8, 8, key=KEY), key=KEY, model_state=jnp.zeros(()))
+    state, _ = trainer.step(state, (X, np.arange(16) < 8))
+    assert float(state.model_state) == pytest.approx(0.5 * X[:8, 0].mean())
+
+
+def test_weights_that_a_finite_loss_made_nan_are_not_saved(tmp_path):
+    def loss(model, x, key):
+        return jnp.linalg.norm(zoo.batched(model)(x), axis=-1).mean()
+
+    trainer = zoo.Trainer(loss, optax.sgd(0.1), zoo.make_mesh(data=2))
+    model = eqx.nn.Linear(8, 8, use_bias=False, key=KEY)
+    state = trainer.init(model, key=KEY)
+    with pytest.raises(FloatingPointError, match="weights are NaN after step 2"):
+        trainer.fit(state, [X, 0 * X], checkpoint_dir=tmp_path, checkpoint_every=1)
+    assert np.isfinite(zoo.load_checkpoint(tmp_path, like=model).weight).all()
+
+
+class Dropped(eqx.Module):
+    dropout: eqx.nn.Dropout
+
+    def __call__(self, x, key):
+        return self.dropout(x, key=key)
+
+
+def test_batched_takes_a_key_in_the_ways_that_vmap_does():
+    model, keys = Dropped(eqx.nn.Dropout(0.5)), jax.random.split(KEY, len(X))
+    expected = jax.vmap(model)(X, keys)
+    for call in (
+        zoo.batched(model),
+        zoo.batched(model.__call__),
+        zoo.batched(lambda x, key: model(x, key)),
+    ):
+        for key in (KEY, keys):
+            np.testing.assert_array_equal(call(X, key), expected)
+            np.testing.assert_array_equal(call(X, key=key), expected)
+    np.testing.assert_array_equal(zoo.batched(model)(X, key=jax.random.key_data(keys)), expected)
+    np.testing.assert_array_equal(zoo.batched(eqx.nn.inference_mode(model))(X, key=None), X)
+
+
+def test_an_inference_switch_that_cannot_be_set_is_named():
+    class Fixed(eqx.nn.Linear):
+        def inference(self, x):
+            return self(x).argmax()
+
+    trainer = zoo.Trainer(lambda model, x, key: x.mean(), optax.sgd(0.1), zoo.make_mesh(data=1))
+    with pytest.raises(zoo.UsageError, match="rename any such method"):
+        trainer.evaluate(trainer.init(Fixed(8, 8, key=KEY), key=KEY), [X])

@@ -16,6 +16,7 @@ from zoo._checkpoint.folder import best_step, steps_in
 from zoo._checkpoint.manifest import (
     CorruptError,
     Manifest,
+    adapter_scales,
     named_arrays,
     named_numbers,
     with_numbers,
@@ -102,8 +103,20 @@ def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, M
             "Checkpoints of format 1 hold no Python numbers.",
             stacklevel=5,
         )
+    _warn_of_other_scales(like, manifest, folder)
     tree = with_arrays(like, [restored(path, old) for path, old in wanted.items()])
     return with_numbers(tree, manifest.numbers), manifest
+
+
+def _warn_of_other_scales(like: Any, manifest: Manifest, folder: Path) -> None:
+    for path, given in adapter_scales(like).items():
+        if (saved := manifest.numbers.get(path, given)) != given:
+            warnings.warn(
+                f"{path} is {saved:g} in {folder}, but {given:g} in `like`, so the outputs will "
+                "differ. It is alpha / rank: give zoo.lora.apply the alpha that was trained with.",
+                stacklevel=6,
+            )
+            return
 
 
 def _unchanged(x: Any, entry: dict[str, Any], folder: Path) -> Any:

@@ -72,6 +72,15 @@ def named_numbers(tree: PyTree) -> dict[str, Any]:
     }
 
 
+def adapter_scales(tree: PyTree) -> dict[str, float]:
+    """They are static, so a checkpoint can only compare them."""
+    adapters = parts_of(tree.model if is_train_state(tree) else tree, Adapted)
+    return {
+        ".".join(filter(None, ("model", path, "scale"))): float(adapter.scale)
+        for path, adapter in adapters.items()
+    }
+
+
 def with_numbers(tree: PyTree, numbers: dict[str, Any]) -> PyTree:
     wanted = named_numbers(tree).keys() & numbers.keys()
     new = jax.tree.map_with_path(

@@ -20,6 +20,7 @@ from zoo._checkpoint.lock import locked
 from zoo._checkpoint.manifest import (
     Manifest,
     Shared,
+    adapter_scales,
     is_train_state,
     named_arrays,
     named_numbers,
@@ -62,7 +63,7 @@ class Writer:
     def save(self, tree: PyTree, progress: dict[str, Any]) -> None:
         """Returns once the arrays are on the host, and so may be donated."""
         self.wait()
-        named, numbers = named_arrays(tree), named_numbers(tree)
+        named, numbers = named_arrays(tree), named_numbers(tree) | adapter_scales(tree)
         check_alive(list(named.values()))
         arrays: dict[str, jax.Array] = {}
         entries: dict[str, dict[str, Any]] = {}

@@ -24,8 +24,8 @@ from zoo._runs.directory import RunDirectory, enclosing_run
 from zoo._runs.load import load_checkpoint
 from zoo._runs.recipe import abstract_model, build_recipe, load_recipe, trainer_for
 from zoo._storage import absolute, readable
+from zoo._train.precision import cast_weights
 from zoo._train.state import TrainState
-from zoo._train.step import cast_weights
 from zoo.data import ImageFormat, TextFormat, Tokenizer
 from zoo.models._registry import family_of
 

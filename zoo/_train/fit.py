@@ -10,6 +10,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
@@ -18,6 +19,7 @@ from zoo._checkpoint.load import newest_intact
 from zoo._checkpoint.manifest import Manifest, named_arrays
 from zoo._checkpoint.save import Writer
 from zoo._errors import UsageError, changes
+from zoo._sharding.layout import arrays_in
 from zoo._train.feed import Chunk, batches_from, chunks
 from zoo._train.identity import fingerprint_of_batches, same_weights, sample_of_weights
 from zoo._train.program import Program, flatten
@@ -225,6 +227,12 @@ class Fit:
         if self.writer is None:
             return
         self._collect(keep=0)  # so that no state after a non-finite loss is saved
+        trained, _ = self.program.partition(self.state.model)
+        if _any_nan(arrays_in(trained)):
+            raise FloatingPointError(
+                f"The weights are NaN after step {self.step}, and are not saved. The loss was "
+                "finite, so look for a gradient that is not, such as that of a norm at 0."
+            )
         exhausted |= isinstance(self.batches, Batches) and self.position == self.batches.steps
         progress = {
             "first": self.origin,
@@ -233,6 +241,11 @@ class Fit:
         }
         progress |= {"exhausted": exhausted, "sums": dict(self.sums), "reported": self.reported}
         self.writer.save(self.state, progress | self.identity)
+
+
+@jax.jit
+def _any_nan(arrays: list[Array]) -> Array:
+    return jnp.stack([jnp.isnan(x).any() for x in arrays]).any()
 
 
 def _is_true(answer: Any) -> bool:

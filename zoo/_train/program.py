@@ -11,8 +11,9 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Int, PyTree, UInt
 
 from zoo._kernels.loops import step_loop
 from zoo._sharding.annotations import is_shaped, shape_of
@@ -46,7 +47,7 @@ def flatten(state: TrainState) -> tuple[list[Any], Hashable]:
 
 class Program:
     def __init__(self, step: Step, state: TrainState, donate: bool):
-        self.mesh, self.donate = step.mesh, donate
+        self.mesh, self.partition, self.donate = step.mesh, step.partition, donate
         signature: Any = flatten(state)[1]
         self._structure, self._rest = signature
         self.shardings = array_shardings(state, self.mesh)
@@ -89,7 +90,8 @@ class Program:
         """Call this, outside the mesh, before a batch may be traced."""
         if self._has_tables and (signature := batch_signature(batch)) not in self._tables_built:
             self._tables_built.add(signature)
-            build_global_tables(self._evaluation, *jax.tree.map(shape_of, (arrays, batch)))
+            shapes = jax.tree.map(shape_of, (arrays, batch, np.uint32(0)))
+            build_global_tables(self._evaluation, *shapes)
 
     def trace(self, arrays: list[Any], batch: PyTree) -> jax.stages.Traced:
         """Traces one step from the shapes of its arguments."""
@@ -138,8 +140,10 @@ class Program:
         blank = jax.tree.map(lambda x: jnp.zeros(capacity, x.dtype), shapes)
         return jax.lax.fori_loop(0, count, body, (arrays, blank))
 
-    def _evaluation(self, arrays: list[Array], batch: PyTree) -> tuple[Array, Metrics]:
-        return self._evaluate(self.unflatten(arrays), batch)
+    def _evaluation(
+        self, arrays: list[Array], batch: PyTree, index: UInt[Array, ""]
+    ) -> tuple[Array, Metrics]:
+        return self._evaluate(self.unflatten(arrays), batch, index)
 
 
 def batch_signature(batch: PyTree) -> Hashable:

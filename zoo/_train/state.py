@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
+from zoo._errors import UsageError
 from zoo._train.optimizers import averaged_model
 
 
@@ -31,4 +32,11 @@ class TrainState(eqx.Module):
         Schedule-free optimizers and lookahead mean an average of the weights for that. With any
         other optimizer, the weights are those of `model`.
         """
-        return eqx.nn.inference_mode(averaged_model(self.model, self.opt_state))
+        model = averaged_model(self.model, self.opt_state)
+        try:
+            return eqx.nn.inference_mode(model)
+        except (ValueError, TypeError) as error:
+            raise UsageError(
+                "eqx.nn.inference_mode cannot switch this model: it sets every attribute named "
+                "`inference`. Make each a field that is not static, and rename any such method."
+            ) from error

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt
 
 from zoo._errors import UsageError
 from zoo._inspection import needs
@@ -21,6 +21,7 @@ from zoo._sharding.layout import arrays_in
 from zoo._sharding.placement import constrain_tree
 from zoo._train.loss_scaling import scaled_gradient
 from zoo._train.microbatches import microbatch_count, stacked_microbatches
+from zoo._train.precision import cast_weights
 from zoo._train.state import TrainState
 from zoo.nn import store_statistics
 
@@ -129,14 +130,20 @@ class Step:
             new = TrainState(model, opt_state, state.step + 1, state.key, model_state)
             return constrain_tree(new, self.mesh), metrics
 
-    def evaluate(self, state: TrainState, batch: PyTree) -> tuple[Array, Metrics]:
+    def evaluate(
+        self, state: TrainState, batch: PyTree, index: UInt[Array, ""]
+    ) -> tuple[Array, Metrics]:
+        """`index` counts the batches of one evaluation, so that each draws noise of its own."""
+
         def measure(
             _: None, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
         ) -> tuple[Measured, PyTree]:
             model = state.evaluation_model()
             return self._measure(model, batch, key, model_state, state.step)[0], model_state
 
-        measured, _ = self._accumulate(measure, None, batch, state.key, state.model_state)
+        # Negated, the unsigned index counts down from 2**32, clear of the steps' keys.
+        key = jax.lax.select(index == 0, state.key, jax.random.fold_in(state.key, -index))
+        measured, _ = self._accumulate(measure, None, batch, key, state.model_state)
         return measured.weight, measured.metrics
 
     def _computes_in_float16(self, model: PyTree) -> bool:
@@ -159,9 +166,12 @@ class Step:
         weight, means = jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics)
         )
-        return Measured(jnp.asarray(weight), means, None), jax.tree.map(
-            _like, loss.state, model_state
+        new_state = jax.tree.map(
+            lambda new, old: _unless_undefined(_like(new, old), old, weight),
+            loss.state,
+            model_state,
         )
+        return Measured(jnp.asarray(weight), means, None), new_state
 
     def _accumulate(
         self,
@@ -217,22 +227,16 @@ def call_loss(
         raise
 
 
-def cast_weights(model: PyTree, dtype: Any) -> PyTree:
-    """Casts floating-point weights, and leaves stored statistics as they are."""
-    leaves = [
-        leaf.value.astype(dtype)
-        if eqx.is_array(leaf.value)
-        and jnp.issubdtype(leaf.value.dtype, jnp.floating)
-        and not leaf.is_state
-        else leaf.value
-        for leaf in walk(model)
-    ]
-    return jax.tree.unflatten(jax.tree.structure(model), leaves)
-
-
 def _zero_if_empty(measured: Measured) -> Measured:
     """A mean over no items is often 0/0, which must not reach the weights."""
     return jax.tree.map(lambda x: jnp.where(measured.weight == 0, jnp.zeros_like(x), x), measured)
+
+
+def _unless_undefined(new: Any, old: Any, weight: Any) -> Any:
+    """The model's new state, except where that is a mean over no items."""
+    if not eqx.is_inexact_array(old):
+        return new
+    return jnp.where((weight == 0) & jnp.isnan(new), old, new)
 
 
 def _checked(result: Any, model_state: PyTree) -> Loss:

@@ -217,11 +217,11 @@ class Trainer:
         check_iterable(batches, "batches")
         program, arrays = self._prepare(state)
         results = []
-        for batch in batches_from(batches, 0, self.mesh):
+        for index, batch in enumerate(batches_from(batches, 0, self.mesh)):
             batch = place_batch(checked_batch(batch), self.mesh)
             program.prepare_for(arrays, batch)
             with jax.set_mesh(self.mesh):
-                results.append(program.evaluate(arrays, batch))
+                results.append(program.evaluate(arrays, batch, np.uint32(index)))
             self._throttle(results[-1][0])
         return combine(results)
 
