@@ -6,6 +6,8 @@ import pytest
 import zoo
 from tests.files import MEANINGS, TEMPLATE, chat_model, json_lines, talk
 from tests.helpers import in_peft, mesh, needs_transformers, start
+from zoo.data._messages import Columns, conversation_in
+from zoo.data._rows import as_rows
 
 END = 22
 
@@ -37,6 +39,8 @@ def test_only_the_answers_and_their_ends_are_targets():
         {"Prompt": "w6", "completion": "w7"},
         {"system": "w8", "prompt": "w6", "completion": "w7", "messages": None},
         {"prompt": talk("w6", "w8", "w6"), "completion": talk("", "w7")[1:]},
+        {"prompt": json.dumps(talk("w6")), "completion": json.dumps(talk("", "w7")[1:])},
+        {"prompt": "w6", "completion": "w7", "messages": float("nan")},
         {"messages": json.dumps(talk("w6", "w7"))},
         {"messages": [{"Role": "User", "content": "w6"}, {"role": "ASSISTANT", "Content": "w7"}]},
         {"messages": talk("w6", [{"type": "text", "text": "w7"}])},
@@ -45,6 +49,22 @@ def test_only_the_answers_and_their_ends_are_targets():
 )
 def test_the_forms_of_a_row(row):
     assert targets_of(row) == [7, END]
+
+
+def contents_of(row, prompt="prompt"):
+    found = conversation_in(next(as_rows([row])), Columns("messages", prompt, "completion"))
+    return [message["content"] for message in found.messages]
+
+
+def test_which_columns_make_the_conversation():
+    row = {"messages": talk("a", "b"), "system": "s", "question": "q", "completion": {"to": "Köln"}}
+    assert contents_of(row) == ["s", "a", "b"]
+    assert contents_of(row, "question") == ["s", "q", '{"to": "Köln"}']
+    assert contents_of({"prompt": "[1]", "completion": '[{"a": 1}]'}) == ["[1]", '[{"a": 1}]']
+    own = [{"role": "system", "content": "own"}, *talk("a", "b")]
+    assert contents_of(row | {"messages": own}) == ["own", "a", "b"]
+    with pytest.raises(zoo.UsageError, match="has no column 'questoin'"):
+        contents_of(row, "questoin")
 
 
 def test_a_template_that_writes_the_last_answer_differently():
@@ -84,6 +104,9 @@ def test_what_is_cut_is_counted(tmp_path):
         ({"messages": "w6"}, "must have a JSON list"),
         ({"messages": [{"from": "human", "value": "w6"}]}, "has the message"),
         ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "has tool_calls"),
+        ({"messages": [{"role": "assistant", "function_call": {"a": 1}}]}, "has function_call"),
+        ({"prompt": "w6", "completion": float("nan")}, "has an empty completion"),
+        ({"messages": talk("w6", "w7 \ud83d")}, "has half a character"),
     ],
 )
 def test_a_bad_conversation_is_named(tmp_path, row, message):

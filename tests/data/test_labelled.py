@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,11 @@ def test_labels_are_words_or_numbers(tokenizer):
         (["a", ["a", "b"]], "single-label", "Row 2 has several labels"),
         (["a", "a"], "single-label", "has 1 label in 2 rows"),
         ([i / 7 for i in range(30)], "single-label", "--task regression"),
+        ([[1, 0, 0], [0, 1, 1]], "multi-label", "Every row has 3 zeros and ones"),
+        (["[1. 0.]", "[0. 1.]"], "multi-label", "Every row has 2 zeros and ones"),
+        ([[True, False], "[False  True]"], "multi-label", "Every row has 2 zeros and ones"),
+        (["a", {"a": 1, "b": 0}], "multi-label", "Row 2 has a mapping"),
+        (["a", "{'a': True, 'b': False}"], "multi-label", "Row 2 has a mapping"),
         ([1, "high"], "regression", "Row 2 has the label 'high'"),
         (["1,250"], "regression", "thousands or decimals"),
     ],
@@ -68,3 +75,21 @@ def test_batches_have_few_lengths_and_the_same_on_every_host(tokenizer):
     assert set(lengths) == {32, 64, 128, 150}
     on_one_host = batches.from_step(0, lambda size: np.array([0]))
     assert [batch["tokens"].shape[1] for batch in on_one_host] == lengths
+
+
+@pytest.mark.parametrize(
+    "written",
+    [json.dumps, repr, tuple, set, np.array, lambda labels: repr(list(np.array(labels)))],
+)
+@pytest.mark.parametrize("names", [("bill, late", "it's a bug", "é"), (3, 10, 200)])
+def test_a_list_of_labels_as_programs_write_it(tokenizer, written, names):
+    cells = [str(written(list(labels))) for labels in (names, names[1:2], ())]
+    found = labels_of(tokenizer, [*cells, [names[0], None], float("nan")], "multi-label")
+    expected = [[1, 1, 1], [0, 1, 0], [0, 0, 0], [1, 0, 0], [0, 0, 0]]
+    assert found == (tuple(map(str, names)), expected)
+
+
+def test_a_missing_or_broken_text_is_named():
+    for text, message in ((float("nan"), "has no text"), ("ok \ud83d", "has half a character")):
+        with pytest.raises(zoo.UsageError, match=f"Row 1 {message}"):
+            TextFormat().texts_in({"text": text})

@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import tracemalloc
@@ -90,6 +91,36 @@ def test_a_bad_row_is_named(tmp_path, name, contents, message):
     (tmp_path / name).write_text(contents)
     with pytest.raises(zoo.UsageError, match=message):
         zoo.data.rows(tmp_path / name)
+
+
+def test_a_quoted_text_is_kept_whole(tmp_path):
+    texts, limit = (
+        ["  indented", "if x:\n    y\n", "long " * 40_000 + "end"],
+        csv.field_size_limit(),
+    )
+    (tmp_path / "t.csv").write_text("id,text\n" + "".join(f'1 ,"{text}"\n' for text in texts))
+    assert list(zoo.data.rows(tmp_path / "t.csv")) == [{"id": "1", "text": x} for x in texts]
+    assert csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('text\tlabel\n"Oh\ta\nno\tb\nof 12"\tc\n', "line 2, opens a quote that takes in the rows"),
+        ("text\nword\nText\n", "line 3, repeats the header"),
+    ],
+)
+def test_rows_that_may_be_lost_are_pointed_out(tmp_path, text, message):
+    (tmp_path / "t.tsv").write_text(text)
+    with pytest.warns(UserWarning, match=message):
+        assert len(zoo.data.rows(tmp_path / "t.tsv")) == 1
+
+
+def test_bytes_are_text_and_nan_is_empty(tmp_path):
+    row = {"text": "Ärger".encode(), "tags": [b"a"], "score": float("nan")}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "t.parquet")
+    expected = {"text": "Ärger", "tags": ["a"], "score": None}
+    assert list(zoo.data.rows(tmp_path / "t.parquet")) == [expected]
 
 
 def test_a_split_is_the_same_each_time_and_shares_no_row(tmp_path):

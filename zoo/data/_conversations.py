@@ -73,9 +73,9 @@ def conversations(
         tokenizer: with a chat template.
         length: the tokens in an example. A longer conversation is cut, with a warning.
         messages: the column with a list of `{"role", "content"}`. An answer with `"weight": 0`
-            is no target.
-        prompt: in a row without that, the column with the user's text. A column `system` may
-            hold what comes before it.
+            is no target. A column `system` may hold what comes first.
+        prompt: the column with the user's text. It is read in a row without messages, or in any
+            row if you name another.
         completion: and the column with the answer.
     """
     check_count("length", length)

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose texts need no quotes around their commas
 _PREAMBLE = 20  # rows of titles and notes that may come before the header
 _LONGEST = 2**16  # characters of a line that may be the header
+_LONGEST_CELL = 2**24
 _BLANK = " \t\n\x1a\xa0\ufeff"
 
 Record = tuple[int, list[str]]  # its first line, and its cells
@@ -90,16 +92,46 @@ def _find_header(path: Path, expected: Collection[str]) -> _Header:
     return header._replace(separator=_NO_SEPARATOR) if len(header.names) == 1 else header
 
 
+@contextlib.contextmanager
+def _long_cells() -> Iterator[None]:
+    """Python's limit is the whole process's, and is less than a long document."""
+    before = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
+
+
+def _trimmed(cell: str) -> str:
+    """A cell with an indent or with several lines was in quotes, so its spaces are meant."""
+    trimmed = cell.strip(_BLANK)
+    return cell if trimmed and (cell.startswith(" ") or "\n" in cell) else trimmed
+
+
+def _holds_rows(cell: str, width: int) -> bool:
+    """Many files with tabs quote nothing, so two texts' own quotes may join the rows between."""
+    return "\n\t" not in cell and cell.count("\t") == (width - 1) * cell.count("\n") > 0
+
+
 def delimited_rows(path: Path, expected: Collection[str]) -> Iterator[tuple[int, list[Cell]]]:
     """Each row's first line, and its cells with their columns' names."""
     separator, header_line, names = _find_header(path, expected)
-    with contextlib.closing(text_lines(path)) as lines:  # type: ignore[type-var]
+    with _long_cells(), contextlib.closing(text_lines(path)) as lines:  # type: ignore[type-var]
         below = itertools.islice(lines, header_line, None)
         for line, cells in _records(below, separator, path, header_line + 1):
-            cells = [cell.strip(_BLANK) for cell in cells]
             if [column_name(cell) for cell in cells] == names:  # where files were joined
+                if len(names) == 1:
+                    warnings.warn(
+                        f"{path}, line {line}, repeats the header, and is skipped.", stacklevel=1
+                    )
                 continue
-            named = list(itertools.zip_longest(names, cells, fillvalue=""))
+            if separator == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
+                warnings.warn(
+                    f"{path}, line {line}, opens a quote that takes in the rows below it. If they "
+                    'are rows of their own, write a text\'s quotes as in """quoted"" word".',
+                    stacklevel=1,
+                )
+            named = list(itertools.zip_longest(names, map(_trimmed, cells), fillvalue=""))
             # A column without a name may come first, where pandas writes its index.
             if any(cell and not name for name, cell in named[1:]):
                 raise UsageError(

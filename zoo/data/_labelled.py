@@ -10,13 +10,14 @@ import numpy as np
 
 from zoo._errors import UsageError, check_count, first_few, plural
 from zoo.data._labels import classes_among, index_of, names_in, number_in
-from zoo.data._rows import Row, as_rows, missing_column
+from zoo.data._rows import Row, as_rows, missing_column, whole_text
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
 from zoo.data._tokenizer import Tokenizer
 
 Task = Literal["single-label", "multi-label", "regression"]
 _SHORTEST = 32  # tokens in a padded batch
+_SWITCHES = {"0", "1", "false", "true"}
 _TOTALS = ("total", "grand total", "subtotal", "sum", "average")
 
 
@@ -54,15 +55,24 @@ class TextFormat:
         if self.label is None or self.task == "regression":
             return () if self.label is None else (self.label,)
         several, count = self.task == "multi-label", 0
+        lengths: set[int] = set()
 
         def names(column: str) -> Iterator[str]:
             nonlocal count
             for row in as_rows(rows):
                 count += 1
                 self.texts_in(row)  # a mistake there is named first
-                yield from names_in(row, column, several)
+                found = names_in(row, column, several)
+                lengths.add(len(found))
+                yield from found
 
         classes = classes_among(names(self.label))
+        if len(lengths) == 1 and min(lengths) > 1 and {c.lower() for c in classes} <= _SWITCHES:
+            raise UsageError(
+                f"Every row has {min(lengths)} zeros and ones under {self.label!r}, which do not "
+                'name the classes. List the labels that apply instead, as in ["billing", "urgent"] '
+                "or [0, 2]."
+            )
         if len(classes) < 2 or (not several and len(classes) > max(0.9 * count, 20)):
             raise UsageError(
                 f"The column {self.label!r} has {plural(len(classes), 'label')} in "
@@ -85,7 +95,7 @@ def _text(row: Row, column: str, flag: str) -> str:
         raise UsageError(
             f"{row.place} has no text under {column!r}. Fill it in, or delete the row."
         )
-    return str(row[column])
+    return whole_text(str(row[column]), row)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,6 +1,8 @@
 """The labels in a row of the user's table."""
 
 import collections
+import contextlib
+import json
 import math
 import re
 import unicodedata
@@ -10,6 +12,9 @@ from typing import Any
 
 from zoo._errors import UsageError, first_few
 from zoo.data._rows import Row, missing_column
+
+# A text in quotes, a number or a truth value, in a list that Python or NumPy printed.
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\.?\d*|True|False|None"""
 
 
 def _cell(row: Row, column: str) -> Any:
@@ -21,18 +26,43 @@ def _cell(row: Row, column: str) -> Any:
 def _name(value: Any) -> str:
     """pandas writes whole numbers as 1.0 once a column has had a gap."""
     text = " ".join(unicodedata.normalize("NFC", str(value)).split())
-    return text.removesuffix(".0") if re.fullmatch(r"-?\d+\.0", text) else text
+    return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0?", text) else text
+
+
+def _unquoted(item: str) -> str | None:
+    if item[0] in "'\"":
+        return re.sub(r"\\(.)", r"\1", item[1:-1])
+    return None if item == "None" else item
+
+
+def _labels_in_text(text: str) -> list[Any] | dict[str, Any]:
+    """A cell holds a list as JSON, Python or NumPy write one, or labels with separators."""
+    if text.startswith(("[", "{")):
+        with contextlib.suppress(ValueError):
+            return json.loads(text)
+    plain = re.sub(rf"np\.\w+\(({_ITEM})\)", r"\1", text).replace("set()", "[]")
+    items, punctuation = re.findall(_ITEM, plain), re.sub(_ITEM, "", plain)
+    if re.fullmatch(r"[\[({][\s,]*[\])}]", punctuation):
+        return [_unquoted(item) for item in items]
+    if re.fullmatch(r"\{[\s,:]*\}", punctuation):
+        return dict.fromkeys(items)
+    return [part.strip(" []'\"") for part in re.split("[,;|]", text)]
 
 
 def names_in(row: Row, column: str, several: bool) -> list[str]:
     value = _cell(row, column)
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        value = ""
-    if several and not isinstance(value, list):
-        value = [part.strip(" []'\"") for part in re.split("[,;|]", str(value))]
+    if several and value is not None and not isinstance(value, list | dict):
+        value = _labels_in_text(str(value).strip())
     if not several and isinstance(value, list | dict):
         raise UsageError(f"{row.place} has several labels. For those, use --task multi-label.")
-    names = [name for name in map(_name, value if several else [value]) if name]
+    labels = value if isinstance(value, list) else [value]
+    if any(isinstance(label, list | dict) for label in labels):
+        raise UsageError(
+            f"{row.place} has a mapping or nested lists under {column!r}. List only the labels "
+            'that apply, as in ["billing", "urgent"].'
+        )
+    names = [_name(label) for label in labels if label is not None]
+    names = [name for name in names if name]
     if not names and not several:
         raise UsageError(f"{row.place} has no {column}. Fill it in, or delete the row.")
     return names

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import glob
 import json
+import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -48,6 +49,18 @@ def as_rows(given: Iterable[Mapping[str, Any]]) -> Iterator[Row]:
 
 def missing_column(row: Row, wanted: str, remedy: str) -> UsageError:
     return UsageError(f"{row.place} has no column {wanted}, only {first_few(row, 10)}. {remedy}")
+
+
+def whole_text(text: str, row: Row) -> str:
+    """A tokenizer takes no lone surrogate, which JSON and Parquet's bytes can both give."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(
+            f"{row.place} has half a character, or bytes that are not UTF-8, after "
+            f"{text[: error.start][-20:]!r}. Correct the text, or delete the row."
+        ) from error
+    return text
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,8 +139,17 @@ def _row(cells: Iterable[tuple[str, Any]], place: str) -> Row:
     for name, value in cells:
         if column_name(name) in found:
             raise UsageError(f"{place} has two columns named {column_name(name)!r}. Rename one.")
-        found[column_name(name)] = value
+        found[column_name(name)] = _value(value)
     return Row(found, place)
+
+
+def _value(cell: Any) -> Any:
+    """pandas has NaN for an empty cell, and some Parquet files have bytes for text."""
+    if isinstance(cell, float) and math.isnan(cell):
+        return None
+    if isinstance(cell, list):
+        return [_value(item) for item in cell]
+    return cell.decode(errors="surrogateescape") if isinstance(cell, bytes) else cell
 
 
 def _read(path: Path, expected: Collection[str]) -> Iterator[Found]:
