@@ -22,7 +22,7 @@ class Config:
     data: str
     """CSV, JSONL or Parquet, with a column of texts and one of labels."""
     pretrained: str
-    """An encoder, such as distilbert/distilbert-base-uncased, or a run. It gets a new head."""
+    """An encoder, such as FacebookAI/roberta-base, or a run. New labels get a new head."""
     eval_data: str | None = None
     """[default: a tenth of --data is held out]"""
     text_column: str = "text"
@@ -68,7 +68,9 @@ def build(config: Config) -> zoo.Recipe:
 
     def make_model(key: PRNGKeyArray, pretrained: Any) -> Any:
         problem = PROBLEM_TYPES[config.task]
-        model = zoo.models.with_classes(pretrained, classes, problem_type=problem, key=key)
+        model = zoo.models.with_classes(
+            pretrained, classes, problem_type=problem, keep_head=True, key=key
+        )
         if config.lora_rank:
             return zoo.lora.apply(model, "**.attention.*", config.lora_rank, key=key)
         return model

@@ -21,9 +21,9 @@ class Config:
     model: Literal["cnn", "resnet", "vit"] = "cnn"
     """What to train from scratch: the small CNN, ResNet-18 or a six-layer ViT."""
     pretrained: str | None = None
-    """A ResNet or ViT to start from instead, such as microsoft/resnet-50. It gets a new head."""
+    """An image model to start from, such as microsoft/resnet-50. New classes get a new head."""
     freeze: bool = False
-    """Train only the new head."""
+    """Train only the head."""
     image_size: int | None = None
     """Images are scaled and cropped to this. [default: the checkpoint's, or 64]"""
     num_classes: int | None = None
@@ -104,7 +104,7 @@ def build(config: Config) -> zoo.Recipe:
         if pretrained is None:
             model = from_scratch(config, size, train.classes, key)
         else:
-            model = models.with_classes(pretrained, train.classes, key=key)
+            model = models.with_classes(pretrained, train.classes, keep_head=True, key=key)
         if isinstance(model, models.ResNet) and not config.freeze:
             return model, eqx.nn.State(model)
         return eqx.nn.inference_mode(model, config.freeze)

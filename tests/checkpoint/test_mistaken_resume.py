@@ -32,6 +32,21 @@ def test_fit_says_when_a_directory_holds_another_run(tmp_path):
         fit_in(tmp_path, 4, seed=1, rate=0.01)
 
 
+def test_scores_on_other_data_are_not_compared(tmp_path):
+    def fit(steps, held_out):
+        trainer = zoo.Trainer(mse, optax.sgd(0.1), zoo.make_mesh(data=1))
+        state = trainer.init(zoo.nn.Linear(8, 8, key=KEY), key=KEY)
+        options = {"checkpoint_dir": tmp_path, "score": lambda report: -report["eval_loss"]}
+        return trainer.fit(state, [(X, Y)] * 12, steps, [held_out], **options)
+
+    fit(2, (X, Y))
+    fit(4, (X, Y))
+    with pytest.raises(zoo.UsageError, match=r"evaluation data has changed.*delete scores\.json"):
+        fit(6, (X, 2 * Y))
+    (tmp_path / "scores.json").unlink()
+    assert fit(6, (X, 2 * Y)).step == 6
+
+
 def test_a_checkpoint_keeps_python_numbers(tmp_path):
     model = zoo.nn.Linear(8, 8, key=KEY)
     zoo.save_checkpoint(tmp_path, {"model": model, "step": 500, "best": 0.25})

@@ -113,6 +113,27 @@ def test_exports_keep_the_precision_and_the_template(chats, tmp_path):
 
 
 @pytest.mark.slow
+def test_an_export_stops_where_it_was_taught_to(tmp_path):
+    (chat_inputs(tmp_path) / "base/generation_config.json").write_text('{"eos_token_id": 2}')
+    train_chat(tmp_path, steps=2)
+    cli("export", tmp_path / "run", tmp_path / "out")
+    stored = json.loads((tmp_path / "out/generation_config.json").read_text())
+    assert stored["eos_token_id"] == [2, 22]
+
+
+@pytest.mark.slow
+def test_a_run_resumes_after_its_base_has_moved(tmp_path):
+    train_chat(chat_inputs(tmp_path), steps=2)
+    (tmp_path / "base").rename(tmp_path / "moved")
+    with pytest.raises(zoo.UsageError, match=r"pretrained was \S*base"):
+        train_chat(tmp_path, pretrained="moved", steps=4)
+    record = json.loads((file := tmp_path / "run/run.json").read_text())
+    record["base"]["name"] = str(tmp_path / "moved")
+    file.write_text(json.dumps(record))
+    assert "Extending" in train_chat(tmp_path, pretrained="moved", steps=4)
+
+
+@pytest.mark.slow
 def test_a_run_extends_and_refuses_a_changed_base(tmp_path):
     train_chat(chat_inputs(tmp_path))
     with pytest.raises(zoo.UsageError, match="steps was 30 and is 20"):
@@ -131,6 +152,7 @@ def test_a_run_extends_and_refuses_a_changed_base(tmp_path):
         with pytest.raises(zoo.UsageError, match="base model has changed"):
             use()
     assert (tmp_path / "run/checkpoints/40").is_dir()
+    assert json.loads((tmp_path / "run/run.json").read_text())["config"]["steps"] == 40
 
 
 @pytest.mark.slow
@@ -183,7 +205,8 @@ def classified(tmp_path_factory):
         "--learning-rate",
         0.02,
     ]
-    assert re.search(r"0 =sum +6 +0 +0", train_classifier(folder, *flags))
+    said = train_classifier(folder, *flags)
+    assert "3 labels: '=sum', 'anna', 'goat'" in said and re.search(r"0 =sum +6 +0 +0", said)
     return folder
 
 
@@ -208,6 +231,14 @@ def test_a_classifiers_adapter_means_the_same_in_peft(classified, tmp_path):
     (tmp_path / "t.json").write_text(json.dumps([[x["text"], x["pair"]] for x in lines[:3]]))
     theirs = np.max(in_peft("label", tmp_path / "out", tmp_path / "t.json"), 1)
     np.testing.assert_allclose([float(line["probability"]) for line in lines[:3]], theirs, 0, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_classifier_goes_on_from_an_earlier_ones_head(classified, tmp_path):
+    flags = ["--label-column", "kind", "--epochs", 1, "--learning-rate", 1e-9]
+    train_classifier(tmp_path, *flags, "--pretrained", classified / "run")
+    before, after = (reports(folder / "run")[-1]["eval_loss"] for folder in (classified, tmp_path))
+    assert after == pytest.approx(before, rel=1e-3)
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from zoo._checkpoint.lock import locked
 from zoo._cli.devices import check_every_host_takes_part, describe_devices
 from zoo._cli.display import ProgressDisplay, confusion_table, draw_curves, format_report
 from zoo._cli.recipes import Chosen
+from zoo._errors import UsageError, first_few, plural
 from zoo._runs.base import COPY
 from zoo._runs.directory import RunDirectory
 from zoo._runs.events import Events
@@ -57,6 +58,7 @@ def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
             console.print("Applying the tensor splits that were inferred for this run")
             recipe = with_splits(recipe, inferred)
         extended = run.is_extended_by(config, total)
+        unextended = run.record() if extended else None
         start = start_run(run, name, config, recipe, mesh, inferred)
         _show_model(console, recipe, start)
         size = recipe.batches.batch_size if isinstance(recipe.batches, Batches) else None
@@ -74,6 +76,10 @@ def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
             flag = f" with --out {run.path}" if out is None else ""
             saved = run.newest_step
             display.say(f"Stopped, and saved at step {saved}. To go on, repeat the command{flag}")
+            raise
+        except UsageError:
+            if unextended and run.newest_step == first and jax.process_index() == 0:
+                run.write_record(unextended)  # so that its own flags still resume it
             raise
         finally:
             _draw(run, Path(name).stem)
@@ -113,6 +119,9 @@ def _show_inputs(console: Console, recipe: Recipe, mesh: Mesh) -> None:
     for use, batches in (("Training", recipe.batches), ("Evaluating", recipe.eval_batches)):
         if isinstance(batches, Batches) and isinstance(batches.source, _DESCRIBED):
             console.print(f"{use} on {batches.source}", soft_wrap=True)
+    if recipe.texts and recipe.classes and recipe.texts.task != "regression":
+        names = first_few(map(repr, recipe.classes), 10)
+        console.print(f"{plural(len(recipe.classes), 'label')}: {names}", soft_wrap=True)
 
 
 def _show_model(console: Console, recipe: Recipe, start: Start) -> None:

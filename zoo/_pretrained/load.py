@@ -87,9 +87,15 @@ def _read(
     if (config := settings.config(set(tensors.shapes))) != model.config:
         model = skeleton(family, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}
-    _check(
-        list(table.values()), tensors, family, repository.name if adapter is None else adapter.name
-    )
+    try:
+        _check(list(table.values()), tensors, family, repository.name)
+    except UsageError as error:
+        if adapter is None or not adapter.replacements:
+            raise
+        raise UsageError(
+            f"{adapter.name} replaces {first_few(adapter.replacements.values())}, and then its "
+            f"base does not load. Merge it with peft, and save the result. The fault: {error}"
+        ) from error
     leaves = weights_in(model)
     shardings: list[Any] = [None] * len(leaves)
     if mesh is not None:

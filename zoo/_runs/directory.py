@@ -9,7 +9,7 @@ from zoo._checkpoint.folder import steps_in
 from zoo._errors import UsageError, changes
 from zoo._runs.base import Base
 from zoo._sharding.split import Split
-from zoo._storage import is_occupied, write_whole
+from zoo._storage import absolute, is_occupied, write_whole
 from zoo._text import read_text
 from zoo._train.fit import Report
 from zoo.data import Tokenizer
@@ -95,6 +95,8 @@ class RunDirectory:
             return
         if self.is_extended_by(config, total):
             old |= {name: new[name] for name in _LENGTHS if name in new}
+        if self._is_base(new.get("pretrained")):
+            old["pretrained"] = new["pretrained"]
         if changed := changes(old, dict(reversed(new.items()))):
             raise UsageError(
                 f"{self.path} holds a run with another config: {changed}. Nothing is overwritten: "
@@ -108,6 +110,11 @@ class RunDirectory:
                 f"copy it over {copy}, which holds the old. Or choose another --out."
             )
 
+    def _is_base(self, name: Any) -> bool:
+        """Also by another path to it, or after it has moved and run.json was corrected."""
+        base = self.base()
+        return base is not None and isinstance(name, str) and str(absolute(name)) == base.name
+
     def start(self, record: dict[str, Any], tokenizer: Tokenizer | None) -> None:
         record, files = as_json({"format": FORMAT, **record}), {}
         if record["recipe"].endswith(".py"):
@@ -116,18 +123,18 @@ class RunDirectory:
             files["tokenizer.json"] = tokenizer.definition
             files["tokenizer_config.json"] = json.dumps(tokenizer.settings, indent=2)
         if not (resumed := self.has_progress):
-            self._write_record(record)
+            self.write_record(record)
         elif self.record()["classes"] != record["classes"]:
             raise self._other_data("classes")
         elif tokenizer is not None and _differs(self.path / "tokenizer.json", tokenizer.definition):
             raise self._other_data("characters or tokens")
-        elif (old := self.record())["config"] != record["config"]:  # it is being extended
-            self._write_record(old | {"config": record["config"]})
+        elif (old := self.record())["config"] != record["config"]:  # extended, or moved
+            self.write_record(old | {"config": record["config"]})
         for name, text in files.items():
             if not resumed or not (self.path / name).exists():
                 write_whole(self.path / name, text)
 
-    def _write_record(self, record: dict[str, Any]) -> None:
+    def write_record(self, record: dict[str, Any]) -> None:
         write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
 
     def _other_data(self, what: str) -> UsageError:

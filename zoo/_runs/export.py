@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from zoo._errors import UsageError
 from zoo._hub import ADAPTER_CONFIG, Repository
 from zoo._pretrained.save import save_pretrained
@@ -14,6 +16,7 @@ from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
 from zoo._storage import is_occupied, path_of, staged
 from zoo.data import Tokenizer
+from zoo.data._answers import end_of_answer
 from zoo.data._processors import PROCESSOR, write_processor
 from zoo.models import ViT
 from zoo.models._vision.vit import at_size
@@ -43,8 +46,10 @@ def export_run(trained: Trained, directory: str, dtype: str | None, adapter: boo
         model, dtype = trained.model, dtype or (base and base.precision)  # type: ignore[assignment]
         if isinstance(model, ViT) and run.record()["images"] is not None:
             model = at_size(model, trained.images.height)
+    is_chat = run.record()["recipe"] == "chat"
+    saved = _stopping_at(end_of_answer(trained.tokenizer), model) if is_chat else model
     with staged(folder, last=(CONFIG, ADAPTER_CONFIG)) as partial:
-        save_pretrained(model, partial, dtype=dtype, adapter=adapter)
+        save_pretrained(saved, partial, dtype=dtype, adapter=adapter)
         _write_input_files(trained, run, model, partial)
     what = "the adapter" if adapter else "the model"
     return what if dtype is None else f"{what}, in {dtype}"
@@ -60,6 +65,19 @@ def write_as_checkpoint(trained: Trained, folder: Path) -> None:
     for name in _PREPARING_INPUT:
         if file := adapter.or_base(*_PREPARING_INPUT).find(name):
             shutil.copyfile(file, folder / name)
+
+
+def _stopping_at(token: int | None, model: Any) -> Any:
+    """A base model may not list the token with which its template, and now it, ends an answer."""
+    if token is None or "eos_id" not in vars(model.config):
+        return model
+    listed = model.config.eos_id
+    stops = (listed,) if isinstance(listed, int) else tuple(listed or ())
+    if token in stops:
+        return model
+    copy = jax.tree.map(lambda leaf: leaf, model)
+    vars(copy)["config"] = dataclasses.replace(model.config, eos_id=(*stops, token))
+    return copy
 
 
 def _with_origin(model: Any, run: RunDirectory) -> Any:

@@ -67,12 +67,13 @@ class Fit:
     def _order(self) -> dict[str, Any] | None:
         return self.batches.order if isinstance(self.batches, Batches) else None
 
-    def resume(self, writer: Writer) -> None:
+    def resume(self, writer: Writer, eval_batches: Iterable[PyTree] | None) -> None:
         """Goes on from the newest checkpoint, unless the state is already past it."""
         self.writer, order = writer, self._order
         self.identity = {
             "initial": sample_of_weights(self.state.model),
             "data": fingerprint_of_batches(self.batches),
+            "scored_on": None if self.score is None else fingerprint_of_batches(eval_batches),
         }
         if not (steps := steps_in(writer.directory)) or steps[-1] < self.step:
             return
@@ -112,6 +113,12 @@ class Fit:
                 "its own checkpoint_dir, or make one call with zoo.data.batches(..., epochs=n)."
             )
         self._check_identity(saved, writer.directory)
+        if writer.scores and _differ(saved.get("scored_on"), self.identity["scored_on"]):
+            raise UsageError(
+                f"The evaluation data has changed since {writer.directory} was started, so new "
+                "scores cannot be compared with the old. Put it back as it was; or delete "
+                "scores.json there, and the best checkpoint is chosen among later ones."
+            )
         writer.set_aside_after(manifest.step)
         if self.program.donate:
             kept = {id(x) for x in flatten(state)[0]}
@@ -123,7 +130,7 @@ class Fit:
         self.sums, self.reported = saved.get("sums", {}), saved.get("reported", self.step)
 
     def _same_data(self, saved: dict[str, Any]) -> bool:
-        return None in (data := (saved.get("data"), self.identity["data"])) or data[0] == data[1]
+        return not _differ(saved.get("data"), self.identity["data"])
 
     def _check_identity(self, saved: dict[str, Any], directory: Path) -> None:
         if not self._same_data(saved):
@@ -241,6 +248,10 @@ class Fit:
         }
         progress |= {"exhausted": exhausted, "sums": dict(self.sums), "reported": self.reported}
         self.writer.save(self.state, progress | self.identity)
+
+
+def _differ(fingerprint: int | None, other: int | None) -> bool:
+    return None not in (fingerprint, other) and fingerprint != other
 
 
 @jax.jit

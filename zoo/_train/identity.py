@@ -29,6 +29,6 @@ def same_weights(sample: list[float], other: list[float]) -> bool:
     return len(sample) == len(other) and np.allclose(sample, other, 1e-2, 1e-6, equal_nan=True)
 
 
-def fingerprint_of_batches(batches: Iterable[Any]) -> int | None:
+def fingerprint_of_batches(batches: Iterable[Any] | None) -> int | None:
     """None where reading them might cost, or might not give the same again."""
     return fingerprint_of(batches.source if isinstance(batches, Batches) else batches)

@@ -198,7 +198,7 @@ class Trainer:
                 fit.run(steps)
             else:
                 with fit.stop.listening(), writing(checkpoint_dir, shared=self._shared) as writer:
-                    fit.resume(writer)
+                    fit.resume(writer, eval_batches)
                     fit.run(steps)
         except BaseException as error:
             error.state = fit.state  # type: ignore[attr-defined]

@@ -19,7 +19,12 @@ _PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "
 
 
 def with_classes(
-    model: Any, labels: Sequence[str], *, problem_type: str | None = None, key: PRNGKeyArray
+    model: Any,
+    labels: Sequence[str],
+    *,
+    problem_type: str | None = None,
+    keep_head: bool = False,
+    key: PRNGKeyArray,
 ) -> Any:
     """A copy of a classifier with a new head of zeros, in training mode. All else is kept.
 
@@ -32,6 +37,7 @@ def with_classes(
         problem_type: how to read the logits, as transformers names it:
             "single_label_classification", "multi_label_classification" or "regression". It is
             kept for export. With it, a text encoder labels the whole sequence.
+        keep_head: if the model has these very labels already, its head goes on from its weights.
         key: for any other layer that the head needs, such as BERT's pooler.
     """
     try:
@@ -58,9 +64,11 @@ def with_classes(
         parts["head"] = jax.tree.map(jnp.zeros_like, fresh.head)
         return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, parts)
 
+    parts = new_parts(key)
+    if keep_head and _same_classes(model.config, config):
+        parts["head"] = model.head
     parts = {
-        name: mark_as_new(part) if type(part) is Linear else part
-        for name, part in new_parts(key).items()
+        name: mark_as_new(part) if type(part) is Linear else part for name, part in parts.items()
     }
     old_splits = splits_of(model.head)
     parts["head"] = annotate(
@@ -74,3 +82,8 @@ def with_classes(
     copy = jax.tree.map(lambda leaf: leaf, eqx.nn.inference_mode(model, False))
     vars(copy).update(parts, config=config)  # eqx.tree_at cannot replace a static field
     return copy
+
+
+def _same_classes(old: Any, new: Any) -> bool:
+    same_kind = vars(old).get("classify") == vars(new).get("classify")
+    return same_kind and tuple(old.labels or ()) == new.labels
