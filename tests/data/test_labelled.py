@@ -52,6 +52,12 @@ def test_a_bad_label_is_named(tokenizer, labels, task, message):
         labels_of(tokenizer, labels, task)
 
 
+@pytest.mark.parametrize("slip", ["pay.", "\uff50\uff41\uff59"])
+def test_labels_that_look_alike_are_pointed_out(tokenizer, slip):
+    with pytest.warns(UserWarning, match=f"separate classes: 'pay' and '{slip}'"):
+        assert labels_of(tokenizer, ["pay", slip])[1] == [0, 1]
+
+
 def test_a_row_of_totals_is_pointed_out(tokenizer):
     rows = [{"text": "who", "label": 1}, {"text": "Total:", "label": 1}]
     with pytest.warns(UserWarning, match="Row 2 has the text 'Total:'"):

@@ -96,8 +96,22 @@ def classes_among(names: Iterable[str]) -> tuple[str, ...]:
         warnings.warn(
             f"Labels that differ only in case count as one: {first_few(mixed)}.", stacklevel=3
         )
+    _warn_of_near_twins(spellings)
     numbered = all(re.fullmatch(r"-?\d{1,18}", name) for name in spellings)
     return tuple(spellings[name][0] for name in sorted(spellings, key=int if numbered else None))
+
+
+def _warn_of_near_twins(names: Iterable[str]) -> None:
+    """A full stop or full-width letters are more likely a slip than a class of their own."""
+    alike = collections.defaultdict(list)
+    for name in names:
+        alike[unicodedata.normalize("NFKC", name).rstrip(".")].append(repr(name))
+    if twins := [" and ".join(found) for found in alike.values() if len(found) > 1]:
+        warnings.warn(
+            f"These labels look alike, but are separate classes: {first_few(twins)}. If they mean "
+            "the same, spell them the same.",
+            stacklevel=4,
+        )
 
 
 def index_of(name: str, classes: Mapping[str, int], row: Row) -> int:
