@@ -9,10 +9,11 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import KEY, each_family, mesh
+from tests.helpers import KEY, each_family, examples, loss_fn, mesh, mlp
 from zoo._analysis.explain import abstract_state, trace
 from zoo._kernels.selector import using
 from zoo._sharding.annotations import parts_of
+from zoo._sharding.layout import arrays_in
 from zoo.testing._family import example_task
 
 NARROWING = r"stablehlo\.convert .*[<x]f64>\) -> tensor<.*f32>"
@@ -41,3 +42,21 @@ def test_no_step_rounds_to_float32(family, form):
             text = traced.lower().as_text()
     assert "xf64>" in text
     assert re.findall(NARROWING, text) == []
+
+
+@pytest.mark.parametrize("compute_dtype", [None, "float16", "float64"])
+def test_float32_weights_accumulate_where_float64_is_enabled(compute_dtype):
+    model, batch = mlp(), examples()
+
+    def fitted(accumulation_steps, compute_dtype):
+        trainer = zoo.Trainer(
+            loss_fn, optax.sgd(0.1), mesh(data=2), accumulation_steps, compute_dtype=compute_dtype
+        )
+        return trainer.fit(trainer.init(model, key=KEY), [batch] * 2, eval_batches=[batch]).model
+
+    expected = fitted(1, None)
+    with jax.enable_x64(True):
+        found = fitted(2, compute_dtype)
+    tolerance = 2**-10 if compute_dtype == "float16" else 1e-6
+    for x, y in zip(arrays_in(found), arrays_in(expected), strict=True):
+        np.testing.assert_allclose(x, y, 0, tolerance, strict=True)

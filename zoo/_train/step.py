@@ -189,7 +189,9 @@ class Step:
         def add(carry: tuple[PyTree, PyTree], part: tuple[PyTree, PRNGKeyArray]) -> Any:
             measured, model_state = measure(params, eqx.combine(part[0], shared), part[1], carry[1])
             weight, metrics, grads = _zero_if_empty(measured)
-            total = jax.tree.map(lambda t, g: t + weight * g.astype(t.dtype), carry[0], grads)
+            total = jax.tree.map(
+                lambda t, g: t + weight.astype(t.dtype) * g.astype(t.dtype), carry[0], grads
+            )
             return (constrain_tree(total, self.mesh), model_state), (weight, metrics)
 
         wide = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, "f4")), params)
