@@ -140,12 +140,13 @@ def test_a_difference_that_half_precision_may_explain_says_so():
     zoo.testing.assert_same_training(*arguments, **options)
 
 
-def test_a_fault_in_half_precision_is_not_put_down_to_rounding():
+@pytest.mark.parametrize("dtype", ["bfloat16", None])
+def test_a_fault_is_not_put_down_to_rounding(dtype):
     def loss(model, x, key):
         factor = 2.0 if jax.sharding.get_abstract_mesh().size > 1 else 1.0
-        y = jax.vmap(model)(x.astype("bfloat16")).sum()
+        y = jax.vmap(model)(x.astype(dtype or "float32")).sum()
         return factor * y - jax.lax.stop_gradient(factor * y)
 
     model, x = random_model(eqx.nn.Linear, 4, 4), np.ones((4, 4), "f4")
     with pytest.raises(AssertionError, match=r"gradient of weight differs.*\)\.$"):
-        zoo.testing.assert_same_training(model, loss, x, mesh(data=2), compute_dtype="bfloat16")
+        zoo.testing.assert_same_training(model, loss, x, mesh(data=2), compute_dtype=dtype)

@@ -13,6 +13,7 @@ from tests import mutants, split_coverage
 from tests.helpers import draws
 from zoo.models import _registry
 from zoo.testing import strategies
+from zoo.testing.strategies._case import Case, Code
 
 SEARCH = settings(max_examples=500, phases=[Phase.generate, Phase.shrink])
 
@@ -90,3 +91,51 @@ def test_too_little_splitting_is_a_shortfall(monkeypatch):
 
 def test_every_mutant_still_fits_the_source():
     assert mutants.stale() == [] and len(mutants.MUTANTS) >= 15
+
+
+def magnifying_loss(error):
+    """Its gradient, 1000 cos(1000 w), magnifies an error of `error(w)` on a mesh."""
+
+    def loss(model, batch, key):
+        weight = model.weight
+        if jax.sharding.get_abstract_mesh().size > 1:
+            weight = weight + jax.lax.stop_gradient(error(weight))
+        value = jnp.sin(1000 * weight).sum()
+        return value - jax.lax.stop_gradient(value)
+
+    return loss
+
+
+def test_a_case_that_magnifies_rounding_is_decided_in_float64():
+    case = Case(
+        _sizes={"data": 2},
+        _model=Code("nn.Linear(2, 8, key=key)"),
+        _batch={"x": Code("np.ones((2, 2))")},
+    )
+    options = {"steps": 1, "kernels": ["cpu"]}
+    rounding = magnifying_loss(lambda w: 16 * jnp.finfo(w.dtype).eps * w)
+    with pytest.raises(AssertionError, match=r"last bit alone.*float64"):
+        zoo.testing.assert_same_training(case.model, rounding, case.batch, case.mesh, **options)
+    dataclasses.replace(case, _loss=rounding).assert_same_training(**options)
+    fault = magnifying_loss(lambda w: 2e-6 * w)
+    with pytest.raises(AssertionError, match="compute_dtype='float64'"):
+        dataclasses.replace(case, _loss=fault).assert_same_training(**options)
+
+
+@pytest.mark.slow
+def test_a_deep_and_narrow_stack_differs_only_by_rounding():
+    """With unoptimised compilation, its float32 gradients differ by 1.05 times the tolerance."""
+    options = "causal=True, rotary=nn.Rotary(), qk_norm_eps=1e-6, soft_cap=2.0, split_bias=True"
+    block = (
+        f"nn.Block(nn.Attention(9, 8, 2, 4, {options}, dropout=0.25, key=key), "
+        "nn.FeedForward(9, 5, gated=True, use_bias=False, key=key), "
+        "nn.RMSNorm(9), eqx.nn.LayerNorm(9), dropout=0.25)"
+    )
+    stack = f"nn.Stack(lambda key: {block}, 5, key=key)"
+    layers = f"[nn.Embedding(53, 9, key=key), {stack}, nn.OutputHead(9, 53, key=key)]"
+    case = Case(
+        _sizes={"tensor": 4, "pipeline": 2},
+        _model=Code(f"strategies.Chain({layers})"),
+        _batch={"x": Code("random.integers(0, 53, (2, 9))")},
+    )
+    case.assert_same_training(accumulation_steps=2, kernels=["cpu"])

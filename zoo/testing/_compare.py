@@ -32,7 +32,7 @@ class TooDifferent(AssertionError):
 
 
 class Inconclusive(TooDifferent):
-    """A difference in half precision that is no larger than one device's own rounding may be."""
+    """A difference in a model whose gradients rounding alone moves far, on one device too."""
 
 
 class Trial(NamedTuple):

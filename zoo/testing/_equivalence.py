@@ -24,6 +24,7 @@ from zoo._train.optimizers import for_trainer
 from zoo._train.state import TrainState
 from zoo._train.trainer import Trainer
 from zoo.nn._stock_tables import build_global_tables, has_global_tables
+from zoo.testing import _rounding as rounding
 from zoo.testing._compare import Comparison, Difference, Inconclusive, TooDifferent, Trial
 from zoo.testing._shards import check_must_split, check_shards
 
@@ -166,12 +167,6 @@ def _exchanging(swap: bool) -> optax.GradientTransformation:
     return optax.GradientTransformation(optax.trace(0.0).init, update)
 
 
-_MAY_BE_ROUNDING = (
-    "But compute_dtype alone moves one device's gradients by over half of what is allowed, so this "
-    "may be rounding. Check without compute_dtype."
-)
-
-
 def assert_same_training(
     model: PyTree,
     loss_fn: Callable[..., Any],
@@ -226,18 +221,17 @@ def assert_same_training(
         chain = optax.chain(_exchanging(swap), for_trainer(optimizer))
         return Trainer(loss_fn, chain, mesh, donate=False, **trainer_options | changes)
 
-    def is_rough(before: TrainState, rounded: TrainState, trial: Trial) -> bool:
-        """Whether `compute_dtype` alone moves one device's gradients by half of the tolerance."""
-        if trainer_options.get("compute_dtype") is None:
-            return False
+    def doubt(before: TrainState, same: TrainState) -> str | None:
+        """Why a difference proves nothing, if rounding alone moves one device's gradients far."""
         with _running("reference"):
-            exact, _ = trainer_on(mesh_from({}), True, compute_dtype=None).step(before, batch)
-        halved = Comparison(comparison.rtol / 2, comparison.atol / 2)
-        try:
-            halved.check("", rounded.opt_state[0].trace, exact.opt_state[0].trace, trial)
-        except TooDifferent:
-            return True
-        return False
+            if trainer_options.get("compute_dtype") is None:
+                other, _ = reference.step(rounding.nudged(before), batch)
+                share, reason = rounding.OF_FLOAT32
+            else:
+                other, _ = trainer_on(mesh_from({}), True, compute_dtype=None).step(before, batch)
+                share, reason = rounding.OF_COMPUTE_DTYPE
+        gradients = same.opt_state[0].trace, other.opt_state[0].trace
+        return reason if rounding.exceeds(share, comparison, *gradients) else None
 
     reference = trainer_on(mesh_from({}), swap=True)
     for trial in _trials(meshes, kernels, model):
@@ -263,8 +257,8 @@ def assert_same_training(
                     try:
                         comparison.check(kind, pair[0], pair[1], trial, f" at step {step}")
                     except TooDifferent as error:
-                        if kind == "gradient of" and is_rough(before, same, trial):
-                            raise Inconclusive(f"{error} {_MAY_BE_ROUNDING}") from None
+                        if kind == "gradient of" and (reason := doubt(before, same)):
+                            raise Inconclusive(f"{error} {reason}") from None
                         raise
                 check_shards(new.model, trial.mesh, new.opt_state)
                 check_must_split(new.model, trial.mesh, must_split)

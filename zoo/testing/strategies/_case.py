@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
@@ -141,7 +142,10 @@ class Case:
         try:
             return self._run(name, *arguments, **options)
         except Inconclusive:
-            return self._run(name, *arguments, **options | {"compute_dtype": None})
+            if options.get("compute_dtype") is not None:
+                return self.assert_same_training(**options | {"compute_dtype": None})
+            with jax.enable_x64(True):  # if this fails too, the traceback shows both failures
+                return self._run(name, *arguments, **options | {"compute_dtype": "float64"})
 
     def _run(self, name: str, *arguments: Any, **options: Any) -> list[Difference]:
         def value(x: Any) -> Any:
