@@ -73,7 +73,14 @@ def test_a_random_stock_model(layers, tensor):
     zoo.testing.assert_same_training(
         zoo.annotate(model, splits), strategies.loss_fn, batch, [mesh(data=2, tensor=tensor)]
     )
-    assert splits
+    # Four devices cannot share two groups, and residuals may tie every width to those.
+    assert splits or (tensor == 4 and "groups" in model.between)
+
+
+def test_groups_are_split_only_where_the_devices_divide_them():
+    model, batch = random_model(Stock, (24, 24), ("tanh", "groups")), {"x": np.ones((4, 5, 6))}
+    assert zoo.infer_splits(model, strategies.loss_fn, batch, tensor=2)
+    assert zoo.infer_splits(model, strategies.loss_fn, batch, tensor=4) == {}
 
 
 @given(strategies.models())
