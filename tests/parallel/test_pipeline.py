@@ -97,3 +97,24 @@ def test_a_deep_and_narrow_pipeline_differs_only_by_rounding():
         zoo.testing.assert_same_training(
             model, loss, x, mesh(pipeline=8), steps=1, rtol=1e-9, atol=1e-12
         )
+
+
+def test_a_scan_may_close_over_its_example():
+    def gated_loss(model, x, key):
+        def one(x):
+            keep = x > 0
+            gate = lambda layer, y, key: (jax.numpy.where(keep, layer(y), -1), None)  # noqa: E731
+            return model.scan(gate, x)[0]
+
+        return (zoo.batched(one)(x) ** 2).mean()
+
+    on = mesh(pipeline=2, data=2)
+    zoo.testing.assert_same_training(stack(), gated_loss, X[:4], on, steps=1, kernels=["cpu"])
+
+
+def test_generation_on_replicas_of_a_pipeline():
+    config = zoo.models.GPT2Config(vocab_size=53, hidden_size=8, num_layers=2, num_heads=2)
+    model = eqx.nn.inference_mode(random_model(zoo.models.GPT2, config))
+    prompts = [[1, 2, 3], [4], [5, 6], [7]]
+    found = zoo.generate(zoo.shard(model, mesh(pipeline=2, data=2)), prompts, 4)
+    np.testing.assert_array_equal(found, zoo.generate(model, prompts, 4))

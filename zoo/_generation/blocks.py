@@ -12,7 +12,7 @@ from zoo.nn import Block, CrossAttention, Series, Stack
 from zoo.nn._parts import is_tokenwise
 from zoo.nn._self_attention import AbstractSelfAttention
 
-# (block, x, its own slice of each tree) -> (x, what it leaves)
+# (block, x, its own slice of each tree, **options) -> (x, what it leaves)
 Apply = Callable[..., tuple[Array, PyTree]]
 
 
@@ -33,21 +33,25 @@ def can_keep_caches(part: Any) -> bool:
     return all(map(is_tokenwise, [*part._per_token_parts, *inner]))
 
 
-def through(part: Any, apply: Apply, x: Array, *trees: PyTree) -> tuple[Array, PyTree]:
+def through(
+    part: Any, apply: Apply, x: Array, *trees: PyTree, **options: Any
+) -> tuple[Array, PyTree]:
     """Runs `apply` on each block. The `trees` are None, or laid out as what this gives back."""
     if isinstance(part, Stack):
 
-        def in_layer(layer: Any, x: Array, key: None, each: Any) -> tuple[Array, PyTree]:
-            return through(layer, apply, x, *each)
+        def in_layer(
+            layer: Any, x: Array, key: None, each: Any, **options: Any
+        ) -> tuple[Array, PyTree]:
+            return through(layer, apply, x, *each, **options)
 
-        return part.scan(in_layer, x, each=trees)
+        return part.scan(in_layer, x, each=trees, **options)
     if isinstance(part, Series):
         left = []
         for i, inner in enumerate(part.parts):
-            x, out = through(inner, apply, x, *(tree and tree[i] for tree in trees))
+            x, out = through(inner, apply, x, *(tree and tree[i] for tree in trees), **options)
             left.append(out)
         return x, left
-    return apply(part, x, *trees)
+    return apply(part, x, *trees, **options)
 
 
 def unrolled(part: Any, tokens: int) -> Any:

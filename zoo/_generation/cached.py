@@ -109,7 +109,9 @@ def _advance(job: _Job, tokens: Array, buffers: PyTree, start: Array) -> tuple[A
             bias = model.score_bias(start + jnp.arange(len(tokens)), jnp.arange(len(mask)))
             options |= {"score_bias": bias, "memory_mask": memory_mask}
 
-        def apply(block: Block, x: Array, own: Any, memory: Any) -> tuple[Array, PyTree]:
+        def apply(
+            block: Block, x: Array, own: Any, memory: Any, **options: Any
+        ) -> tuple[Array, PyTree]:
             cache = (
                 block.attention.init_cache(len(mask))
                 if own is None
@@ -119,7 +121,7 @@ def _advance(job: _Job, tokens: Array, buffers: PyTree, start: Array) -> tuple[A
             return x, (cache.keys, cache.values)
 
         x = model.embed_rows(call_part(model.embedding, tokens), positions)
-        x, buffers = through(job.blocks, apply, x, buffers, memories)
+        x, buffers = through(job.blocks, apply, x, buffers, memories, **options)
         return model.read_out(x[-1:] if norm is None else call_part(norm, x[-1:]))[0], buffers
 
     return batched(one_row)(tokens, job.mask, buffers, job.memories, job.memory_mask)

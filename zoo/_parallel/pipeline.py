@@ -60,7 +60,7 @@ def _in_replicas(run: Run, layers: PyTree, *batch: PyTree) -> Any:
     They are then reduced once. Left to the compiler, they would be in every tick.
     """
     replicas = ambient_sizes().get("data", 1)
-    if replicas == 1 or batch_size(batch[0]) % replicas:
+    if replicas == 1 or batch_size(batch[0]) % replicas or _closes_over_arrays(run, layers, batch):
         return _schedule(run, layers, *batch)
 
     def replica(wide: PyTree, batch: PyTree) -> Any:
@@ -77,6 +77,12 @@ def _in_replicas(run: Run, layers: PyTree, *batch: PyTree) -> Any:
     # Reducing in bfloat16 here would abort the CPU compiler.
     wide = jax.tree.map(lambda a: widened(a) if eqx.is_inexact_array(a) else a, layers)
     return constrain_batch(jax.jit(in_replicas)(wide, batch))
+
+
+def _closes_over_arrays(run: Run, layers: PyTree, batch: PyTree) -> bool:
+    """A traced array belongs to the whole mesh, and JAX may refuse it within one replica."""
+    traced = jax.make_jaxpr(functools.partial(_schedule, run))(layers, *batch)
+    return any(isinstance(constant, jax.core.Tracer) for constant in traced.consts)
 
 
 def _schedule(run: Run, layers: PyTree, x: PyTree, per_layer: PyTree, shared: PyTree) -> Any:

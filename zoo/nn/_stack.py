@@ -117,7 +117,8 @@ class Stack(eqx.nn.StatefulLayer):
             each: arrays with a leading layer axis, such as caches. If given, `apply` gets its
                 layer's slice of them as the keyword `each`.
             key: is split among the layers.
-            kwargs: go to every call of `apply`.
+            kwargs: go to every call of `apply`. Pass an example's arrays here: for one that `apply`
+                closes over, a pipeline runs the whole batch once for each example.
 
         Returns:
             The last `x`, and every layer's `out`, stacked.
