@@ -1,5 +1,7 @@
 """On any model, inferred splits are valid, really split it, and change no result."""
 
+import itertools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -73,8 +75,9 @@ def test_a_random_stock_model(layers, tensor):
     zoo.testing.assert_same_training(
         zoo.annotate(model, splits), strategies.loss_fn, batch, [mesh(data=2, tensor=tensor)]
     )
-    # Four devices cannot share two groups, and residuals may tie every width to those.
-    assert splits or (tensor == 4 and "groups" in model.between)
+    # Residuals tie a run of equal widths together, and four devices cannot share two groups.
+    runs = [[name for _, name in run] for _, run in itertools.groupby(layers, lambda x: x[0])]
+    assert splits or (tensor == 4 and all("groups" in run for run in runs))
 
 
 def test_groups_are_split_only_where_the_devices_divide_them():
