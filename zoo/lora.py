@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError, check_count, first_few
-from zoo._inspection import defining_class
+from zoo._inspection import inherits
 from zoo._sharding.annotations import is_shaped, matching, param, parts_of, path_name, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
@@ -153,8 +153,7 @@ def trainable(model: PyTree) -> PyTree[bool]:
 
 
 def _has_own_call(layer: Any) -> bool:
-    module = defining_class(type(layer), "__call__").__module__
-    return module.partition(".")[0] not in ("zoo", "equinox")
+    return not any(inherits(layer, kind, "__call__") for kind in (Linear, eqx.nn.Linear))
 
 
 def merge(model: T) -> T:
