@@ -46,8 +46,8 @@ def export_run(trained: Trained, directory: str, dtype: str | None, adapter: boo
         model, dtype = trained.model, dtype or (base and base.precision)  # type: ignore[assignment]
         if isinstance(model, ViT) and run.record()["images"] is not None:
             model = at_size(model, trained.images.height)
-    is_chat = run.record()["recipe"] == "chat"
-    saved = _stopping_at(end_of_answer(trained.tokenizer), model) if is_chat else model
+    lists_stops = not adapter and run.record()["recipe"] == "chat"
+    saved = _stopping_at(end_of_answer(trained.tokenizer), model) if lists_stops else model
     with staged(folder, last=(CONFIG, ADAPTER_CONFIG)) as partial:
         save_pretrained(saved, partial, dtype=dtype, adapter=adapter)
         _write_input_files(trained, run, model, partial)
