@@ -101,6 +101,8 @@ def test_a_quoted_text_is_kept_whole(tmp_path):
     (tmp_path / "t.csv").write_text("id,text\n" + "".join(f'1 ,"{text}"\n' for text in texts))
     assert list(zoo.data.rows(tmp_path / "t.csv")) == [{"id": "1", "text": x} for x in texts]
     assert csv.field_size_limit() == limit
+    (tmp_path / "t.csv").write_text(f"body,kind\n{texts[-1]},a\n")  # no name that is expected
+    assert list(zoo.data.rows(tmp_path / "t.csv")) == [{"body": texts[-1], "kind": "a"}]
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,8 @@ def _holds_rows(cell: str, width: int) -> bool:
 
 def delimited_rows(path: Path, expected: Collection[str]) -> Iterator[tuple[int, list[Cell]]]:
     """Each row's first line, and its cells with their columns' names."""
-    separator, header_line, names = _find_header(path, expected)
     with _long_cells(), contextlib.closing(text_lines(path)) as lines:  # type: ignore[type-var]
+        separator, header_line, names = _find_header(path, expected)
         below = itertools.islice(lines, header_line, None)
         for line, cells in _records(below, separator, path, header_line + 1):
             if [column_name(cell) for cell in cells] == names:  # where files were joined
