@@ -118,8 +118,9 @@ def test_a_case_that_magnifies_rounding_is_decided_in_float64():
         zoo.testing.assert_same_training(case.model, rounding, case.batch, case.mesh, **options)
     dataclasses.replace(case, _loss=rounding).assert_same_training(**options)
     fault = magnifying_loss(lambda w: 2e-6 * w)
-    with pytest.raises(AssertionError, match="compute_dtype='float64'"):
+    with pytest.raises(AssertionError, match="compute_dtype='float64'") as failure:
         dataclasses.replace(case, _loss=fault).assert_same_training(**options)
+    assert "may be rounding" not in str(failure.value)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
@@ -223,8 +224,11 @@ def assert_same_training(
 
     def doubt(before: TrainState, same: TrainState) -> str | None:
         """Why a difference proves nothing, if rounding alone moves one device's gradients far."""
+        dtype = trainer_options.get("compute_dtype")
+        if dtype is not None and jnp.dtype(dtype) == jnp.float64:
+            return None
         with _running("reference"):
-            if trainer_options.get("compute_dtype") is None:
+            if dtype is None:
                 other, _ = reference.step(rounding.nudged(before), batch)
                 share, reason = rounding.OF_FLOAT32
             else:
