@@ -1,17 +1,35 @@
 """The errors and warnings that zoo raises."""
 
 import contextlib
+import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+# What a terminal would act on: control characters, except tabs and the ends of lines, and the
+# marks that turn the direction of what follows.
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202d\u202e]|\r(?!\n)")
+
+
+def printable(text: str) -> str:
+    """With each control character spelled out, as Python would write it."""
+    return _CONTROL.sub(lambda found: ascii(found[0]).strip("'"), text)
 
 
 class UsageError(ValueError):
     """A caller's mistake. The message names the cause and the remedy."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote anyone's file
+
 
 class ShardingWarning(UserWarning):
     """The results are right, but something is less split than was asked for."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning, *, stacklevel: int) -> None:
+    """As `warnings.warn`, for a message that may quote anyone's file."""
+    warnings.warn(printable(message), category, stacklevel=stacklevel + 1)
 
 
 @contextlib.contextmanager

@@ -3,11 +3,10 @@
 import json
 import os
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, warn
 from zoo._storage import absolute, path_of, readable
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -49,7 +48,7 @@ class Repository:
             answer = f"it answered {status}" if status else str(cause).partition("\n")[0]
             message = f"The Hugging Face hub did not give the {file} of {self.name}: {answer}."
             if isinstance(cause, errors.OfflineModeIsEnabled) and file != "config.json":
-                warnings.warn(f"{message} It is taken to be absent.", stacklevel=2)
+                warn(f"{message} It is taken to be absent.", stacklevel=2)
                 return None
             remedy = "Check the network, and try again later."
             if status in (401, 403, 404):

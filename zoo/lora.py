@@ -1,7 +1,6 @@
 """Low-rank adaptation of linear layers."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError, check_count, first_few
+from zoo._errors import UsageError, check_count, first_few, warn
 from zoo._inspection import inherits
 from zoo._sharding.annotations import is_shaped, matching, param, parts_of, path_name, split_of
 from zoo._sharding.constraints import constrain, gathered
@@ -163,7 +162,7 @@ def merge(model: T) -> T:
         model: from `apply`. One without adapters comes back as it is.
     """
     if own := [path for path, node in parts_of(model, Adapted).items() if _has_own_call(node.base)]:
-        warnings.warn(
+        warn(
             f"The class of {first_few(own)} has a __call__ of its own. If that masks or scales the "
             "weight, merging changes the outputs: compare them, or keep the adapters.",
             stacklevel=2,

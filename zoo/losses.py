@@ -1,6 +1,5 @@
 """Losses that say how many items they average over, so that accumulation is exact."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, warn
 from zoo._inspection import inherits, needs, takes
 from zoo._kernels.cross_entropy import cross_entropy
 from zoo._loss import Loss
@@ -229,7 +228,7 @@ def _with_our_names(batch: Any) -> dict[str, Array]:
     ):
         used.add("labels")
     if unused := sorted(batch.keys() - used):
-        warnings.warn(
+        warn(
             f"language_modeling does not use the batch's {', '.join(unused)}. To leave tokens out "
             "of the loss, give negative targets or labels; else remove these fields.",
             stacklevel=3,

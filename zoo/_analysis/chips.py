@@ -3,11 +3,12 @@
 import dataclasses
 import os
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+
+from zoo._errors import warn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +85,7 @@ def chip_of(devices: Sequence[Any]) -> Chip:
         (chip for kind, chip in _CHIPS.items() if re.search(kind, device.device_kind)), None
     )
     if chip is None:
-        warnings.warn(
-            f"There are no figures for {device.device_kind}; times are an A100's.", stacklevel=2
-        )
+        warn(f"There are no figures for {device.device_kind}; times are an A100's.", stacklevel=2)
     memory = getattr(device, "device_memory_bytes_limit", None)
     # Another process's device cannot be asked.
     own = [other for other in devices if other.process_index == jax.process_index()]

@@ -13,7 +13,7 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from zoo._errors import first_few
+from zoo._errors import first_few, printable
 from zoo._sharding.layout import to_spec
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import format_bytes, format_shape, format_spec, mesh_picture
@@ -51,7 +51,7 @@ def _table(titles: str, rows: Sequence[Sequence[str]]) -> Table:
             title.lstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=right
         )
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     return table
 
 

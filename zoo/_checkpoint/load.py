@@ -1,7 +1,6 @@
 """Reading checkpoints."""
 
 import re
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +20,7 @@ from zoo._checkpoint.manifest import (
     named_numbers,
     with_numbers,
 )
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo._sharding.layout import array_shardings, with_arrays
 from zoo._sharding.placement import is_key
 from zoo._storage import check_readable
@@ -59,7 +58,7 @@ def newest_intact(
         try:
             return _restore(directory / str(step), like, mesh, base)
         except CorruptError as error:
-            warnings.warn(f"{error} Falling back to step {before}.", stacklevel=4)
+            warn(f"{error} Falling back to step {before}.", stacklevel=4)
     return _restore(directory / str(steps[0]), like, mesh, base)
 
 
@@ -98,7 +97,7 @@ def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, M
         return x.astype(jax.dtypes.canonicalize_dtype(old.dtype))
 
     if lacking := named_numbers(like).keys() - manifest.numbers.keys():
-        warnings.warn(
+        warn(
             f"{folder} has no {first_few(sorted(lacking))}, so the value in `like` is kept. "
             "Checkpoints of format 1 hold no Python numbers.",
             stacklevel=5,
@@ -111,7 +110,7 @@ def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, M
 def _warn_of_other_scales(like: Any, manifest: Manifest, folder: Path) -> None:
     for path, given in adapter_scales(like).items():
         if (saved := manifest.numbers.get(path, given)) != given:
-            warnings.warn(
+            warn(
                 f"{path} is {saved:g} in {folder}, but {given:g} in `like`, so the outputs will "
                 "differ. It is alpha / rank: give zoo.lora.apply the alpha that was trained with.",
                 stacklevel=6,

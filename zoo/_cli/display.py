@@ -11,6 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedC
 from rich.table import Column, Table
 from rich.text import Text
 
+from zoo._errors import printable
 from zoo._train.fit import Report
 
 _LINE_EVERY = 10.0  # seconds, when not on a terminal
@@ -31,7 +32,7 @@ def confusion_table(counts: list[list[int]], classes: Sequence[str] | None) -> R
     for i in range(len(counts)):
         table.add_column(str(i), justify="right")
     for i, row in enumerate(counts):
-        table.add_row(Text(f"{i} {classes[i]}" if classes else str(i)), *map(str, row))
+        table.add_row(Text(printable(f"{i} {classes[i]}") if classes else str(i)), *map(str, row))
     return table
 
 
@@ -74,7 +75,7 @@ class ProgressDisplay:
             self.say(f"step {step}{f' of {self.total}' if self.total else ''}  loss {loss:.4f}")
 
     def say(self, line: str) -> None:
-        self.console.print(line, markup=False, highlight=False, soft_wrap=True)
+        self.console.print(printable(line), markup=False, highlight=False, soft_wrap=True)
         self.printed = time.monotonic()
 
 
@@ -86,13 +87,14 @@ def draw_curves(reports: list[Report], title: str) -> bytes:
     found = (key.partition("_")[2] for key in _numbers(reports[-1]))
     names = list(dict.fromkeys(["loss", *found]))
     figure = Figure(figsize=(4.8 * len(names), 3.6), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(title, parse_math=False)
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         for phase in ("train", "eval"):
             points = [(r["step"], r[key]) for r in reports if (key := f"{phase}_{name}") in r]
             if points:
                 axes.plot(*zip(*points, strict=True), marker=".", label=phase)
-        axes.set(xlabel="step", ylabel=name)
+        axes.set_xlabel("step")
+        axes.set_ylabel(name, parse_math=False)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.grid(alpha=0.3)
         axes.legend()

@@ -14,7 +14,7 @@ from zoo._cli.process import set_up_process
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, start_devices
 from zoo._cli.train import run_recipe
 from zoo._cli.trained import chat, export, generate, predict
-from zoo._errors import plural
+from zoo._errors import plural, printable
 from zoo._runs.recipe import abstract_model, import_file
 from zoo._storage import as_named
 from zoo.models._registry import families
@@ -66,7 +66,7 @@ def check(chosen: Chosen) -> None:
         for line in check_recipe(recipe, meshes):
             click.echo(line)
     except AssertionError as error:
-        click.echo(f"FAILED: {error}", err=True)
+        click.echo(printable(f"FAILED: {error}"), err=True)
         sys.exit(1)
     click.echo(f"Passed on {plural(len(meshes), 'mesh', 'es')}.")
 
@@ -104,6 +104,7 @@ def run(arguments: list[str]) -> int:
     try:
         return zoo(arguments, prog_name="zoo", standalone_mode=False) or 0
     except click.ClickException as error:
+        error.message = printable(error.message)
         error.show()
         return 2
     except click.Abort:  # Ctrl-C
@@ -111,9 +112,9 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         message = message_for(error, arguments)
         if message is None or os.environ.get("ZOO_TRACEBACK"):
-            traceback.print_exc()
+            click.echo(printable(traceback.format_exc()), err=True, nl=False)
         else:
-            click.echo(f"Error: {as_named(message)}", err=True)
+            click.echo(printable(f"Error: {as_named(message)}"), err=True)
         if jax.distributed.is_initialized():
             # On its way out, a host would wait for the others, which may be waiting for it.
             sys.stdout.flush()

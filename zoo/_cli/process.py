@@ -13,6 +13,7 @@ import click
 import jax
 
 from zoo._allocator import keep_freed_memory
+from zoo._errors import printable
 from zoo._sharding.cluster import has_tpu
 
 _ABANDONED = re.compile(r"Event loop is closed|coroutine '.*' was never awaited")
@@ -29,7 +30,7 @@ def set_up_process() -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    click.echo(f"Warning: {message}", err=True)
+    click.echo(printable(f"Warning: {message}"), err=True)
 
 
 def _cache_folder() -> Path:

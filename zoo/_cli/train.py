@@ -1,7 +1,6 @@
 """Running a recipe into a run directory."""
 
 import time
-import warnings
 from pathlib import Path
 
 import jax
@@ -15,7 +14,7 @@ from zoo._checkpoint.lock import locked
 from zoo._cli.devices import check_every_host_takes_part, describe_devices
 from zoo._cli.display import ProgressDisplay, confusion_table, draw_curves, format_report
 from zoo._cli.recipes import Chosen
-from zoo._errors import UsageError, first_few, plural
+from zoo._errors import UsageError, first_few, plural, printable, warn
 from zoo._runs.base import COPY
 from zoo._runs.directory import RunDirectory
 from zoo._runs.events import Events
@@ -118,7 +117,7 @@ def _show_inputs(console: Console, recipe: Recipe, mesh: Mesh) -> None:
     console.print(f"Mesh {describe(mesh)} on {describe_devices(mesh.size)}", mesh_picture(mesh))
     for use, batches in (("Training", recipe.batches), ("Evaluating", recipe.eval_batches)):
         if isinstance(batches, Batches) and isinstance(batches.source, _DESCRIBED):
-            console.print(f"{use} on {batches.source}", soft_wrap=True)
+            console.print(printable(f"{use} on {batches.source}"), soft_wrap=True)
     if recipe.texts and recipe.classes and recipe.texts.task != "regression":
         names = first_few(map(repr, recipe.classes), 10)
         console.print(f"{plural(len(recipe.classes), 'label')}: {names}", soft_wrap=True)
@@ -161,7 +160,7 @@ def _draw(run: RunDirectory, title: str) -> None:
         try:
             (run.path / "curves.png").write_bytes(draw_curves(reports, title))
         except OSError as error:  # it must not hide why the run stopped
-            warnings.warn(f"Could not draw the curves: {error}", stacklevel=1)
+            warn(f"Could not draw the curves: {error}", stacklevel=1)
 
 
 def _steps(recipe: Recipe) -> int | None:

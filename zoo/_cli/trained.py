@@ -9,7 +9,7 @@ import click
 
 from zoo._cli.recipes import cpu_option, mesh_option, start_devices
 from zoo._cli.spreadsheet import as_text
-from zoo._errors import UsageError
+from zoo._errors import UsageError, printable
 from zoo._runs.chat import Chat
 from zoo._runs.export import export_run
 from zoo._runs.predict import predict as predict_images
@@ -49,7 +49,7 @@ def _trained(
 
 
 def _write(text: str) -> None:
-    click.echo(text, nl=False)
+    click.echo(printable(text), nl=False)
 
 
 @click.command()
@@ -127,7 +127,9 @@ def _typed_lines() -> Iterator[str]:
 @click.option("--pair-column", metavar="NAME", help="Of the second text of each pair.")
 @click.option("--language", metavar="CODE", help="Of speech, such as en.  [default: detected]")
 @click.option(
-    "--raw", is_flag=True, help="Do not put ' before cells that a spreadsheet would alter."
+    "--raw",
+    is_flag=True,
+    help="Write cells as they are: no ' for spreadsheets, and control characters into a file.",
 )
 @best_option
 @mesh_option
@@ -163,7 +165,9 @@ def predict(
 
     def shown(cell: Any, column: str) -> Any:
         if isinstance(cell, str):
-            return cell if raw else as_text(cell)
+            if raw:
+                return printable(cell) if sys.stdout.isatty() else cell
+            return printable(as_text(cell))
         return f"{cell:.4f}" if column == "probability" else f"{cell:.7g}"
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -184,4 +188,4 @@ def predict(
 def export(run: str, directory: str, adapter: bool, dtype: str | None, best: bool) -> None:
     """Write a run's model in Hugging Face's format, with any adapters merged."""
     what = export_run(_trained(run, best, None, None), directory, dtype, adapter)
-    click.echo(f"Wrote {directory}: {what}")
+    click.echo(printable(f"Wrote {directory}: {what}"))

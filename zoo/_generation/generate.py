@@ -1,7 +1,6 @@
 """Generating: the settings of sampling, and the choice of route."""
 
 import reprlib
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count
+from zoo._errors import UsageError, check_count, warn
 from zoo._generation.cached import can_cache, generate_cached
 from zoo._generation.request import Request, make_request
 from zoo._generation.sampling import Callback, Sampling
@@ -96,7 +95,7 @@ def _mention_unused(recommended: dict[str, Any], used: dict[str, Any]) -> None:
     if unused := [
         f"{name}={reprlib.repr(x)}" for name, x in recommended.items() if used.get(name) != x
     ]:
-        warnings.warn(
+        warn(
             f"The checkpoint recommends {', '.join(unused)}, which is not applied. Sampling "
             "follows only the temperature, top_k and top_p that you give.",
             stacklevel=3,

@@ -30,8 +30,8 @@ class TextStream:
         """A callback for `zoo.generate` on one prompt."""
         if newest[0] not in self._stops:
             self._tokens.append(newest[0])
-        # A decoder may yet take back a space, as before a full stop.
-        self._write_up_to(self._tokenizer.decode(self._tokens).rstrip(_UNFINISHED + " "))
+        # A decoder may yet take back a space, as before a full stop; a newline may follow a return.
+        self._write_up_to(self._tokenizer.decode(self._tokens).rstrip(_UNFINISHED + " \r"))
 
     def close(self) -> None:
         self._write_up_to(self._tokenizer.decode(self._tokens))

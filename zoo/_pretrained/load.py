@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import warnings
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo._hub import Repository
 from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.read_adapter import Adapter
@@ -159,7 +158,7 @@ def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) ->
                 "Set tie_word_embeddings to false to keep both."
             )
     if dropped:
-        warnings.warn(f"Left out a head that zoo lacks: {first_few(dropped)}.", stacklevel=4)
+        warn(f"Left out a head that zoo lacks: {first_few(dropped)}.", stacklevel=4)
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:

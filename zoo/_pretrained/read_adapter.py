@@ -4,13 +4,12 @@ import collections
 import dataclasses
 import math
 import re
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo._hub import ADAPTER_CONFIG, Repository
 from zoo._pretrained import peft_format
 from zoo._pretrained.files import Tensors, read_tensor, shapes_in
@@ -71,7 +70,7 @@ class Adapter:
                 "LoRA. Merge it into its base with peft, and save the result."
             )
         if unknown := [name for name in used if not re.fullmatch(_KNOWN, name)]:
-            warnings.warn(
+            warn(
                 f"The {ADAPTER_CONFIG} of {self.name} has {first_few(unknown)}, which zoo does not "
                 "know. It has no effect here.",
                 stacklevel=4,

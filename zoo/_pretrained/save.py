@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo import lora
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo._hub import ADAPTER_CONFIG
 from zoo._inspection import inherits
 from zoo._pretrained.files import INDEX, WEIGHTS
@@ -133,7 +132,7 @@ def _check(model: Any, table: list[Entry], stored: dict[str, Any], family: Famil
             "was replaced: build the model from a config that describes it."
         )
     if changed := list(_with_other_code(model, described, "")):
-        warnings.warn(
+        warn(
             f"The code of {first_few(changed)} is not that of a {family.model.__name__}. Only "
             "weights are exported, so the checkpoint may compute something else than this model.",
             stacklevel=4,

@@ -2,11 +2,10 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo._hub import Repository, UnavailableError
 from zoo.models._extras import NEUTRAL_GENERATION, Extras
 from zoo.models._family import Family
@@ -62,7 +61,7 @@ class Settings:
         if self.family.other_settings is not None:
             known = f"{_COMMON}|{self.family.other_settings}"
             if unknown := [key for key in self.others if not re.fullmatch(known, key)]:
-                warnings.warn(
+                warn(
                     f"The config.json of {repository.name} has {first_few(unknown)}, which is no "
                     f"setting of {stored['model_type']} that zoo knows. It has no effect here.",
                     stacklevel=3,
@@ -121,7 +120,7 @@ def _generation(repository: Repository) -> dict[str, Any] | None:
     try:
         return repository.json(GENERATION) if repository.find(GENERATION) else None
     except UnavailableError as error:  # a cached model must load without the hub
-        warnings.warn(f"{error}\nGoing on with the token ids of {CONFIG}.", stacklevel=4)
+        warn(f"{error}\nGoing on with the token ids of {CONFIG}.", stacklevel=4)
         return None
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import equinox as eqx
 import jax
 
 from zoo import data
-from zoo._errors import UsageError, plural
+from zoo._errors import UsageError, plural, warn
 from zoo._parallel.batched import batched
 from zoo._runs.labels import problem_type_of, ranked
 from zoo._runs.trained import Trained
@@ -49,7 +48,7 @@ def predict_texts(
     tables = [data.rows(file, texts.columns) for file in files]
     source = data.labelled_texts(itertools.chain(*tables), trained.tokenizer, texts)
     if source.cut:
-        warnings.warn(
+        warn(
             f"Only the first {texts.length} tokens of {plural(source.cut, 'row')} are read.",
             stacklevel=2,
         )

@@ -3,8 +3,9 @@
 import importlib.util
 import os
 import re
-import warnings
 from pathlib import Path
+
+from zoo._errors import warn
 
 _PCI = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -41,7 +42,7 @@ def in_cluster() -> bool:
     if not {"KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX"} <= environment.keys():
         return False
     if importlib.util.find_spec("kubernetes") is None:
-        warnings.warn(
+        warn(
             "This is a pod of an indexed Kubernetes job, and it trains alone. To join the others, "
             'install "jax[k8s]", or give --coordinator.',
             stacklevel=2,

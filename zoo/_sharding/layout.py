@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from zoo._errors import ShardingWarning
+from zoo._errors import ShardingWarning, warn
 from zoo._sharding.annotations import Leaf, is_shaped, walk
 from zoo._sharding.mesh import describe, sizes_of
 from zoo._sharding.split import AXES, Split
@@ -120,7 +119,7 @@ def warn_left_whole(placements: list[Placement], mesh: Mesh) -> None:
     for placement in placements:
         if placement.problems and not _is_on(placement.leaf.value, mesh):
             # A fixed location lets Python show each of these once, however often we place.
-            warnings.warn(
+            warn(
                 f"{placement.leaf.path or 'The array'} {placement.leaf.shape} is left whole where "
                 f"{'; and where '.join(placement.problems)}. Results are unchanged, but devices "
                 "hold more of it. Choose sizes that divide.",
@@ -157,7 +156,7 @@ def idle_axes(model: PyTree, sizes: Mapping[str, int]) -> list[str]:
 
 def warn_idle_axes(model: PyTree, mesh: Mesh) -> None:
     for message in idle_axes(model, sizes_of(mesh)):
-        warnings.warn(message, ShardingWarning, stacklevel=1)
+        warn(message, ShardingWarning, stacklevel=1)
 
 
 def _is_on(x: Any, mesh: Mesh) -> bool:

@@ -14,7 +14,7 @@ from rich.measure import Measurement
 from rich.table import Table
 from rich.text import Text
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, printable
 from zoo._sharding.annotations import is_shaped, weights_in
 
 _COLOURS = ("blue", "green", "magenta", "cyan", "yellow", "red")
@@ -113,7 +113,7 @@ def weights_table(model: PyTree) -> Table:
         table.add_column(title, overflow="fold")
     for leaf in weights:
         table.add_row(
-            _FoldedPath(leaf.path),
+            _FoldedPath(printable(leaf.path)),
             format_shape(leaf.shape),
             format_spec(getattr(getattr(leaf.value, "sharding", None), "spec", ())),
             format_shape(shard_shape(leaf.value)),

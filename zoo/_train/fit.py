@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from zoo._checkpoint.folder import steps_in
 from zoo._checkpoint.load import newest_intact
 from zoo._checkpoint.manifest import Manifest, named_arrays
 from zoo._checkpoint.save import Writer
-from zoo._errors import UsageError, changes
+from zoo._errors import UsageError, changes, warn
 from zoo._sharding.layout import arrays_in
 from zoo._train.feed import Chunk, batches_from, chunks
 from zoo._train.identity import fingerprint_of_batches, same_weights, sample_of_weights
@@ -141,7 +140,7 @@ class Fit:
             )
         initial, same_start = saved.get("initial"), saved.get("first") == self.first
         if initial and same_start and not same_weights(initial, self.identity["initial"]):
-            warnings.warn(
+            warn(
                 f"{directory} holds a run that began from other initial weights. fit goes on with "
                 "that run, and not with the model that it was given. To train this model, give it "
                 "a checkpoint_dir of its own.",
@@ -172,7 +171,7 @@ class Fit:
         if self.signal:
             raise exit_for(self.signal)
         if self.step - self.first < (1 if steps is None else steps):
-            warnings.warn(
+            warn(
                 f"The batches ran out after {self.step - self.first} steps. An iterator can be "
                 "used only once; zoo.data.batches(..., epochs=None) never ends.",
                 stacklevel=3,

@@ -1,6 +1,5 @@
 """What some optax optimizers need beyond gradients and weights."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo._inspection import takes
 from zoo._sharding.annotations import parts_of, weights_in
 
@@ -69,7 +68,7 @@ def averaged_model(model: PyTree, opt_state: optax.OptState) -> PyTree:
 def warn_of_poor_updates(params: PyTree, opt_state: optax.OptState) -> None:
     weights = weights_in(params)
     if narrow := [leaf for leaf in weights if leaf.value.dtype.itemsize < 4]:
-        warnings.warn(
+        warn(
             f"The trained weights {first_few((leaf.path for leaf in narrow), 2)} are in "
             f"{narrow[0].value.dtype}, where small updates are rounded away. Keep them in float32, "
             "and pass compute_dtype to the Trainer.",
@@ -79,7 +78,7 @@ def warn_of_poor_updates(params: PyTree, opt_state: optax.OptState) -> None:
     taken = {leaf.path for muon in muons for leaf in weights_in(muon.mu)}
     matrices = [leaf.path for leaf in weights if leaf.stacks and len(leaf.shape) - leaf.stacks == 2]
     if muons and matrices and taken.isdisjoint(matrices):
-        warnings.warn(
+        warn(
             f"Muon takes only arrays of two dimensions, so it leaves {first_few(matrices, 2)} of "
             "a Stack to Adam. Use zoo.per_layer(optimizer).",
             stacklevel=3,

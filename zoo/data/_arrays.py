@@ -5,7 +5,6 @@ import io
 import math
 import re
 import tokenize
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, warn
 from zoo._storage import is_gzipped, naming_damage, open_bytes
 from zoo.data._images import ArrayRecords
 from zoo.data._photos import MAX_PIXELS
@@ -35,7 +34,7 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
 
 
 def warn_of_interleaving(name: object) -> None:
-    warnings.warn(
+    warn(
         f"{name} has flat colour images, which are read as red, green and blue for one pixel after "
         "another. If it holds one whole channel after another, as CIFAR does, save it with the "
         "shape (count, 3, height, width), or name a CSV's columns r0, r1, ..., g0, ..., b0, ...",

@@ -2,14 +2,13 @@
 
 import collections
 import dataclasses
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
-from zoo._errors import UsageError, check_count, plural
+from zoo._errors import UsageError, check_count, plural, warn
 from zoo.data._answers import end_of_answer, tokens_and_answers
 from zoo.data._messages import Columns, conversation_in
 from zoo.data._rows import Row, as_rows
@@ -80,7 +79,7 @@ def conversations(
     """
     check_count("length", length)
     if end_of_answer(tokenizer) is None:
-        warnings.warn(
+        warn(
             "The chat template ends an answer with no special token, so the model will not learn "
             "when to stop.",
             stacklevel=2,
@@ -113,14 +112,14 @@ def conversations(
             f"{length} tokens. Give a greater length."
         )
     if counts["cut"]:
-        warnings.warn(
+        warn(
             f"{counts['cut']:,} of {plural(counts['read'], 'conversation')} were cut to {length} "
             f"tokens, and {counts['dropped']:,} of those were left out, having no answer before "
             f"the cut. The first is {first_place['cut']}. A greater length keeps them whole.",
             stacklevel=2,
         )
     if counts["special"]:
-        warnings.warn(
+        warn(
             f"The text of {plural(counts['special'], 'conversation')} spells one of the model's "
             f"special tokens, and is read as that token. The first is {first_place['special']}.",
             stacklevel=2,

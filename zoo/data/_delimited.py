@@ -3,12 +3,11 @@
 import contextlib
 import csv
 import itertools
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo._text import text_lines
 
 _SEPARATORS = ",;\t|"
@@ -121,12 +120,10 @@ def delimited_rows(path: Path, expected: Collection[str]) -> Iterator[tuple[int,
         for line, cells in _records(below, separator, path, header_line + 1):
             if [column_name(cell) for cell in cells] == names:  # where files were joined
                 if len(names) == 1:
-                    warnings.warn(
-                        f"{path}, line {line}, repeats the header, and is skipped.", stacklevel=1
-                    )
+                    warn(f"{path}, line {line}, repeats the header, and is skipped.", stacklevel=1)
                 continue
             if separator == "\t" and any(_holds_rows(cell, len(names)) for cell in cells):
-                warnings.warn(
+                warn(
                     f"{path}, line {line}, opens a quote that takes in the rows below it. If they "
                     'are rows of their own, write a text\'s quotes as in """quoted"" word".',
                     stacklevel=1,

@@ -2,13 +2,12 @@
 
 import array
 import dataclasses
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count, first_few, plural
+from zoo._errors import UsageError, check_count, first_few, plural, warn
 from zoo.data._labels import classes_among, index_of, names_in, number_in
 from zoo.data._rows import Row, as_rows, missing_column, whole_text
 from zoo.data._source import AbstractSource, blocks_of, checksum
@@ -184,7 +183,7 @@ def labelled_texts(
 def _warn_of_total(row: Row, text: str) -> None:
     """A spreadsheet's last row has a text and a number, just as an example has."""
     if text.strip(" :").casefold() in _TOTALS:
-        warnings.warn(
+        warn(
             f"{row.place} has the text {text!r}, and is taken for an example. If it only sums up "
             "the others, delete it.",
             stacklevel=2,

@@ -6,11 +6,10 @@ import json
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo.data._rows import Row, missing_column
 
 # A text in quotes, a number or a truth value, in a list that Python or NumPy printed.
@@ -93,9 +92,7 @@ def classes_among(names: Iterable[str]) -> tuple[str, ...]:
     for name, _ in collections.Counter(names).most_common():
         spellings[name.casefold()].append(name)
     if mixed := [" and ".join(found) for found in spellings.values() if len(found) > 1]:
-        warnings.warn(
-            f"Labels that differ only in case count as one: {first_few(mixed)}.", stacklevel=3
-        )
+        warn(f"Labels that differ only in case count as one: {first_few(mixed)}.", stacklevel=3)
     _warn_of_near_twins(spellings)
     numbered = all(re.fullmatch(r"-?\d{1,18}", name) for name in spellings)
     return tuple(spellings[name][0] for name in sorted(spellings, key=int if numbered else None))
@@ -107,7 +104,7 @@ def _warn_of_near_twins(names: Iterable[str]) -> None:
     for name in names:
         alike[unicodedata.normalize("NFKC", name).rstrip(".")].append(repr(name))
     if twins := [" and ".join(found) for found in alike.values() if len(found) > 1]:
-        warnings.warn(
+        warn(
             f"These labels look alike, but are separate classes: {first_few(twins)}. If they mean "
             "the same, spell them the same.",
             stacklevel=4,

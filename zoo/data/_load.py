@@ -2,12 +2,11 @@
 
 import dataclasses
 import os
-import warnings
 from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count
+from zoo._errors import UsageError, check_count, warn
 from zoo.data._find import Reader, find_splits
 from zoo.data._format import ImageFormat
 from zoo.data._images import ArrayRecords, ImageSource
@@ -97,7 +96,7 @@ def load_splits(
             size, channels = (shape[0], shape[1]), shape[2]
         num_classes = len(train.classes)
         if num_classes == 1:
-            warnings.warn(
+            warn(
                 f"{name} has only one class, {train.classes[0]}, so nothing can be learned.",
                 stacklevel=2,
             )

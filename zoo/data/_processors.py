@@ -2,11 +2,10 @@
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, warn
 
 PROCESSOR = "preprocessor_config.json"
 
@@ -38,15 +37,13 @@ def read_processor(
     if named is None:
         stored = {**stored, "image_processor_type": f"{kind}ImageProcessor"}
     elif (kind := re.sub(r"(ImageProcessor|FeatureExtractor)\w*", "", named)) not in _DEFAULTS:
-        warnings.warn(f"zoo does not know {named}, and reads it as ViT's.", stacklevel=3)
+        warn(f"zoo does not know {named}, and reads it as ViT's.", stacklevel=3)
     given = {key: value for key, value in stored.items() if value is not None}
     settings: dict[str, Any] = _COMMON | _DEFAULTS.get(kind, _DEFAULTS["ViT"]) | given
     if unknown := [key for key in ("do_pad", "do_flip_channel_order") if settings.get(key)]:
         raise UsageError(f"{PROCESSOR} has {unknown[0]}=True, which zoo does not implement.")
     if not settings.get("do_resize", True):
-        warnings.warn(
-            f"{PROCESSOR} has do_resize=False, but zoo resizes every image.", stacklevel=3
-        )
+        warn(f"{PROCESSOR} has do_resize=False, but zoo resizes every image.", stacklevel=3)
     mean, std = (tuple(_listed(settings[key])) for key in ("image_mean", "image_std"))
     fields = _geometry(settings, kind) | {"channels": len(mean), "resample": settings["resample"]}
     if settings.get("do_normalize", True):
@@ -101,7 +98,7 @@ def write_processor(fields: Mapping[str, Any]) -> dict[str, Any]:
     else:
         size = {"shortest_edge": round(max(height, width) / crop_pct)}
     if fields["resize"] == "fit" and height != width:
-        warnings.warn(
+        warn(
             'transformers has no resize="fit" for an oblong size, and will crop more of a picture.',
             stacklevel=2,
         )

@@ -1,12 +1,11 @@
 """Which folders and files are splits, by their names."""
 
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from zoo._errors import UsageError, first_few
+from zoo._errors import UsageError, first_few, warn
 from zoo.data._folders import children, has_photos, loose_photos
 
 Layout = Literal["classes", "splits"] | None
@@ -45,9 +44,7 @@ def split_folders(folder: Path, layout: Layout) -> dict[str, Path]:
     if twice := [path for _, path in named if path not in splits.values()]:
         raise UsageError(f"{twice[0]} and a folder beside it name the same split. Merge them.")
     if others:
-        warnings.warn(
-            f"{first_few(map(str, others))} names no split, and is not read.", stacklevel=5
-        )
+        warn(f"{first_few(map(str, others))} names no split, and is not read.", stacklevel=5)
     return splits
 
 
@@ -102,7 +99,7 @@ def _without_titles(found: dict[str, str | None]) -> dict[str, str | None]:
         if split and rest[file] and not twins:
             kept[file] = None
             if " " not in names[file] and len(found) > 1:
-                warnings.warn(
+                warn(
                     f"{file} is read as training text. If it is the {split} split, name it "
                     f"{split}.txt.",
                     stacklevel=6,
