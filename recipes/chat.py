@@ -42,6 +42,8 @@ class Config:
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
+    read_special_tokens: bool = False
+    """Read a special token that the data spells, such as <|im_end|>, as that token."""
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.epochs is not None:
@@ -61,7 +63,9 @@ def build(config: Config) -> zoo.Recipe:
         rows, eval_rows = rows.split()
     else:
         eval_rows = zoo.data.rows(config.eval_data, list(columns.values()))
-    tokenizer = zoo.data.Tokenizer.from_pretrained(config.pretrained)
+    tokenizer = zoo.data.Tokenizer.from_pretrained(
+        config.pretrained, read_special_tokens=config.read_special_tokens
+    )
     train = zoo.data.conversations(rows, tokenizer, config.length, **columns)
     held_out = zoo.data.conversations(eval_rows, tokenizer, config.length, **columns)
     batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=None)

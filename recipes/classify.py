@@ -45,6 +45,8 @@ class Config:
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
+    read_special_tokens: bool = False
+    """Read a special token that the data spells, such as [SEP], as that token."""
 
 
 def build(config: Config) -> zoo.Recipe:
@@ -61,7 +63,9 @@ def build(config: Config) -> zoo.Recipe:
         rows, eval_rows = rows.split()
     else:
         eval_rows = zoo.data.rows(config.eval_data, texts.columns)
-    tokenizer = zoo.data.Tokenizer.from_pretrained(config.pretrained)
+    tokenizer = zoo.data.Tokenizer.from_pretrained(
+        config.pretrained, read_special_tokens=config.read_special_tokens
+    )
     train = zoo.data.labelled_texts(rows, tokenizer, texts, classes)
     held_out = zoo.data.labelled_texts(eval_rows, tokenizer, texts, classes)
     batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=config.epochs)

@@ -43,6 +43,8 @@ class Config:
     """Split the biases of column layers too, which saves small all-gathers."""
     implementation: Literal["splash", "cudnn"] | None = None
     """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
+    read_special_tokens: bool = False
+    """Read a special token that the data spells, such as <|endoftext|>, as that token."""
 
     def __post_init__(self) -> None:
         if self.lora_rank and self.pretrained is None:
@@ -81,7 +83,9 @@ def build(config: Config) -> zoo.Recipe:
     if config.pretrained is None:
         tokenizer = zoo.data.Tokenizer.of_characters(train.characters | held_out.characters)
     else:
-        tokenizer = zoo.data.Tokenizer.from_pretrained(config.pretrained)
+        tokenizer = zoo.data.Tokenizer.from_pretrained(
+            config.pretrained, read_special_tokens=config.read_special_tokens
+        )
 
     def make_model(key: PRNGKeyArray, pretrained: Any = None) -> Any:
         if pretrained is None:

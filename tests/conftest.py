@@ -14,6 +14,8 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):  # its older emitte
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 # One cache of compiled programs for this run, which its workers and child processes inherit.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/zoo-{os.getpid()}")
+# Where `zoo train` notes the recipes that it has copied.
+os.environ["XDG_STATE_HOME"] = os.path.join(os.environ["JAX_COMPILATION_CACHE_DIR"], "state")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import hypothesis

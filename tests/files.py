@@ -4,12 +4,15 @@ import io
 import itertools
 import json
 import shutil
+import string
 import struct
 from pathlib import Path
 
 import google_crc32c
 import numpy as np
 from PIL import Image
+
+import zoo
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 6, 6), np.uint8)
 PIXELS[:, 0, 0] = PIXELS[:, -1, -1] = 0
@@ -120,3 +123,38 @@ def json_lines(path, rows):
 def talk(*contents):
     roles = itertools.cycle(["user", "assistant"])
     return [{"role": next(roles), "content": content} for content in contents]
+
+
+TURNS = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def letters(template=TURNS, special=True, **options):
+    """A chat tokenizer with a token for each character. Token 0 starts a turn, and 1 ends it."""
+    marks = ["<|start|>", "<|end|>"]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    each = {"pattern": {"Regex": r"[\s\S]"}, "behavior": "Isolated", "invert": False}
+    vocabulary = {text: i for i, text in enumerate([*marks, *string.printable])}
+    added = [{"id": i, "content": t, "special": special, **flags} for i, t in enumerate(marks)]
+    definition = {
+        "version": "1.0",
+        "added_tokens": added,
+        "normalizer": None,
+        "pre_tokenizer": {"type": "Split", **each},
+        "post_processor": None,
+        "decoder": {"type": "Fuse"},
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
+    }
+    return zoo.data.Tokenizer(json.dumps(definition), {"chat_template": template}, **options)
+
+
+def contents_of(folder):
+    """Of every file, by its path from there."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

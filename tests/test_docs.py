@@ -15,7 +15,12 @@ from tests.helpers import cli, command, python
 from zoo._cli.main import zoo as commands
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    ROOT / "CHANGELOG.md",
+    *sorted(ROOT.glob("docs/**/*.md")),
+]
 BLOCK = re.compile(
     r'^(<!-- flags only.*\n)?```(\w*)(?: title="(.+)")?\n((?s:.*?))^```', re.MULTILINE
 )
@@ -89,7 +94,7 @@ def test_the_other_commands_parse(page, monkeypatch):
         assert commands.commands[name].make_context(name, arguments).args == []
 
 
-@each(PAGES[:2])  # `make docs` checks the others
+@each(PAGES[:3])  # `make docs` checks the others
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -114,9 +114,9 @@ def test_a_weight_that_another_module_sets_gets_no_adapter():
             zoo.lora.apply(model, "**", 2, key=KEY)
 
 
-def test_loading_warns_of_another_alpha(tmp_path):
+def test_loading_refuses_another_alpha(tmp_path):
     saved = zoo.lora.apply(stock(), "layers.*", 2, alpha=16, key=KEY)
     zoo.save_checkpoint(tmp_path, saved)
     assert_equal(zoo.load_checkpoint(tmp_path, like=saved), saved)
-    with pytest.warns(UserWarning, match="model.layers.0.scale is 8 in .*, but 1 in `like`"):
-        zoo.load_checkpoint(tmp_path, like=zoo.lora.apply(stock(), "layers.*", 2, key=KEY))
+    with pytest.raises(zoo.UsageError, match=r"trained with alpha=16, but \S+layers.0 .* has 2"):
+        zoo.load_checkpoint(tmp_path, zoo.lora.apply(stock(), "layers.*", 2, key=KEY))

@@ -1,6 +1,7 @@
 """The errors and warnings that zoo raises."""
 
 import contextlib
+import math
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -40,10 +41,34 @@ def without_orbax_deprecations() -> Iterator[None]:
         yield
 
 
+# What Python raises when a value from a file is not of the kind that the code expects.
+MALFORMED = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+@contextlib.contextmanager
+def interpreting(file: str) -> Iterator[None]:
+    """Around code that only makes sense of a file's values, so that any fault is the file's."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except MALFORMED as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise UsageError(
+            f"{file} lacks a value, or has one of the wrong kind ({type(error).__name__}: "
+            f"{reason}). Correct it, or fetch it again."
+        ) from error
+
+
 def check_count(name: str, value: Any, least: int = 1) -> None:
     """Refuses anything but a whole number of at least `least`."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{name} must be a whole number of at least {least}, but is {value!r}.")
+
+
+def check_number(name: str, value: Any) -> None:
+    if not hasattr(value, "__float__") or not math.isfinite(value):
+        raise UsageError(f"{name} must be a finite number, but is {value!r}.")
 
 
 def check_function(name: str, value: Any) -> None:

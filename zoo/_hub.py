@@ -1,13 +1,16 @@
 """Files from a folder or from the Hugging Face hub."""
 
-import json
+import contextlib
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from zoo._errors import UsageError, warn
-from zoo._storage import absolute, path_of, readable
+from zoo._json import read_json
+from zoo._staging import current
+from zoo._storage import absolute, in_bucket, path_of, readable
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -28,7 +31,8 @@ class Repository:
 
     def find(self, file: str) -> Path | None:
         if self.local:
-            return readable(path) if (path := path_of(self.name) / file).is_file() else None
+            path = current(path_of(self.name), file)
+            return None if path is None else readable(path)
         from huggingface_hub import errors, hf_hub_download
 
         try:
@@ -55,6 +59,13 @@ class Repository:
                 remedy = f"{self.name} is not a folder either. Check the name and `hf auth login`."
             raise UnavailableError(f"{message}\n{remedy}") from error
 
+    def find_if_fetched(self, file: str) -> Path | None:
+        """As `find`, but asks the hub nothing more."""
+        if self.local:
+            return self.find(file)
+        path = self.need("config.json").parent / file
+        return path if path.is_file() else None
+
     def pinned(self, file: str) -> tuple[str, str | None]:
         """A name and a revision that give this very file again, from anywhere."""
         if self.local:
@@ -68,8 +79,9 @@ class Repository:
     def base(self) -> "Repository":
         """The checkpoint that an adapter was trained on."""
         stored = self.json(ADAPTER_CONFIG)
+        name, revision = stored.get("base_model_name_or_path") or "?", stored.get("revision")
         try:
-            return Repository(stored.get("base_model_name_or_path") or "?", stored.get("revision"))
+            return Repository(str(name), None if revision is None else str(revision))
         except UsageError as error:
             raise UsageError(
                 f"{self.name} is an adapter, whose base is not found: {error} Correct "
@@ -94,10 +106,19 @@ class Repository:
         return path
 
     def json(self, file: str) -> dict[str, Any]:
-        try:
-            found = json.loads(self.need(file).read_bytes())
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise UsageError(f"{file} in {self.name} is not valid JSON: {error}") from error
-        if not isinstance(found, dict):
-            raise UsageError(f"{file} in {self.name} must hold a JSON object.")
-        return found
+        return read_json(self.need(file), f"{file} in {self.name}")
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """Refuses what was read from a folder while a save replaced the checkpoint there."""
+
+        def version() -> list[tuple[int, int]]:
+            if not self.local or in_bucket(self.name):
+                return []
+            files = filter(None, map(self.find, ("config.json", ADAPTER_CONFIG)))
+            return [(stat.st_ino, stat.st_mtime_ns) for stat in map(Path.stat, files)]
+
+        before = version()
+        yield
+        if version() != before:
+            raise UsageError(f"{self.name} was replaced while it was being read. Try again.")

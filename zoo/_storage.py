@@ -6,6 +6,7 @@ import glob
 import gzip
 import os
 import re
+import shutil
 import tempfile
 import zipfile
 import zlib
@@ -43,6 +44,28 @@ def path_of(name: str | os.PathLike[str]) -> Path:
 def absolute(name: str | os.PathLike[str]) -> Path:
     """As `path_of`, but the same from any working directory."""
     return path_of(name) if in_bucket(name) else path_of(name).resolve()
+
+
+def check_can_write_to(folder: Path) -> None:
+    """The clients of a bucket read these characters as a glob or as a URL's, also in deleting."""
+    if in_bucket(folder) and (found := re.search(r"[\[\]*?#\\]", str(folder))):
+        raise UsageError(
+            f"{folder} has a {found[0]} in it, with which a bucket's clients may reach other "
+            "files. Choose a name without any of [ ] * ? # and \\."
+        )
+
+
+def is_link(path: Path) -> bool:
+    return not in_bucket(path) and path.is_symlink()
+
+
+def remove(path: Path) -> None:
+    """A file, a link or a whole folder, if it is there."""
+    forget_listings(path)
+    if is_link(path) or path.is_file():
+        path.unlink()
+    elif path.is_dir():
+        path.rmtree() if in_bucket(path) else shutil.rmtree(path)  # type: ignore[attr-defined]
 
 
 def forget_listings(path: Path) -> None:
@@ -111,29 +134,6 @@ def upload(file: Path, target: Path) -> None:
     from etils import epath
 
     epath.Path(file).copy(target, overwrite=True)
-
-
-@contextlib.contextmanager
-def staged(directory: Path, last: tuple[str, ...] = ()) -> Iterator[Path]:
-    """A local folder, whose files go into `directory` once all are written.
-
-    Those named in `last` arrive last, so that they can stand for the whole.
-    """
-    if not in_bucket(directory):
-        directory.mkdir(parents=True, exist_ok=True)
-    nearby = None if in_bucket(directory) else directory
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=nearby) as folder:
-        yield Path(folder)
-        names = [file.relative_to(folder).as_posix() for file in files_in(Path(folder))]
-        arrived = Path(folder)
-        if in_bucket(directory):  # uploading takes long, and renaming does not
-            arrived = directory / ".partial"
-            for name in names:
-                upload(Path(folder, name), arrived / name)
-        for name in sorted(names, key=lambda name: name in last):
-            if not in_bucket(directory):
-                (directory / name).parent.mkdir(parents=True, exist_ok=True)
-            (arrived / name).replace(directory / name)
 
 
 def is_occupied(directory: Path) -> bool:

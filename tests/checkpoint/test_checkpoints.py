@@ -236,11 +236,11 @@ def test_other_folders_and_urls_are_refused(tmp_path):
 def test_a_failed_write_names_the_remedy_for_its_cause(
     tmp_path, monkeypatch, reason, hosts, remedy
 ):
-    def fail():
+    def fail(*_):
         raise RuntimeError(reason)
 
-    writer = Writer(tmp_path, None, {})
-    monkeypatch.setattr(writer.manager, "wait_until_finished", fail)
+    writer = Writer(tmp_path, tmp_path, None, {})
+    writer._finishing = writer._thread.submit(fail)
     monkeypatch.setattr(jax, "process_count", lambda: hosts)
     with pytest.raises(OSError, match=f"(?s){reason}.*{remedy}"):
-        writer.wait()
+        writer.close()

@@ -7,17 +7,19 @@ import tempfile
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import optax
 import pytest
 
 import zoo
-from tests.helpers import examples, loss_fn, mesh, mlp
+from tests.helpers import assert_equal, examples, loss_fn, mesh, mlp
 from tests.plain_training import (
     KEY,
     X,
     Y,
     mse,
 )
+from zoo._checkpoint.folder import steps_in
 
 
 def fit_in(directory, steps, seed=0, rate=0.1):
@@ -26,10 +28,52 @@ def fit_in(directory, steps, seed=0, rate=0.1):
     return trainer.fit(state, [(X, Y)] * 12, steps, checkpoint_dir=directory, checkpoint_every=4)
 
 
-def test_fit_says_when_a_directory_holds_another_run(tmp_path):
-    fit_in(tmp_path, 4)
-    with pytest.warns(UserWarning, match="began from other initial weights"):
-        fit_in(tmp_path, 4, seed=1, rate=0.01)
+def fit_from(directory, model, steps=4, step=0):
+    trainer = zoo.Trainer(mse, optax.sgd(0.1), zoo.make_mesh(data=1))
+    state = eqx.tree_at(lambda s: s.step, trainer.init(model, key=KEY), jnp.int32(step))
+    return trainer.fit(state, [(X, Y)] * 12, steps, checkpoint_dir=directory, checkpoint_every=2)
+
+
+def test_fit_refuses_a_directory_that_holds_another_run(tmp_path):
+    model = zoo.nn.Linear(8, 8, key=KEY)
+    fit_from(tmp_path, model)
+    tuned = eqx.tree_at(lambda m: m.weight, model, model.weight.at[3, 5].add(0.01))
+    for other in (zoo.nn.Linear(8, 8, key=jax.random.key(1)), tuned):
+        with pytest.raises(zoo.UsageError, match="began from other initial weights"):
+            fit_from(tmp_path, other, 6)
+    with pytest.raises(zoo.UsageError, match="began at step 0 and has gone further"):
+        fit_from(tmp_path, tuned, step=2)
+    with pytest.raises(zoo.UsageError, match="of step 4 with other weights"):
+        fit_from(tmp_path, tuned, step=4)
+    rounded_otherwise = jax.tree.map(lambda x: x * (1 + 2e-7), model)
+    assert fit_from(tmp_path, rounded_otherwise, 6).step == 6
+
+
+def test_fit_keeps_the_checkpoints_that_it_cannot_tell_are_its_own(tmp_path):
+    fit_from(tmp_path, zoo.nn.Linear(8, 8, key=KEY))
+    for steps in (4, 8):  # and after resuming too
+        fit_from(tmp_path, zoo.nn.Linear(8, 8, key=jax.random.key(1)), steps, step=10)
+    assert steps_in(tmp_path) == [2, 4, 14, 16, 18]
+
+
+def test_fit_goes_on_from_a_state_saved_by_hand_only_in_its_own_run(tmp_path):
+    model = zoo.nn.Linear(8, 8, key=KEY)
+    later = fit_from(None, model, 6)
+    zoo.save_checkpoint(tmp_path / "other", later)
+    with pytest.raises(zoo.UsageError, match="are from save_checkpoint"):
+        fit_from(tmp_path / "other", model, 8)
+    fit_from(tmp_path / "own", model)
+    zoo.save_checkpoint(tmp_path / "own", later)
+    assert_equal(fit_from(tmp_path / "own", model, 8), fit_from(None, model, 8))
+
+
+def test_no_older_model_stands_in_for_a_corrupt_one(tmp_path):
+    state = fit_in(tmp_path, 8)
+    (tmp_path / "8/manifest/metadata").unlink()
+    with pytest.raises(zoo.UsageError, match=r"8 is corrupt.* name \S+/4"):
+        zoo.load_checkpoint(tmp_path, state.model)
+    with pytest.warns(UserWarning, match="Falling back to step 4"):
+        assert zoo.load_checkpoint(tmp_path, state).step == 4
 
 
 def test_scores_on_other_data_are_not_compared(tmp_path):

@@ -129,11 +129,6 @@ def test_a_template_runs_in_the_sandbox(template, message):
         with_template(template).apply_chat_template(talk("w6"))
 
 
-def test_special_tokens_in_a_text_are_pointed_out():
-    with pytest.warns(UserWarning, match="spells one of the model's special tokens.*Row 1"):
-        targets_of({"prompt": "w6 </s>", "completion": "w7"})
-
-
 @pytest.mark.hub
 @needs_transformers
 def test_templates_give_transformers_tokens(tmp_path):

@@ -27,6 +27,8 @@ def tokenizer(folder, vocabulary, **settings):
 )
 def test_a_vocabulary_however_it_was_saved(tmp_path, vocabulary):
     read = tokenizer(tmp_path, vocabulary)
+    assert read.encode("Anna goats. Caf\xe9 [MASK] x") == [2, 5, 7, 8, 9, 10, 1, 1, 1, 1, 3]
+    read = zoo.data.Tokenizer(read.definition, read.settings, read_special_tokens=True)
     assert read.encode("Anna goats. Caf\xe9 [MASK] x") == [2, 5, 7, 8, 9, 10, 4, 1, 3]
     assert read.decode([2, 5, 7, 8, 9, 3]) == "anna goats." and read.vocab_size == len(WORDS)
 

@@ -8,13 +8,15 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from etils import epath
 
 import zoo
-from tests.helpers import assert_equal, cli
+from tests.helpers import TINY, assert_equal, cli
 from tests.runs.emulator import ADDRESS
 from tests.runs.test_fine_tuning import ANSWER, chat_inputs
+from zoo import _lock
 from zoo._checkpoint import lock
 from zoo._checkpoint.folder import steps_in
 
@@ -38,7 +40,7 @@ def check(folder):
         finally:
             first.send_signal(signal.SIGKILL)  # while the second checkpoint is being written
     assert steps_in(run / "checkpoints")[-1] < 40
-    with mock.patch.object(lock, "_LASTS", 1.0):  # rather than wait for the dead run's lease
+    with mock.patch.object(_lock, "_LASTS", 1.0):  # rather than wait for the dead run's lease
         assert "Resuming" in cli(*line, "--out", run)
     metrics = [(path / "metrics.jsonl").read_text() for path in (run, folder / "local")]
     assert metrics[0] == metrics[1]
@@ -53,6 +55,42 @@ def check(folder):
     assert_equal(zoo.from_pretrained("gs://bucket/export"), zoo.from_pretrained(folder / "export"))
     assert cli("chat", "gs://bucket/export", "w7") == ANSWER + "\n"
     assert not list(Path().glob("gs:*"))
+
+
+def check_neighbours():
+    """Whatever else is in the bucket stays, and a checkpoint's name is not taken from it."""
+    bucket, model = epath.Path("gs://bucket"), {"w": np.arange(4.0, dtype="f")}
+    theirs = ["project/data/a.csv", "project/007/a", "project/.lock", "years/2024/arrays/a.npy"]
+    theirs += ["model/notes/a.txt", "model/README.md", "model/.partial/mine.txt"]
+    for name in theirs:
+        (bucket / name).write_text("mine")
+    with mock.patch.object(_lock, "_SETTLES", 0):
+        zoo.save_checkpoint(bucket / "project/phase1", model)
+        for _ in range(2):
+            zoo.save_checkpoint(bucket / "project", model, keep=1)
+        zoo.save_checkpoint(bucket, model)
+        with pytest.raises(zoo.UsageError, match="2024 is not a checkpoint"):
+            zoo.save_checkpoint(bucket / "years", model)
+        with pytest.raises(zoo.UsageError, match=r"has a \* in it"):
+            zoo.save_checkpoint("gs://bucket/pro*", model)
+        left = {path.name for path in (bucket / "project").iterdir()}
+        assert left == {"data", "007", ".lock", "phase1", "1"}
+        assert_equal(zoo.load_checkpoint(bucket / "project/phase1", model), model)
+
+        old, new = (zoo.from_pretrained(TINY / name) for name in ("llama", "gpt2"))
+        zoo.save_pretrained(old, bucket / "model", max_file_bytes=30_000)
+        (bucket / "model/tokenizer.json").write_text("the former model's")
+        with (
+            mock.patch.object(type(bucket), "replace", side_effect=ConnectionError),
+            pytest.raises(ConnectionError),
+        ):
+            zoo.save_pretrained(new, bucket / "model")
+        assert_equal(zoo.from_pretrained(bucket / "model"), new)
+        zoo.save_pretrained(new, bucket / "model")
+    left = {path.name for path in (bucket / "model").iterdir()} - {"notes", "README.md", ".partial"}
+    assert left == {"config.json", "model.safetensors", "former-1"}
+    assert (bucket / "model/former-1/tokenizer.json").exists()
+    assert [(bucket / name).read_text() for name in theirs] == ["mine"] * len(theirs)
 
 
 def wait_for(server):
@@ -70,5 +108,6 @@ if __name__ == "__main__":
         try:
             wait_for(server)
             check(chat_inputs(Path(sys.argv[1])))
+            check_neighbours()
         finally:
             server.kill()

@@ -28,7 +28,7 @@ EMULATED = {
 
 
 @pytest.mark.slow
-def test_a_run_in_a_bucket_survives_a_kill_and_exports(tmp_path):
+def test_a_run_in_a_bucket_survives_a_kill_exports_and_leaves_other_files_alone(tmp_path):
     """With no route but loopback, no client can find credentials or a metadata server."""
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("no network namespace can be made here")

@@ -134,6 +134,28 @@ def test_a_run_resumes_after_its_base_has_moved(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The text of")
+@pytest.mark.parametrize("released", [False, True], ids=["new", "of format 2 as released"])
+def test_a_full_fine_tune_outlives_its_base_and_keeps_its_reading(tmp_path, released):
+    rows = [{"prompt": f"w{6 + i} </s>", "completion": ANSWER} for i in range(10)]
+    json_lines(chat_inputs(tmp_path) / "chats.jsonl", rows)
+    full = ["--lora-rank", 0, "--eval-every", 2]
+    train_chat(tmp_path, *full, *["--read-special-tokens"] * released, steps=4)
+    run, expected = tmp_path / "run", reports(tmp_path / "run")
+    assert json.loads((run / "run.json").read_text())["read_special_tokens"] == released
+    if released:
+        record = json.loads((run / "run.json").read_text())
+        del record["read_special_tokens"], record["config"]["read_special_tokens"]
+        (run / "run.json").write_text(json.dumps(record))
+        shutil.rmtree(run / "base-settings")
+    shutil.rmtree(tmp_path / "base")
+    for _ in range(2):
+        shutil.rmtree(run / "checkpoints/4")
+        assert "the newest of step 2" in train_chat(tmp_path, *full, steps=4)
+        assert reports(run) == expected
+
+
+@pytest.mark.slow
 def test_a_run_extends_and_refuses_a_changed_base(tmp_path):
     train_chat(chat_inputs(tmp_path))
     with pytest.raises(zoo.UsageError, match="steps was 30 and is 20"):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import resource
 import signal
 import socket
@@ -12,7 +13,8 @@ import time
 import pytest
 
 import zoo
-from tests.helpers import assert_close, assert_equal, command, mlp
+from tests.helpers import assert_close, assert_equal, cli, command, mlp
+from zoo._checkpoint.folder import steps_in
 
 RECIPE = """
 import dataclasses, os, time
@@ -51,6 +53,7 @@ def build(config):
         optax.sgd(config.rate, momentum=0.5),
         zoo.data.batches(Slow(), 8, epochs=6),
         zoo.data.batches([Source()[i] for i in range(13)], 8),
+        checkpoint_seconds=float(os.environ.get("CLOCK", 300)),
     )
 """
 MESH = ("--mesh", "data=2,fsdp=2")
@@ -141,6 +144,25 @@ def test_a_run_survives_sigterm_kill_and_a_full_disk(recipe, whole, launch, tmp_
     assert sorted(path.name for path in (run / "checkpoints").glob("[0-9]*")) == ["36", "45", "54"]
 
 
+@pytest.mark.slow
+def test_a_run_saves_when_its_terminal_is_closed(recipe, whole, tmp_path):
+    line = [sys.executable, "-m", "zoo", "train", recipe, *MESH, "--out", run := tmp_path / "run"]
+    window, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    environment = os.environ | {"DELAY": "0.02", "TERM": "xterm"}
+    with subprocess.Popen(line, env=environment, **streams) as process:
+        os.close(terminal)
+        while not (run / "checkpoints/9").exists():
+            os.read(window, 2**16)  # the progress bar keeps writing
+        os.close(window)
+        process.send_signal(signal.SIGHUP)  # as the shell then does
+        assert process.wait(100) == 129
+    assert 9 < steps_in(run / "checkpoints")[-1] < 54
+    cli("train", recipe, *MESH, "--out", run)
+    assert_equal(weights(run), weights(whole))
+    assert reports(run) == reports(whole)
+
+
 def two_hosts(launch, tmp_path, *more, **environment):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", "2"]
@@ -159,7 +181,8 @@ def assert_same_run(run, whole):
 
 @pytest.mark.slow
 def test_two_hosts_equal_one_and_each_reads_its_share(whole, launch, tmp_path):
-    assert [host.wait(300) for host in two_hosts(launch, tmp_path)] == [0, 0]
+    hosts = two_hosts(launch, tmp_path, CLOCK="0")  # only one of them reads its clock
+    assert [host.wait(300) for host in hosts] == [0, 0]
     assert_same_run(tmp_path / "run", whole)
     for i in range(2):  # half of each full batch, both of a short one, and the evaluation set
         assert len((tmp_path / f"reads{i}").read_text().split()) == 6 * (32 + 2) + 13

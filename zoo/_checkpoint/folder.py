@@ -1,43 +1,92 @@
-"""A directory of checkpoints: which are complete, and which is the best."""
+"""A directory of checkpoints: which are zoo's, which are complete, and which is the best."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+from zoo._checkpoint.backend import COMMITTED, UNFINISHED
 from zoo._errors import UsageError
-from zoo._storage import forget_listings, in_bucket, write_whole
+from zoo._storage import forget_listings, in_bucket, is_link, write_whole
 
-COMMITTED = "commit_success.txt"
-_SCORES = "scores.json"
+SCORES = "scores.json"
+ORBAX_NOTES = "_CHECKPOINT_METADATA"
+_PARTS = {"arrays", "manifest", ORBAX_NOTES, COMMITTED}
+
+
+class Survey(NamedTuple):
+    """Whatever in a directory has the name of a checkpoint."""
+
+    complete: list[Path]  # though perhaps damaged since
+    unfinished: list[Path]
+    foreign: list[Path]
+
+
+def survey(directory: Path) -> Survey:
+    forget_listings(directory)
+    found = Survey([], [], [])
+    for path in sorted(directory.iterdir()) if directory.is_dir() else ():
+        if not re.fullmatch("0|[1-9][0-9]*", path.name.removesuffix(UNFINISHED)):
+            continue
+        if not path.is_dir():
+            found.foreign.append(path)
+        elif _is_committed(path):
+            (found.complete if _has_a_manifest(path) else found.foreign).append(path)
+        else:
+            (found.unfinished if _was_being_written(path) else found.foreign).append(path)
+    return found
 
 
 def steps_in(directory: Path) -> list[int]:
-    """Of the complete checkpoints, oldest first.
+    """Of the complete checkpoints, oldest first."""
+    return sorted(int(path.name) for path in survey(directory).complete)
 
-    Orbax renames a local folder when it is complete. In a bucket, it then adds a file.
-    """
-    forget_listings(directory)
-    found = directory.iterdir() if directory.is_dir() else ()
-    folders = [path for path in found if path.name.isdecimal() and path.is_dir()]
-    if in_bucket(directory):
-        folders = [path for path in folders if (path / COMMITTED).exists()]
-    return sorted(int(path.name) for path in folders)
+
+def holds_only_a_checkpoint(folder: Path) -> bool:
+    return {path.name.removesuffix(UNFINISHED) for path in folder.iterdir()} <= _PARTS
+
+
+def _is_committed(folder: Path) -> bool:
+    """Orbax renames a local folder when it is complete. In a bucket, it then adds a file."""
+    if folder.name.endswith(UNFINISHED):
+        return False
+    return not in_bucket(folder) or (folder / COMMITTED).exists()
+
+
+def _has_a_manifest(folder: Path) -> bool:
+    """Or had one, by Orbax's notes: a checkpoint that has lost it must not go unnoticed."""
+    return (folder / "manifest" / "metadata").exists() or b'"manifest"' in _notes(folder)
+
+
+def _was_being_written(folder: Path) -> bool:
+    if is_link(folder) or not holds_only_a_checkpoint(folder):
+        return False
+    notes = _notes(folder)
+    if b'"arrays"' in notes:  # Orbax lists the parts once all are written
+        return b'"manifest"' in notes
+    return bool(notes) or folder.name.endswith(UNFINISHED)
+
+
+def _notes(folder: Path) -> bytes:
+    return (folder / ORBAX_NOTES).read_bytes() if (folder / ORBAX_NOTES).is_file() else b""
 
 
 def read_scores(directory: Path) -> dict[int, float]:
     """By step. Higher is better."""
-    if not (path := directory / _SCORES).exists():
+    if not (path := directory / SCORES).exists():
         return {}
     try:
         return {int(step): float(score) for step, score in json.loads(path.read_bytes()).items()}
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(
-            f"{path} is damaged. Delete it, and the best checkpoint is chosen among later ones."
+            f"{path} is damaged, or is not zoo's. Move it away, and the best checkpoint is chosen "
+            "among later ones."
         ) from error
 
 
 def write_scores(directory: Path, scores: Mapping[int, float]) -> None:
-    write_whole(directory / _SCORES, json.dumps(scores))
+    write_whole(directory / SCORES, json.dumps(scores))
 
 
 def best_of(steps: Collection[int], scores: Mapping[int, float]) -> int | None:

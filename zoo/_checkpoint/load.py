@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from zoo._checkpoint.backend import orbax
+from zoo._checkpoint.backend import arrays_of, orbax
 from zoo._checkpoint.checksum import checksum
 from zoo._checkpoint.folder import best_step, steps_in
 from zoo._checkpoint.manifest import (
     CorruptError,
     Manifest,
-    adapter_scales,
+    is_train_state,
     named_arrays,
     named_numbers,
     with_numbers,
@@ -48,7 +48,17 @@ def read_checkpoint(
     if not steps or (step is not None and step not in steps):
         wanted = "" if step is None else f" of step {step}, only of {steps}"
         raise UsageError(f"{directory} has no checkpoint{wanted}.")
-    return newest_intact(directory, steps if step is None else [int(step)], like, mesh, base)[0]
+    if step is None and is_train_state(like):  # which says what step it is of
+        return newest_intact(directory, steps, like, mesh, base)[0]
+    chosen = steps[-1] if step is None else int(step)
+    try:
+        return _restore(directory / str(chosen), like, mesh, base)[0]
+    except CorruptError as error:
+        if not (earlier := [each for each in steps if each < chosen]):
+            raise
+        raise CorruptError(
+            f"{error} To take the one before it, name {directory / str(earlier[-1])}."
+        ) from error
 
 
 def newest_intact(
@@ -102,20 +112,8 @@ def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, M
             "Checkpoints of format 1 hold no Python numbers.",
             stacklevel=5,
         )
-    _warn_of_other_scales(like, manifest, folder)
     tree = with_arrays(like, [restored(path, old) for path, old in wanted.items()])
     return with_numbers(tree, manifest.numbers), manifest
-
-
-def _warn_of_other_scales(like: Any, manifest: Manifest, folder: Path) -> None:
-    for path, given in adapter_scales(like).items():
-        if (saved := manifest.numbers.get(path, given)) != given:
-            warn(
-                f"{path} is {saved:g} in {folder}, but {given:g} in `like`, so the outputs will "
-                "differ. It is alpha / rank: give zoo.lora.apply the alpha that was trained with.",
-                stacklevel=6,
-            )
-            return
 
 
 def _unchanged(x: Any, entry: dict[str, Any], folder: Path) -> Any:
@@ -132,9 +130,9 @@ def _read(folder: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, A
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
         how = ocp.checkpoint_utils.construct_restore_args(targets)
         try:
-            return checkpointer.restore(
-                folder / "arrays", args=ocp.args.PyTreeRestore(targets, how, partial_restore=True)
-            )
+            with arrays_of(folder) as arrays:
+                wanted = ocp.args.PyTreeRestore(targets, how, partial_restore=True)
+                return checkpointer.restore(arrays, args=wanted)
         except Exception as error:  # damage shows as any kind of error
             if isinstance(error, MemoryError) or re.search(_NOT_DAMAGE, str(error)):
                 raise

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -10,7 +11,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError
+from zoo._errors import MALFORMED, UsageError, interpreting
 from zoo._sharding.annotations import parts_of, path_name, weights_in
 from zoo._sharding.placement import is_key
 from zoo.lora import Adapted
@@ -123,15 +124,16 @@ class Manifest:
         try:
             body = json.loads((folder / "manifest" / "metadata").read_bytes())
             intact = body.pop("sha256") == _digest(body)
-        except (FileNotFoundError, ValueError, KeyError, AttributeError, TypeError):
+        except (FileNotFoundError, *MALFORMED):
             intact = False
         if not intact:
             raise CorruptError(f"The checkpoint {folder} is corrupt: its manifest is damaged.")
-        if (found := body["format"]) > FORMAT:
-            raise UsageError(
-                f"{folder} has format {found}, and this zoo reads {FORMAT}. Upgrade zoo."
-            )
-        return cls(**body)
+        with interpreting(f"The manifest of {folder}"):
+            if (found := body["format"]) > FORMAT:
+                raise UsageError(
+                    f"{folder} has format {found}, and this zoo reads {FORMAT}. Upgrade zoo."
+                )
+            return cls(**body)
 
     def check_fits(self, like: PyTree, folder: Path) -> None:
         wanted, whole = named_arrays(like), is_train_state(like)
@@ -161,6 +163,14 @@ class Manifest:
                     )
         if unwanted := [path for path in stored if path not in wanted]:
             raise UsageError(f"{folder} has {unwanted[0]}, which `like` lacks.")
+        for path, given in adapter_scales(like).items():
+            if not math.isclose(saved := self.numbers.get(path, given), given):
+                rank = wanted[path.removesuffix("scale") + "a"].shape[-2]
+                raise UsageError(
+                    f"The adapters in {folder} were trained with alpha={saved * rank:g}, but "
+                    f"{path.removesuffix('.scale')} in `like` has {given * rank:g}. Give "
+                    "zoo.lora.apply the alpha that was trained with."
+                )
 
 
 def _changed_since_format_1(like: PyTree) -> tuple[set[str], set[str]]:

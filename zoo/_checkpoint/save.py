@@ -1,11 +1,12 @@
 """Writing checkpoints."""
 
+import concurrent.futures
 import contextlib
 import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from zoo._checkpoint.backend import orbax
+from zoo._checkpoint.backend import UNFINISHED, check_stored, orbax, plainly_named
 from zoo._checkpoint.checksum import checksum
-from zoo._checkpoint.folder import COMMITTED, best_of, read_scores, steps_in, write_scores
+from zoo._checkpoint.folder import read_scores, steps_in, write_scores
 from zoo._checkpoint.lock import locked
 from zoo._checkpoint.manifest import (
     Manifest,
@@ -26,31 +27,39 @@ from zoo._checkpoint.manifest import (
     named_numbers,
     raw,
 )
+from zoo._checkpoint.prune import clear_for_writing, prune
 from zoo._errors import UsageError, check_count
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.placement import check_alive, is_key
-from zoo._storage import absolute
+from zoo._storage import absolute, forget_listings
 
 KEEP = 3
 
 
 class Writer:
-    """Saves in the background. Nothing is overwritten: Orbax's `force` loses both when killed."""
+    """Saves in the background. Nothing is overwritten: Orbax's `force` loses both when killed.
 
-    def __init__(self, directory: Path, keep: int | None, shared: Mapping[str, Shared]):
+    `for_orbax` is the same directory, by a name that Orbax cannot misread.
+    """
+
+    def __init__(
+        self, directory: Path, for_orbax: Path, keep: int | None, shared: Mapping[str, Shared]
+    ):
         self.directory, self.keep, self.shared = directory, keep, shared
         self.scores = read_scores(directory)
+        self._for_orbax, self._stored_scores = for_orbax, dict(self.scores)
+        self._in_progress: tuple[int, dict[str, Any]] = (0, {})  # its step, and its arrays' shapes
+        self._thread = concurrent.futures.ThreadPoolExecutor(1)
+        self._finishing: concurrent.futures.Future[None] | None = None
         ocp = orbax()
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=self, cleanup_tmp_directories=True, save_root_metadata=False
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(),
+            async_options=ocp.AsyncOptions(post_finalization_callback=self._before_commit),
         )
-        self.manager = ocp.CheckpointManager(directory, options=options)
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        """Orbax asks this before it deletes any."""
-        steps = [checkpoint.step for checkpoint in checkpoints]
-        newest = steps if self.keep is None else sorted(steps)[-self.keep :]
-        return [step in newest or step == best_of(steps, self.scores) for step in steps]
+    @property
+    def is_busy(self) -> bool:
+        return self._finishing is not None and not self._finishing.done()
 
     def note_score(self, step: int, score: float) -> None:
         """Call this before saving that step. Later scores are from a run that was killed."""
@@ -58,7 +67,6 @@ class Writer:
         self.scores = {earlier: x for earlier, x in self.scores.items() if earlier < step}
         if not math.isnan(score):
             self.scores[step] = score
-        on_first_host(lambda: write_scores(self.directory, self.scores))
 
     def save(self, tree: PyTree, progress: dict[str, Any]) -> None:
         """Returns once the arrays are on the host, and so may be donated."""
@@ -82,6 +90,7 @@ class Writer:
         step = int(tree.step) if is_train_state(tree) else max(steps, default=-1) + 1
         if steps and step <= steps[-1]:
             if step == steps[-1] and Manifest.read(self.directory / str(step)).arrays == entries:
+                on_first_host(self._store_scores)
                 return
             raise UsageError(
                 f"{self.directory} already has a checkpoint of step {steps[-1]}, so one of step "
@@ -91,11 +100,44 @@ class Writer:
         with self._explaining():
             manifest = ocp.args.JsonSave(Manifest(step, entries, progress, numbers).to_json())
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), manifest=manifest)
-            self.manager.save(step, args=items, force=True)  # here, force ignores only the interval
+            self._in_progress = step, {name: x.shape for name, x in arrays.items()}
+            self._checkpointer.save(self._for_orbax / str(step), args=items)
+        self._finishing = self._thread.submit(self._finish)
+
+    def _before_commit(self) -> None:
+        """Orbax calls this on the first host. If it raises, the checkpoint never counts."""
+        step, shapes = self._in_progress
+        forget_listings(self._for_orbax)
+        folder = self._for_orbax / f"{step}{UNFINISHED}"
+        if not folder.exists():  # a bucket's is written in place
+            folder = self._for_orbax / str(step)
+        Manifest.read(folder)
+        check_stored(folder / "arrays", shapes)
+        self._store_scores()
+
+    def _store_scores(self) -> None:
+        if self.scores != self._stored_scores:
+            write_scores(self.directory, self.scores)
+            self._stored_scores = dict(self.scores)
+
+    def _finish(self) -> None:
+        self._checkpointer.wait_until_finished()
+        if self.keep is not None and jax.process_index() == 0:
+            prune(self.directory, self.keep, self.scores)
 
     def wait(self) -> None:
-        with self._explaining():
-            self.manager.wait_until_finished()
+        finishing, self._finishing = self._finishing, None
+        if finishing is not None:
+            with self._explaining():
+                finishing.result()
+
+    def close(self) -> None:
+        try:
+            self.wait()
+        finally:
+            self._thread.shutdown()
+            with contextlib.suppress(Exception):  # it would raise wait's error again
+                self._checkpointer.close()
 
     def set_aside_after(self, step: int) -> None:
         """Renames the later checkpoints, which are corrupt, so their steps can be saved anew."""
@@ -106,7 +148,6 @@ class Writer:
                 (self.directory / str(later)).rename(next(n for n in names if not n.exists()))
 
         on_first_host(rename)
-        self.manager.reload()
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -135,22 +176,10 @@ def writing(
     """The arrays at the paths in `shared` are not stored while they equal the base model's."""
     check_count("The number of checkpoints to keep", 1 if keep is None else keep)
     directory = absolute(directory)
-    numbered = [p for p in directory.iterdir() if p.name.isdecimal()] if directory.is_dir() else []
-    for folder in numbered:
-        # Orbax would delete it as an old checkpoint. One that it was deleting may be empty.
-        names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
-        if names and not names & {"arrays", "manifest", "_CHECKPOINT_METADATA", COMMITTED}:
-            raise UsageError(f"{folder} is not a checkpoint. Save to a directory of their own.")
-    with locked(directory):
-        writer = Writer(directory, keep, shared or {})
-        try:
+    with locked(directory), plainly_named(directory) as for_orbax:
+        on_first_host(lambda: clear_for_writing(directory))
+        with contextlib.closing(Writer(directory, for_orbax, keep, shared or {})) as writer:
             yield writer
-        finally:
-            try:
-                writer.wait()
-            finally:
-                with contextlib.suppress(Exception):  # it would raise wait's error again
-                    writer.manager.close()
 
 
 def save_checkpoint(
@@ -159,7 +188,7 @@ def save_checkpoint(
     """Saves a `TrainState` under its step, or any model under the next free number.
 
     Args:
-        directory: a path or a gs:// URL, which holds only checkpoints.
+        directory: a path or a gs:// URL. Other files and folders in it are left alone.
         state: what to save.
         keep: how many of the newest checkpoints stay there. None keeps all.
         wait: if False, the files are written while training goes on.

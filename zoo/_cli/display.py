@@ -1,9 +1,11 @@
 """What a run shows: progress, reports and curves."""
 
 import io
+import os
+import sys
 import time
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from rich import box
 from rich.console import Console, RenderableType
@@ -42,6 +44,31 @@ def format_report(report: Report) -> str:
         for name, value in _numbers(report).items()
     ]
     return "  ".join([f"step {report['step']}", *parts])
+
+
+class _LastingOutput:
+    """Standard output. Once its terminal or pipe has closed, what is written goes nowhere."""
+
+    def __init__(self) -> None:
+        self._file = sys.stdout
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._file.write(text)
+            self._file.flush()
+        except OSError:
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._file.fileno())
+        return len(text)
+
+
+def lasting_console(quiet: bool) -> Console:
+    """One whose printing cannot end a run before it has saved."""
+    output: Any = _LastingOutput()
+    return Console(file=output, highlight=False, markup=False, quiet=quiet)
 
 
 class ProgressDisplay:

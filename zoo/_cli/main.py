@@ -104,7 +104,6 @@ def run(arguments: list[str]) -> int:
     try:
         return zoo(arguments, prog_name="zoo", standalone_mode=False) or 0
     except click.ClickException as error:
-        error.message = printable(error.message)
         error.show()
         return 2
     except click.Abort:  # Ctrl-C

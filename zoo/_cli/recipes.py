@@ -22,6 +22,8 @@ from zoo._cli.devices import (
 from zoo._cli.flags import options_for
 from zoo._cli.process import keep_no_programs_by_host
 from zoo._runs import hub_recipe
+from zoo._runs.base import COPY
+from zoo._runs.directory import RunDirectory
 from zoo._runs.earlier import as_checkpoint
 from zoo._runs.recipe import (
     Recipe,
@@ -31,6 +33,7 @@ from zoo._runs.recipe import (
     recipe_names,
     with_splits,
 )
+from zoo._runs.stand_in import stand_in_for_base
 from zoo._sharding.cluster import in_cluster
 from zoo._sharding.hosts import init_distributed
 from zoo._sharding.mesh import mesh_from, use_cpu_devices
@@ -44,6 +47,11 @@ cpu_option = click.option(
     type=click.IntRange(min=1),
     metavar="N",
     help="Run on N virtual CPU devices, even if there is an accelerator.",
+)
+trust_option = click.option(
+    "--trust-code",
+    is_flag=True,
+    help="Run the recipe.py of a run that builds its own model, though you did not train it here.",
 )
 
 
@@ -73,8 +81,18 @@ class Chosen:
     module: Any
     config: Any
     asked_mesh: str | None
+    trust_code: bool = False
     inferred: dict[str, Split] = dataclasses.field(default_factory=dict)  # by --mesh auto
     copied_base: str | None = None  # a run's copy of the run that it started from
+    stand_in: str | None = None  # for a run's base that is gone
+
+    def go_on_with(self, run: RunDirectory) -> None:
+        """Takes over what a run that has begun has settled."""
+        if not run.has_progress:
+            return
+        self.config, self.stand_in = run.with_its_reading(self.config), stand_in_for_base(run)
+        if (base := run.base()) is not None and base.name == COPY:
+            self.copied_base = base.location(run.path)
 
     @functools.cached_property
     def recipe(self) -> Recipe:
@@ -82,7 +100,8 @@ class Chosen:
             return hub_recipe.build_for(self.name, self.config)
         config = self.config
         # Ours read more of a checkpoint than its weights. A user's may load a run by itself.
-        if self.name.replace("_", "-") in recipe_names() and vars(config).get("pretrained"):
+        is_ours = self.name.replace("_", "-") in recipe_names()
+        if (is_ours or self.stand_in) and vars(config).get("pretrained"):
             config = dataclasses.replace(config, pretrained=self._checkpoint(config.pretrained))
         recipe = build_recipe(self.module, config)
         if recipe.pretrained is None:
@@ -90,7 +109,7 @@ class Chosen:
         return dataclasses.replace(recipe, pretrained=self._checkpoint(recipe.pretrained))
 
     def _checkpoint(self, pretrained: str) -> str:
-        return self.copied_base or as_checkpoint(pretrained)
+        return self.stand_in or self.copied_base or as_checkpoint(pretrained, self.trust_code)
 
     def plan(self, devices: Any, memory_limit: int | None, **options: Any) -> list[StepReport]:
         step = abstract_step(self.recipe, mesh_from({}))
@@ -122,7 +141,7 @@ class RecipeCommand(click.Command):
             "After its name, --help lists its own flags too."
         )
         self.params.insert(0, click.Argument(["recipe"]))
-        for option in (mesh_option, cpu_option, *(host_options if hosts else ())):
+        for option in (mesh_option, cpu_option, trust_option, *(host_options if hosts else ())):
             option(self)
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
@@ -170,6 +189,8 @@ class RecipeCommand(click.Command):
         values, module = dict(ctx.params), ctx.meta["module"]
         config = module.Config(**{flag.name: values.pop(flag.name) for flag in ctx.meta["flags"]})
         values = {k: v for k, v in values.items() if k not in ("cpu_devices", *_HOST_FLAGS)}
-        chosen = Chosen(values.pop("recipe"), module, config, values.pop("mesh"))
+        chosen = Chosen(
+            values.pop("recipe"), module, config, values.pop("mesh"), values.pop("trust_code")
+        )
         callback: Callable[..., Any] = self.callback  # type: ignore[assignment]
         return callback(chosen, **values)

@@ -4,19 +4,22 @@ import time
 from pathlib import Path
 
 import jax
-import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 from rich.console import Console
 
 from zoo._checkpoint.folder import best_of, read_scores, steps_in
 from zoo._checkpoint.lock import locked
 from zoo._cli.devices import check_every_host_takes_part, describe_devices
-from zoo._cli.display import ProgressDisplay, confusion_table, draw_curves, format_report
+from zoo._cli.display import (
+    ProgressDisplay,
+    confusion_table,
+    draw_curves,
+    format_report,
+    lasting_console,
+)
 from zoo._cli.recipes import Chosen
 from zoo._errors import UsageError, first_few, plural, printable, warn
-from zoo._runs.base import COPY
-from zoo._runs.directory import RunDirectory
+from zoo._runs.directory import RunDirectory, new_run_directory
 from zoo._runs.events import Events
 from zoo._runs.recipe import Recipe, score_of, with_splits
 from zoo._runs.start import Start, start_run
@@ -24,7 +27,7 @@ from zoo._sharding.hosts import on_first_host
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.mesh import describe
 from zoo._sharding.show import mesh_picture, weights_table
-from zoo._storage import path_of
+from zoo._storage import check_can_write_to, path_of
 from zoo._train.fit import Report
 from zoo._train.state import TrainState
 from zoo.data import Conversations, ImageSource, LabelledTexts
@@ -34,20 +37,16 @@ from zoo.data._text import Windows
 _DESCRIBED = (ImageSource, Windows, Conversations, LabelledTexts)
 
 
-def _new_directory(name: str) -> Path:
-    now = int(multihost_utils.broadcast_one_to_all(np.uint32(time.time())))
-    return Path("runs") / f"{Path(name).stem}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}"
-
-
 def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
     """Trains, or goes on training. Only the first host prints and writes logs."""
-    run = RunDirectory(path_of(out or _new_directory(chosen.name)))
-    if run.has_progress and (base := run.base()) is not None and base.name == COPY:
-        chosen.copied_base = base.location(run.path)
+    if out is not None:
+        check_can_write_to(path_of(out))
+        chosen.go_on_with(RunDirectory(path_of(out)))
     recipe, mesh = chosen.on_mesh()
     check_every_host_takes_part(mesh)
+    run = RunDirectory(new_run_directory(chosen.name) if out is None else path_of(out))
     name, config, total, started = chosen.name, chosen.config, _steps(recipe), time.monotonic()
-    console = Console(highlight=False, markup=False, quiet=jax.process_index() != 0)
+    console = lasting_console(quiet=jax.process_index() != 0)
     on_first_host(lambda: run.check_usable(name, config, total))  # before anything is written
     with locked(run.path):
         on_first_host(lambda: run.check_usable(name, config, total))
@@ -107,6 +106,7 @@ def _fit(
         [log, *recipe.callbacks],
         eval_every=recipe.eval_every,
         checkpoint_every=recipe.checkpoint_every,
+        checkpoint_seconds=recipe.checkpoint_seconds,
         progress=display.advance,
         on_step=events.on_step,
         score=score_of(recipe),

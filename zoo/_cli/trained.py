@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from zoo._cli.recipes import cpu_option, mesh_option, start_devices
+from zoo._cli.recipes import cpu_option, mesh_option, start_devices, trust_option
 from zoo._cli.spreadsheet import as_text
 from zoo._errors import UsageError, printable
 from zoo._runs.chat import Chat
@@ -21,6 +21,11 @@ from zoo._sharding.mesh import mesh_from, parse_sizes
 best_option = click.option(
     "--best", is_flag=True, help="Take a run's checkpoint that evaluated best, not its newest."
 )
+special_option = click.option(
+    "--read-special-tokens",
+    is_flag=True,
+    help="Read a special token that a text spells, such as <extra_id_0>, as that token.",
+)
 
 
 def sampling_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -32,7 +37,9 @@ def sampling_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--top-p", type=click.FloatRange(0, 1, min_open=True)),
         click.option("--seed", type=int, default=0),
         click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32"),
+        special_option,
         best_option,
+        trust_option,
         mesh_option,
         cpu_option,
     ]
@@ -41,11 +48,13 @@ def sampling_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return command
 
 
-def _trained(
-    source: str, best: bool, mesh: str | None, cpu_devices: int | None, dtype: Any = None
-) -> Trained:
-    start_devices(mesh, cpu_devices)
-    return Trained(source, mesh_from(parse_sizes(mesh or "data=1")), dtype, best)
+def _trained(source: str, options: dict[str, Any]) -> Trained:
+    """Takes the options that say how to load it out of `options`."""
+    mesh = options.pop("mesh", None)
+    start_devices(mesh, options.pop("cpu_devices", None))
+    names = options.keys() & {"dtype", "best", "trust_code", "read_special_tokens"}
+    loading = {name: options.pop(name) for name in names}
+    return Trained(source, mesh_from(parse_sizes(mesh or "data=1")), **loading)
 
 
 def _write(text: str) -> None:
@@ -57,17 +66,10 @@ def _write(text: str) -> None:
 @click.argument("prompt")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=32)
 @sampling_options
-def generate(
-    checkpoint: str,
-    prompt: str,
-    best: bool,
-    mesh: str | None,
-    cpu_devices: int | None,
-    dtype: str,
-    **how: Any,
-) -> None:
+def generate(checkpoint: str, prompt: str, **options: Any) -> None:
     """Continue or answer PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
-    _trained(checkpoint, best, mesh, cpu_devices, dtype).complete(prompt, _write, **how)
+    trained = _trained(checkpoint, options)
+    trained.complete(prompt, _write, **options)
     click.echo()
 
 
@@ -77,20 +79,13 @@ def generate(
 @click.option("--system", metavar="TEXT", help="What the model is told before the conversation.")
 @click.option("--max-new-tokens", type=click.IntRange(min=1), default=256)
 @sampling_options
-def chat(
-    checkpoint: str,
-    message: str | None,
-    best: bool,
-    mesh: str | None,
-    cpu_devices: int | None,
-    dtype: str,
-    **how: Any,
-) -> None:
+def chat(checkpoint: str, message: str | None, **options: Any) -> None:
     """Answer MESSAGE; or without one, talk until the input ends, one message a line.
 
     CHECKPOINT is a run, or a Hugging Face checkpoint or adapter by name or folder.
     """
-    conversation = Chat(_trained(checkpoint, best, mesh, cpu_devices, dtype), **how)
+    trained = _trained(checkpoint, options)
+    conversation = Chat(trained, **options)
 
     def notify(text: str) -> None:
         click.echo(f"({text})", err=True)
@@ -131,7 +126,9 @@ def _typed_lines() -> Iterator[str]:
     is_flag=True,
     help="Write cells as they are: no ' for spreadsheets, and control characters into a file.",
 )
+@special_option
 @best_option
+@trust_option
 @mesh_option
 @cpu_option
 def predict(
@@ -148,7 +145,7 @@ def predict(
 
     CHECKPOINT is a run, or a Hugging Face checkpoint or adapter by name or folder.
     """
-    trained = _trained(checkpoint, **loading)
+    trained = _trained(checkpoint, loading)
     if language is not None and trained.kind != "speech":
         raise click.UsageError(f"--language is for speech, which {checkpoint} does not take.")
     if (text_column or pair_column) and trained.kind != "encoder":
@@ -185,7 +182,8 @@ def predict(
     help="[default: that of the checkpoint that the run began from; an adapter's is float32]",
 )
 @best_option
-def export(run: str, directory: str, adapter: bool, dtype: str | None, best: bool) -> None:
+@trust_option
+def export(run: str, directory: str, adapter: bool, dtype: str | None, **loading: Any) -> None:
     """Write a run's model in Hugging Face's format, with any adapters merged."""
-    what = export_run(_trained(run, best, None, None), directory, dtype, adapter)
+    what = export_run(_trained(run, loading), directory, dtype, adapter)
     click.echo(printable(f"Wrote {directory}: {what}"))

@@ -14,6 +14,15 @@ from zoo._hub import Repository
 from zoo.models._family import Family
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+PREPARING_INPUT = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "chat_template.jinja",
+    "preprocessor_config.json",
+)
 _CHUNK = 2**20  # elements read at a time; the pages of an open file count as our memory
 
 
@@ -25,7 +34,13 @@ def weight_files(repository: Repository) -> list[Path]:
             f"{repository.name} has no {WEIGHTS}. zoo never opens a pickle such as "
             "pytorch_model.bin: load that in transformers and call save_pretrained."
         )
-    names = sorted(set(map(str, repository.json(INDEX).get("weight_map", {}).values())))
+    weight_map = repository.json(INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UsageError(
+            f"{INDEX} in {repository.name} must have a weight_map from each tensor to its file. "
+            "Fetch it again."
+        )
+    names = sorted(set(map(str, weight_map.values())))
     if outside := [name for name in names if Path(name).name != name]:
         raise UsageError(
             f"{INDEX} in {repository.name} points outside its folder, to {outside[0]}."

@@ -1,5 +1,6 @@
 """Importing checkpoints."""
 
+import contextlib
 import math
 import os
 import re
@@ -12,8 +13,9 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
-from zoo._errors import UsageError, first_few, warn
-from zoo._hub import Repository
+from zoo._errors import UsageError, first_few, interpreting, warn
+from zoo._hub import ADAPTER_CONFIG, Repository
+from zoo._pretrained.counts import check_depth, check_pieces
 from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.read_adapter import Adapter
 from zoo._pretrained.settings import Settings
@@ -22,13 +24,13 @@ from zoo._sharding.annotations import weights_in
 from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
 from zoo._sharding.placement import is_tracing, put
 from zoo.models._family import Family
+from zoo.models._registry import is_ours
 from zoo.nn import store_statistics
 
 
 def skeleton(family: Family, config: Any, dtype: Any = None) -> Any:
     """The model as shapes, in inference mode. Stored statistics stay in float32."""
-    if not jnp.issubdtype(dtype := dtype or jnp.float32, jnp.floating):
-        raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
+    dtype = dtype or jnp.float32
     model = eqx.filter_eval_shape(lambda: family.model(config, key=jax.random.key(0)))
     shapes = [
         jax.ShapeDtypeStruct(leaf.shape, leaf.value.dtype if leaf.is_state else dtype)
@@ -57,13 +59,19 @@ def from_pretrained(
         options: replace fields of the model's config, such as `remat` or `sequence_parallel`.
             `dropout=0` switches off every kind of dropout.
     """
+    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
+        raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
     repository = Repository(name_or_dir, revision)
-    if not repository.is_adapter:
-        return _read(repository, Settings(repository, options), mesh, dtype, None)
-    adapter, base = Adapter(repository), repository.base()
-    settings = Settings(base, options)
-    adapter.describe_head(settings)
-    model = adapter.attach(_read(base, settings, mesh, dtype, adapter), settings.family)
+    with repository.unchanging():
+        if not repository.is_adapter:
+            return _read(repository, Settings(repository, options), mesh, dtype, None)
+        with interpreting(f"The {ADAPTER_CONFIG} of {repository.name}"):
+            adapter = Adapter(repository)
+        base = repository.base()
+        with base.unchanging():
+            settings = Settings(base, options)
+            adapter.describe_head(settings)
+            model = adapter.attach(_read(base, settings, mesh, dtype, adapter), settings.family)
     if mesh is None or is_tracing(None):
         return with_arrays(model, [jnp.asarray(x) for x in arrays_in(model)])
     return with_arrays(model, list(map(put, arrays_in(model), array_shardings(model, mesh))))
@@ -77,15 +85,19 @@ def _read(
     adapter: Adapter | None,
 ) -> Any:
     family = settings.family
-    model = skeleton(family, settings.config(None), dtype)
+    config = settings.config(None)  # what it refuses is refused before any weights download
     if is_tracing(None):
+        model = _described(settings, config, dtype)
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
     tensors = Tensors(weight_files(repository), family)
     if adapter is not None:
         adapter.overlay(tensors, family)
-    if (config := settings.config(set(tensors.shapes))) != model.config:
-        model = skeleton(family, config, dtype)
+    config = settings.config(set(tensors.shapes))
+    if is_ours(family):
+        check_depth(config, len(tensors.shapes), repository.name)
+    model = _described(settings, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}
+    check_pieces(list(table.values()), family, len(tensors.shapes), repository.name)
     try:
         _check(list(table.values()), tensors, family, repository.name)
     except UsageError as error:
@@ -106,6 +118,12 @@ def _read(
         for leaf, sharding in zip(leaves, shardings, strict=True)
     ]
     return store_statistics(with_arrays(model, arrays))
+
+
+def _described(settings: Settings, config: Any, dtype: Any) -> Any:
+    """A fault in building a family of the user's own may be theirs, and keeps its traceback."""
+    with interpreting(settings.file) if is_ours(settings.family) else contextlib.nullcontext():
+        return skeleton(settings.family, config, dtype)
 
 
 def _unread(shape: jax.ShapeDtypeStruct) -> Array:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo._errors import UsageError, first_few, warn
+from zoo._errors import UsageError, check_count, check_number, first_few, interpreting, warn
 from zoo._hub import ADAPTER_CONFIG, Repository
 from zoo._pretrained import peft_format
+from zoo._pretrained.counts import check_counts
 from zoo._pretrained.files import Tensors, read_tensor, shapes_in
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
@@ -42,6 +43,7 @@ class Adapter:
     def __init__(self, repository: Repository):
         self.name, self.stored = repository.name, repository.json(ADAPTER_CONFIG)
         self._check_method()
+        self._check_numbers()
         if (file := repository.find(peft_format.ADAPTER_WEIGHTS)) is None:
             raise UsageError(
                 f"{self.name} has no {peft_format.ADAPTER_WEIGHTS}. zoo never opens a pickle such "
@@ -56,6 +58,7 @@ class Adapter:
         }
         has_head = repository.find(peft_format.HEAD_CONFIG) is not None
         self.head = repository.json(peft_format.HEAD_CONFIG) if has_head else None
+        check_counts(self.head or {}, f"The {peft_format.HEAD_CONFIG} of {self.name}")
 
     def _check_method(self) -> None:
         used = {name: value for name, value in self.stored.items() if value}
@@ -76,6 +79,23 @@ class Adapter:
                 stacklevel=4,
             )
 
+    def _check_numbers(self) -> None:
+        where = f"In the {ADAPTER_CONFIG} of {self.name}"
+        for name, patterns, check in (
+            ("r", "rank_pattern", check_count),
+            ("lora_alpha", "alpha_pattern", check_number),
+        ):
+            check(f"{where}, {name}", self.stored.get(name, 8))
+            for pattern, value in (self.stored.get(patterns) or {}).items():
+                check(f"{where}, each value in {patterns}", value)
+                if not _is_simple(pattern):
+                    raise UsageError(
+                        f"{where}, {patterns} has {pattern[:80]!r}, which is no regular expression "
+                        "or one that could take for ever. Name the layers more plainly."
+                    )
+        if isinstance(self.stored.get("use_rslora"), str | list | dict):
+            raise UsageError(f"{where}, use_rslora must be true or false.")
+
     def describe_head(self, settings: Settings) -> None:
         """Makes `settings` those of the base with this adapter's head, if it has one."""
         heads = [
@@ -85,7 +105,8 @@ class Adapter:
         ]
         if not heads:
             return
-        count = self.shapes[heads[0]][0]
+        count = (*self.shapes[heads[0]], 0)[0]
+        check_counts({"num_labels": count}, f"The head of {self.name}")
         if self.head is not None:
             described = self.head
         elif len(settings.stored.get("id2label") or ()) == count and _classifies(settings.stored):
@@ -93,7 +114,8 @@ class Adapter:
         else:
             described = {"num_labels": count}
         classify = "tokens" if self.stored.get("task_type") == "TOKEN_CLS" else "sequence"
-        fields = read_labels(described, True) | {"classify": classify}
+        with interpreting(f"The description of the head of {self.name}"):
+            fields = read_labels(described, True) | {"classify": classify}
         settings.replace_head(fields, described.get("problem_type"))
 
     def overlay(self, tensors: Tensors, family: Family) -> None:
@@ -179,3 +201,13 @@ class _Pair:
 
 def _classifies(stored: dict[str, Any]) -> bool:
     return any(name.endswith("Classification") for name in stored.get("architectures") or ())
+
+
+def _is_simple(pattern: str) -> bool:
+    """Matching takes long only with repeats of groups, or with many repeats or choices."""
+    try:
+        re.compile(rf"(.*\.)?({pattern})")
+    except (re.error, RecursionError, OverflowError):
+        return False
+    plain = re.sub(r"\\.", "x", pattern)
+    return not re.search(r"\)[*+{]", plain) and len(re.findall(r"[*+{?(]", plain)) <= 6

@@ -1,11 +1,11 @@
 """Exporting checkpoints."""
 
-import fnmatch
+import collections
+import functools
 import inspect
 import json
 import os
-import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +16,17 @@ import numpy as np
 
 from zoo import lora
 from zoo._errors import UsageError, first_few, warn
-from zoo._hub import ADAPTER_CONFIG
 from zoo._inspection import inherits
 from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import skeleton
-from zoo._pretrained.peft_format import ADAPTER_WEIGHTS, HEAD_CONFIG
-from zoo._pretrained.settings import CONFIG, GENERATION, settings_files
+from zoo._pretrained.peft_format import ADAPTER_WEIGHTS
+from zoo._pretrained.replace import replace_checkpoint
+from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
 from zoo._pretrained.write_adapter import adapter_files
 from zoo._sharding.annotations import parts_of
 from zoo._sharding.hosts import on_first_host
-from zoo._storage import path_of, staged
+from zoo._storage import path_of
 from zoo.models._family import Family
 from zoo.models._registry import family_of
 
@@ -42,8 +42,10 @@ def save_pretrained(
 ) -> None:
     """Writes `config.json` and safetensors files that transformers loads. Adapters are merged.
 
-    A checkpoint already there is replaced once the new one is complete. With several hosts,
-    each makes the call and the first one writes.
+    A checkpoint already there is replaced once the new one is complete, so that the folder always
+    loads as one or the other. Its weights in other formats, and a tokenizer that does not fit the
+    new model, are moved into a folder `former-N`. With several hosts, each makes the call and the
+    first one writes.
 
     Args:
         model: of a registered family, on any mesh.
@@ -63,11 +65,6 @@ def save_pretrained(
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
     folder = path_of(directory)
-    if (folder / (CONFIG if adapter else ADAPTER_CONFIG)).exists():
-        raise UsageError(
-            f"{folder} holds {'a whole model' if adapter else 'an adapter'}, and readers would "
-            "mix the two up. Choose another folder."
-        )
     if adapter:
         _save_adapter(model, family, folder, dtype, base)
     elif base is not None:
@@ -83,7 +80,7 @@ def _save_adapter(model: Any, family: Family, folder: Path, dtype: Any, base: An
     def write(partial: Path) -> None:
         _write_file(tensors, partial / ADAPTER_WEIGHTS)
 
-    on_first_host(lambda: _replace(folder, write, files, [HEAD_CONFIG]))
+    on_first_host(lambda: replace_checkpoint(folder, write, files))
 
 
 def _save_whole(model: Any, family: Family, folder: Path, dtype: Any, most_bytes: int) -> None:
@@ -93,27 +90,18 @@ def _save_whole(model: Any, family: Family, folder: Path, dtype: Any, most_bytes
     files[CONFIG]["torch_dtype"] = jnp.dtype(dtype or own).name
     _check(model, table, files[CONFIG], family)
     groups = _groups(_tensors(table, family, dtype), most_bytes)
+    origin, _ = vars(model.config).get("origin") or (None, None)
+
+    def write() -> None:
+        try:
+            replace_checkpoint(folder, functools.partial(_write, groups), files, origin)
+        finally:
+            if jax.process_count() > 1:  # the others go on gathering, even after a failure here
+                collections.deque(groups, 0)
+
     if jax.process_index() != 0:
-        for _ in groups:  # the first host needs the others' shards
-            pass
-    stale = ["model-*-of-*.safetensors", WEIGHTS, INDEX, GENERATION]
-    on_first_host(lambda: _replace(folder, lambda partial: _write(groups, partial), files, stale))
-
-
-def _replace(
-    folder: Path, write_weights: Callable[[Path], None], files: dict[str, Any], stale: list[str]
-) -> None:
-    """Files of an earlier checkpoint that match `stale`, and are not written anew, are deleted."""
-    with staged(folder, last=(CONFIG, ADAPTER_CONFIG)) as partial:
-        write_weights(partial)
-        for name, contents in files.items():
-            (partial / name).write_text(json.dumps(contents, indent=2) + "\n")
-        for path in partial.glob("*.safetensors"):  # which only their owner could read
-            shutil.copymode(partial / next(iter(files)), path)
-        written = {path.name for path in partial.iterdir()}
-    for path in list(folder.iterdir()):
-        if path.name not in written and any(fnmatch.fnmatch(path.name, each) for each in stale):
-            path.unlink()
+        collections.deque(groups, 0)  # the first host needs the others' shards
+    on_first_host(write)
 
 
 def _check(model: Any, table: list[Entry], stored: dict[str, Any], family: Family) -> None:
@@ -181,9 +169,16 @@ def _groups(tensors: Iterator[tuple[str, np.ndarray]], limit: float) -> Iterator
 
 
 def _write_file(tensors: dict[str, np.ndarray], path: Path) -> None:
+    from safetensors import SafetensorError
     from safetensors.numpy import save_file
 
-    save_file(tensors, path, metadata={"format": "pt"})
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(
+            f"Could not write the weights: {error}\nWhat the folder held is intact. Make room on "
+            "the disk, or choose another folder."
+        ) from error
 
 
 def _write(groups: Iterator[dict[str, np.ndarray]], folder: Path) -> None:

@@ -1,18 +1,22 @@
 """Reading and writing a checkpoint's config.json and generation_config.json."""
 
+import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import UsageError, first_few, warn
+from zoo._errors import MALFORMED, UsageError, first_few, interpreting, warn
 from zoo._hub import Repository, UnavailableError
+from zoo._pretrained.counts import check_counts
 from zoo.models._extras import NEUTRAL_GENERATION, Extras
 from zoo.models._family import Family
 from zoo.models._hugging_face import require
-from zoo.models._registry import family_for
+from zoo.models._registry import family_for, is_ours
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
+_MOST_SUSPECTS = 200  # keys that are tried, to find the one that a config fails on
 _TOKEN_IDS = {
     "bos_id": "bos_token_id",
     "eos_id": "eos_token_id",
@@ -40,6 +44,8 @@ class Settings:
     def __init__(self, repository: Repository, options: Mapping[str, Any]):
         self.stored = stored = _stored_config(repository)
         self.options, self.origin = dict(options), repository.pinned(CONFIG)
+        self.file = f"The {CONFIG} of {repository.name}"
+        check_counts(stored, self.file)
         try:
             self.family = family_for(stored.get("model_type", ""))
             require(
@@ -48,7 +54,7 @@ class Settings:
             # Code of its own is harmless only where transformers is known to do without it.
             if not re.fullmatch(self.family.other_settings or "(?!)", "auto_map"):
                 require(stored, auto_map=({},))
-            written = self.family.write_config(self.family.read_config(stored, None))
+            written = _rewritten(self.family, stored)
         except UsageError as error:
             raise UsageError(f"{repository.name}: {error}") from error
         generates = self.family.kind in ("decoder", "seq2seq", "speech")
@@ -68,7 +74,8 @@ class Settings:
                 )
 
     def config(self, tensors: set[str] | None) -> Any:
-        config = self.family.read_config(self.stored, tensors)
+        with interpreting(self.file):
+            config = self.family.read_config(self.stored, tensors)
         fields = vars(config)
         if unknown := self.options.keys() - fields.keys():
             raise UsageError(
@@ -104,6 +111,40 @@ class Settings:
             for key, value in self.others.items()
             if not re.fullmatch(self.family.other_settings or "(?!)", key)
         }
+
+
+def _rewritten(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
+    """The config as we would write it. On the way, a value of the wrong kind is named."""
+
+    def rewrite(settings: dict[str, Any]) -> dict[str, Any]:
+        return family.write_config(family.read_config(settings, None))
+
+    def is_at_fault(key: str) -> bool:
+        try:
+            rewrite({name: value for name, value in stored.items() if name != key})
+        except MALFORMED:
+            return False
+        return True
+
+    def wrong_kind(key: str) -> UsageError:
+        return UsageError(
+            f"{CONFIG} has {key}={json.dumps(stored[key])[:80]}, which is no valid value for "
+            "it. Correct it, or fetch the file again."
+        )
+
+    try:
+        written = rewrite(stored)
+    except UsageError:
+        raise
+    except MALFORMED as error:
+        if (key := next(filter(is_at_fault, list(stored)[:_MOST_SUSPECTS]), None)) is not None:
+            raise wrong_kind(key) from error
+        with interpreting(CONFIG) if is_ours(family) else contextlib.nullcontext():
+            raise
+    for key, value in written.items():  # the text "false" would count as true
+        if isinstance(value, bool) and isinstance(stored.get(key), str | list | dict):
+            raise wrong_kind(key)
+    return written
 
 
 def _stored_config(repository: Repository) -> dict[str, Any]:

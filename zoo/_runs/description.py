@@ -10,6 +10,8 @@ import equinox as eqx
 import jax
 
 from zoo import lora, models
+from zoo._errors import interpreting
+from zoo._pretrained.counts import check_counts
 from zoo._sharding.annotations import parts_of
 from zoo.models._config import ACTIVATIONS
 from zoo.nn._linear import NewLinear, mark_as_new
@@ -63,12 +65,17 @@ def describe_model(model: Any) -> dict[str, Any] | None:
     }
     description["new"] = [path.removesuffix(".base") for path in parts_of(model, NewLinear)]
     shapes = eqx.nn.inference_mode(eqx.filter_eval_shape(lambda: model))
-    return description if eqx.tree_equal(model_from(description), shapes) else None
+    return description if eqx.tree_equal(_built(description), shapes) else None
 
 
-def model_from(description: dict[str, Any]) -> Any:
-    """The model as shapes, in inference mode."""
+def model_from(description: dict[str, Any], file: str) -> Any:
+    """The model as shapes, in inference mode. `file` is where the description was read."""
+    with interpreting(file):
+        check_counts(description["config"], file)
+        return _built(description)
 
+
+def _built(description: dict[str, Any]) -> Any:
     def make(key: Any) -> Any:
         family, settings = description["family"], dict(description["config"])
         if family == "MLP":

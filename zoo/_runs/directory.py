@@ -2,12 +2,19 @@
 
 import dataclasses
 import json
+import time
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
 from zoo._checkpoint.folder import steps_in
-from zoo._errors import UsageError, changes
+from zoo._errors import UsageError, changes, interpreting
+from zoo._json import parse_json, read_json
 from zoo._runs.base import Base
+from zoo._runs.trust import note_as_own
 from zoo._sharding.split import Split
 from zoo._storage import absolute, is_occupied, write_whole
 from zoo._text import read_text
@@ -16,6 +23,16 @@ from zoo.data import Tokenizer
 
 FORMAT = 2
 _LENGTHS = ("steps", "epochs")  # the flags that may grow
+_FREE = ("eval_every", "checkpoint_every", "checkpoint_seconds", "remat", "split_bias")  # to change
+# What each field of run.json may be. An older one lacks some of them.
+_FIELDS: dict[str, Any] = {
+    "format": int,
+    "recipe": str,
+    "config": dict,
+    "working_directory": str | None,
+    "classes": list | None,
+    **dict.fromkeys(("model", "base", "inferred_splits", "images", "texts"), dict | None),
+}
 
 
 def as_json(value: Any) -> Any:
@@ -43,22 +60,32 @@ class RunDirectory:
         return (self.path / "run.json").is_file()
 
     def record(self) -> dict[str, Any]:
-        try:
-            record = json.loads((self.path / "run.json").read_bytes())
-            newer = record["format"] > FORMAT
-        except (ValueError, KeyError, TypeError) as error:
-            raise UsageError(f"{self.path / 'run.json'} is damaged: {error!r}") from error
-        if newer:
+        path = self.path / "run.json"
+        record = read_json(path)
+        if isinstance(record.get("format"), int) and record["format"] > FORMAT:
             raise UsageError(f"{self.path} was written by a newer zoo. Upgrade zoo.")
+        for name, kind in _FIELDS.items():
+            if not isinstance(record.setdefault(name, None), kind):
+                raise UsageError(f"{path} is damaged, or is not zoo's: it has no valid {name!r}.")
+        record.setdefault("read_special_tokens", True)  # as every run did that does not say
         return record
 
     def inferred_splits(self) -> dict[str, Split]:
-        stored = self.record().get("inferred_splits", {})
-        return {path: Split(*split["axes"], unit=split["unit"]) for path, split in stored.items()}
+        stored = self.record()["inferred_splits"] or {}
+        with interpreting(str(self.path / "run.json")):
+            return {path: Split(*x["axes"], unit=x["unit"]) for path, x in stored.items()}
 
     def base(self) -> Base | None:
-        stored = self.record().get("base")
-        return None if stored is None else Base(**stored)
+        stored = self.record()["base"]
+        with interpreting(str(self.path / "run.json")):
+            return None if stored is None else Base(**stored)
+
+    def with_its_reading(self, config: Any) -> Any:
+        """A run that has read special tokens in its data goes on doing so, flag or no flag."""
+        has_flag = "read_special_tokens" in vars(config)
+        if has_flag and self.has_progress and self.record()["read_special_tokens"]:
+            return dataclasses.replace(config, read_special_tokens=True)
+        return config
 
     @property
     def newest_step(self) -> int:
@@ -86,6 +113,7 @@ class RunDirectory:
                     f"{self.path} is no run, and nothing is overwritten. Choose another --out."
                 )
             return
+        self.reports()  # so that damage there is named before training, and not after
         record, new = self.record(), as_json(dataclasses.asdict(config))
         # A flag that an older run did not have is as good as unchanged while it has its default.
         defaults = as_json({field.name: field.default for field in dataclasses.fields(config)})
@@ -95,6 +123,9 @@ class RunDirectory:
             return
         if self.is_extended_by(config, total):
             old |= {name: new[name] for name in _LENGTHS if name in new}
+        old |= {name: new[name] for name in _FREE if name in new}
+        if "read_special_tokens" not in record["config"]:
+            old["read_special_tokens"] = record["read_special_tokens"]
         if self._is_base(new.get("pretrained")):
             old["pretrained"] = new["pretrained"]
         if changed := changes(old, dict(reversed(new.items()))):
@@ -128,11 +159,15 @@ class RunDirectory:
             raise self._other_data("classes")
         elif tokenizer is not None and _differs(self.path / "tokenizer.json", tokenizer.definition):
             raise self._other_data("characters or tokens")
-        elif (old := self.record())["config"] != record["config"]:  # extended, or moved
-            self.write_record(old | {"config": record["config"]})
+        else:  # it may have been extended or moved
+            changing = {name: record[name] for name in ("config", "recipe", "working_directory")}
+            if (old := self.record()) != old | changing:
+                self.write_record(old | changing)
         for name, text in files.items():
             if not resumed or not (self.path / name).exists():
                 write_whole(self.path / name, text)
+        if "recipe.py" in files:
+            note_as_own(files["recipe.py"], record)
 
     def write_record(self, record: dict[str, Any]) -> None:
         write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
@@ -144,13 +179,43 @@ class RunDirectory:
         )
 
     def reports(self) -> list[Report]:
-        path = self.path / "metrics.jsonl"
-        return [json.loads(line) for line in read_text(path).splitlines()] if path.exists() else []
+        """Without a last line that was cut short, as by a full disk or an unfinished copy."""
+        path, reports = self.path / "metrics.jsonl", []
+        for number, line in enumerate(read_text(path).splitlines(True) if path.exists() else [], 1):
+            try:
+                report = parse_json(line)
+            except ValueError:
+                report = None
+            if isinstance(report, dict) and isinstance(report.get("step"), int):
+                reports.append(report)
+            elif line.endswith("\n") and line.strip():
+                raise UsageError(f"{path}, line {number}, is no report. Correct it, or delete it.")
+        return reports
 
     def log(self, report: Report) -> None:
         """Replaces any later lines, which a run that was killed wrote after its last checkpoint."""
         reports = [old for old in self.reports() if old["step"] < report["step"]] + [report]
         write_whole(self.path / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in reports))
+
+
+def new_run_directory(recipe: str) -> Path:
+    """Makes one under runs/, with a name that no other run has taken. Every host calls this."""
+    now, number = int(time.time()), 1
+
+    def path() -> Path:
+        name = f"{Path(recipe).stem}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}"
+        return Path("runs", name if number == 1 else f"{name}-{number}")
+
+    if jax.process_index() == 0:
+        Path("runs").mkdir(exist_ok=True)
+        while True:
+            try:
+                path().mkdir()
+                break
+            except FileExistsError:
+                number += 1
+    now, number = multihost_utils.broadcast_one_to_all(np.array([now, number], np.uint32)).tolist()
+    return path()
 
 
 def enclosing_run(path: Path) -> RunDirectory | None:

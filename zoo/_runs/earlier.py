@@ -14,22 +14,22 @@ from zoo._sharding.mesh import mesh_from
 from zoo._storage import absolute, scratch
 
 
-def _written_out(name: str) -> str:
+def _written_out(name: str, trust_code: bool) -> str:
     if jax.process_count() > 1:
         raise UsageError(
             f"Several hosts cannot start from {name} directly. Write it as a whole model with "
             "`zoo export`, and start from that."
         )
     folder = Path(tempfile.mkdtemp(prefix="base-", dir=scratch().name))
-    write_as_checkpoint(Trained(name, mesh_from({})), folder)
+    write_as_checkpoint(Trained(name, mesh_from({}), trust_code=trust_code), folder)
     return str(folder)
 
 
-def as_checkpoint(name: str) -> str:
+def as_checkpoint(name: str, trust_code: bool) -> str:
     """`name` itself if it is a whole checkpoint, or else a temporary one made of it."""
     if enclosing_run(path := absolute(name)) is not None:
-        return _written_out(str(path))
-    return _written_out(name) if Repository(name).is_adapter else name
+        return _written_out(str(path), trust_code)
+    return _written_out(name, trust_code) if Repository(name).is_adapter else name
 
 
 def is_temporary(name: str) -> bool:

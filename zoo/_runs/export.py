@@ -10,26 +10,18 @@ import jax
 
 from zoo._errors import UsageError
 from zoo._hub import ADAPTER_CONFIG, Repository
+from zoo._pretrained.files import PREPARING_INPUT
 from zoo._pretrained.save import save_pretrained
 from zoo._pretrained.settings import CONFIG
 from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
-from zoo._storage import is_occupied, path_of, staged
+from zoo._staging import plan_in_force, staged
+from zoo._storage import is_occupied, path_of
 from zoo.data import Tokenizer
 from zoo.data._answers import end_of_answer
 from zoo.data._processors import PROCESSOR, write_processor
 from zoo.models import ViT
 from zoo.models._vision.vit import at_size
-
-_PREPARING_INPUT = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "chat_template.jinja",
-    PROCESSOR,
-)
 
 
 def export_run(trained: Trained, directory: str, dtype: str | None, adapter: bool) -> str:
@@ -37,8 +29,8 @@ def export_run(trained: Trained, directory: str, dtype: str | None, adapter: boo
     folder, run = path_of(directory), trained.run
     if run is None:
         raise UsageError(f"{trained.source} is not a run directory: it has no run.json.")
-    if is_occupied(folder):
-        raise UsageError(f"{directory} is not empty, and nothing is overwritten.")
+    if plan_in_force(folder) is None:  # else an export was killed, and `staged` finishes it
+        _check_empty(folder)
     base = run.base()
     if adapter:
         model = _with_origin(trained.unmerged[0], run)
@@ -48,11 +40,17 @@ def export_run(trained: Trained, directory: str, dtype: str | None, adapter: boo
             model = at_size(model, trained.images.height)
     lists_stops = not adapter and run.record()["recipe"] == "chat"
     saved = _stopping_at(end_of_answer(trained.tokenizer), model) if lists_stops else model
-    with staged(folder, last=(CONFIG, ADAPTER_CONFIG)) as partial:
+    with staged(folder, ADAPTER_CONFIG if adapter else CONFIG) as (partial, _):
+        _check_empty(folder)
         save_pretrained(saved, partial, dtype=dtype, adapter=adapter)
         _write_input_files(trained, run, model, partial)
     what = "the adapter" if adapter else "the model"
     return what if dtype is None else f"{what}, in {dtype}"
+
+
+def _check_empty(folder: Path) -> None:
+    if is_occupied(folder):
+        raise UsageError(f"{folder} is not empty, and nothing is overwritten. Choose another.")
 
 
 def write_as_checkpoint(trained: Trained, folder: Path) -> None:
@@ -62,8 +60,8 @@ def write_as_checkpoint(trained: Trained, folder: Path) -> None:
         return
     save_pretrained(trained.model, folder)
     adapter = Repository(trained.source)
-    for name in _PREPARING_INPUT:
-        if file := adapter.or_base(*_PREPARING_INPUT).find(name):
+    for name in PREPARING_INPUT:
+        if file := adapter.or_base(*PREPARING_INPUT).find(name):
             shutil.copyfile(file, folder / name)
 
 

@@ -28,8 +28,9 @@ def load_checkpoint(
         like: a `TrainState`, or a model to load alone; real, or from `eqx.filter_eval_shape`. It
             gives the structure and the annotations, and any dropout rates and `inference` switches.
         mesh: where the arrays go; by default, where those of `like` are.
-        step: which checkpoint; by default the newest that is intact. "best" is the one with the
-            highest `score` in `Trainer.fit`.
+        step: which checkpoint; by default the newest. If that is corrupt, a `TrainState` comes
+            from the one before, and a model alone is refused. "best" is the one with the highest
+            `score` in `Trainer.fit`.
     """
     path = absolute(directory)
     run = enclosing_run(path)

@@ -41,6 +41,7 @@ class Recipe:
         steps: as in `Trainer.fit`.
         eval_every: as in `Trainer.fit`.
         checkpoint_every: as in `Trainer.fit`.
+        checkpoint_seconds: as in `Trainer.fit`.
         accumulation_steps: as in `Trainer`.
         compute_dtype: as in `Trainer`.
         trainable: from the model to the `Trainer`'s filter.
@@ -66,6 +67,7 @@ class Recipe:
     steps: int | None = None
     eval_every: int | None = None
     checkpoint_every: int | None = None
+    checkpoint_seconds: float | None = 300
     accumulation_steps: int = 1
     compute_dtype: Any = None
     trainable: Callable[[Any], PyTree] | None = None
@@ -169,6 +171,10 @@ def load_recipe(name: str) -> ModuleType:
         raise UsageError(
             f"{name} is neither a recipe ({', '.join(recipe_names())}) nor an existing .py file."
         )
+    return checked_recipe(module, name)
+
+
+def checked_recipe(module: ModuleType, name: str) -> ModuleType:
     if not dataclasses.is_dataclass(vars(module).get("Config")) or "build" not in vars(module):
         raise UsageError(
             f"{name} must define a dataclass Config and a function build(config) -> zoo.Recipe."

@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 from jax.sharding import Mesh
 
 from zoo._pretrained.load import from_pretrained
+from zoo._pretrained.replace import is_of_a_checkpoint
+from zoo._pretrained.settings import CONFIG
 from zoo._runs.base import COPY, Base, paths_by_contents, shared_with
 from zoo._runs.description import describe_model
 from zoo._runs.directory import RunDirectory
 from zoo._runs.earlier import is_temporary
 from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for
+from zoo._runs.stand_in import blank_model, is_stand_in, keep_settings
 from zoo._sharding.annotations import parts_of
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.split import Split
-from zoo._storage import staged
+from zoo._staging import staged
 from zoo._train.optimizers import keeps_an_average
 from zoo._train.state import TrainState
 from zoo._train.trainer import Trainer
@@ -45,6 +48,7 @@ def start_run(
     in_base = paths_by_contents(pretrained) if base and recipe.trainable else {}
     model, model_state = model_for(recipe, mesh, pretrained)
     trainer = trainer_for(recipe, mesh, model, gradient_norm=True)
+    trainer._own_run = True
     state = trainer.init(model, key=keys_for(recipe)[1], model_state=model_state)
     del model, pretrained
     if in_base and parts_of(state.model, Adapted):
@@ -65,12 +69,22 @@ def start_run(
         "classes": recipe.classes,
         "images": _image_format(recipe),
         "texts": recipe.texts and dataclasses.asdict(recipe.texts),
+        "read_special_tokens": bool(recipe.tokenizer and recipe.tokenizer.read_special_tokens),
     }
     on_first_host(lambda: run.start(record, recipe.tokenizer))
-    if must_copy and not run.has_progress:
-        with staged(run.path / COPY) as folder:
-            shutil.copytree(str(recipe.pretrained), folder, dirs_exist_ok=True)
+    if base is not None and not run.has_progress:
+        if must_copy:
+            _copy_base(str(recipe.pretrained), run)
+        if not trainer._shared:
+            on_first_host(lambda: keep_settings(run, base))
     return Start(trainer, state)
+
+
+def _copy_base(source: str, run: RunDirectory) -> None:
+    with staged(run.path / COPY, CONFIG) as (folder, plan):
+        there = [path.name for path in (run.path / COPY).iterdir()]
+        plan.deleted = list(filter(is_of_a_checkpoint, there))  # of a start that failed
+        shutil.copytree(source, folder, dirs_exist_ok=True)
 
 
 def _read_base(run: RunDirectory, recipe: Recipe, mesh: Mesh) -> tuple[Base | None, Any]:
@@ -79,6 +93,8 @@ def _read_base(run: RunDirectory, recipe: Recipe, mesh: Mesh) -> tuple[Base | No
         return None, None
     options = dict(recipe.pretrained_options or {})
     if run.has_progress and (base := run.base()) is not None:
+        if is_stand_in(recipe.pretrained):
+            return base, blank_model(recipe.pretrained, mesh, **options)
         return base, base.load(run.path, mesh, **options)
     model = from_pretrained(recipe.pretrained, mesh, **options)
     if run.has_progress:

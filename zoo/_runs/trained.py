@@ -1,12 +1,8 @@
 """Using a trained model: a run directory's, or a Hugging Face checkpoint."""
 
-import contextlib
 import dataclasses
 import functools
-import sys
-import typing
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -14,51 +10,19 @@ import jax
 from jax.sharding import Mesh
 
 from zoo import lora
-from zoo._analysis.explain import abstract_state
-from zoo._errors import UsageError
+from zoo._errors import UsageError, interpreting
 from zoo._generation.generate import generate
 from zoo._generation.stream import TextStream
 from zoo._pretrained.load import from_pretrained
 from zoo._runs.description import model_from
 from zoo._runs.directory import RunDirectory, enclosing_run
 from zoo._runs.load import load_checkpoint
-from zoo._runs.recipe import abstract_model, build_recipe, load_recipe, trainer_for
-from zoo._storage import absolute, readable
+from zoo._runs.own_model import own_shapes
+from zoo._storage import absolute
 from zoo._train.precision import cast_weights
 from zoo._train.state import TrainState
 from zoo.data import ImageFormat, TextFormat, Tokenizer
 from zoo.models._registry import family_of
-
-
-def _own_shapes(run: RunDirectory, mesh: Mesh) -> Any:
-    """A model of the user's own, which only its recipe can build; as a TrainState if need be."""
-    record = run.record()
-    folder = Path(record.get("working_directory") or ".")
-    sys.path.append(str(Path(record["recipe"]).parent))  # for the modules beside it
-    with contextlib.chdir(folder if folder.is_dir() else "."):
-        try:
-            module = load_recipe(str(readable(run.path / "recipe.py")))
-        except ImportError as error:
-            raise UsageError(
-                f"{run.path / 'recipe.py'} builds the model, but: {error}. Put what it imports "
-                f"into the run directory, or beside {record['recipe']}."
-            ) from error
-        hints, settings = typing.get_type_hints(module.Config), dict(record["config"])
-        for name, value in settings.items():
-            kinds = {
-                typing.get_origin(h) or h for h in (hints[name], *typing.get_args(hints[name]))
-            }
-            if value is not None and (
-                restored := next((k for k in (tuple, Path) if k in kinds), None)
-            ):
-                settings[name] = restored(value)
-        recipe = build_recipe(module, module.Config(**settings))
-        if (base := run.base()) is not None:
-            recipe = dataclasses.replace(recipe, pretrained=base.location(run.path))
-        model, model_state = abstract_model(recipe)
-    if model_state is None and not record.get("averaged"):
-        return model
-    return abstract_state(trainer_for(recipe, mesh, model)._step, model, model_state)
 
 
 @dataclasses.dataclass
@@ -69,6 +33,8 @@ class Trained:
     mesh: Mesh
     dtype: Any = None
     best: bool = False  # whether to take a run's best checkpoint, and not its newest
+    trust_code: bool = False  # whether to run a recipe.py that this user may not have written
+    read_special_tokens: bool = False
 
     @functools.cached_property
     def run(self) -> RunDirectory | None:
@@ -84,11 +50,21 @@ class Trained:
                 )
             return from_pretrained(self.source, self.mesh, self.dtype), None
         record = self.run.record()
-        like = model_from(record["model"]) if record["model"] else _own_shapes(self.run, self.mesh)
-        model = load_checkpoint(self.source, like, self.mesh, step="best" if self.best else None)
+        if record["model"]:
+            like = model_from(record["model"], str(self.run.path / "run.json"))
+        else:
+            like = own_shapes(self.run, self.mesh, self.trust_code)
+        model = load_checkpoint(self.source, like, self.mesh, step=self._step(self.run))
         if isinstance(model, TrainState):
             return model.evaluation_model(), model.model_state
         return eqx.nn.inference_mode(model), None
+
+    def _step(self, run: RunDirectory) -> Any:
+        """Always a definite one, so that no older model stands in for a corrupt one."""
+        if self.best:
+            return "best"
+        is_one_checkpoint = absolute(self.source) not in (run.path, run.checkpoints)
+        return None if is_one_checkpoint else run.newest_step or None
 
     @functools.cached_property
     def with_state(self) -> tuple[Any, eqx.nn.State | None]:
@@ -120,16 +96,24 @@ class Trained:
             return ImageFormat.from_pretrained(self.source)
         if (stored := self.run.record()["images"]) is None:
             raise UsageError(f"{self.source} is not a run on images: its Recipe set no `images`.")
-        return ImageFormat(**stored | {name: tuple(stored[name]) for name in ("mean", "std")})
+        with interpreting(str(self.run.path / "run.json")):
+            return ImageFormat(**stored | {name: tuple(stored[name]) for name in ("mean", "std")})
 
     @property
     def texts(self) -> TextFormat | None:
-        stored = None if self.run is None else self.run.record().get("texts")
-        return None if stored is None else TextFormat(**stored)
+        if self.run is None or (stored := self.run.record()["texts"]) is None:
+            return None
+        with interpreting(str(self.run.path / "run.json")):
+            return TextFormat(**stored)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.from_pretrained(self.source if self.run is None else self.run.path)
+        source, special = self.source, self.read_special_tokens
+        if self.run is not None:
+            source = str(self.run.path)
+            if self.texts is not None:  # a classifier must read as it was trained to
+                special = special or self.run.record()["read_special_tokens"]
+        return Tokenizer.from_pretrained(source, read_special_tokens=special)
 
     def complete(self, prompt: str, write: Callable[[str], Any], seed: int, **options: Any) -> None:
         """Writes the prompt and its continuation, or an encoder-decoder's answer, as it comes."""

@@ -1,23 +1,56 @@
 """Telling whether the checkpoints in a directory come from this model and these batches."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, Float, PyTree
 
+from zoo._checkpoint.checksum import checksum, random_signs
+from zoo._checkpoint.manifest import Manifest, named_arrays, raw
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.placement import to_host
 from zoo.data._batches import Batches
 from zoo.data._source import fingerprint_of
 
 
-def sample_of_weights(model: PyTree) -> list[float]:
-    """Each array's first value. A checksum would not do: other hardware rounds differently."""
-    arrays = [x for x in arrays_in(model) if x.size and jnp.issubdtype(x.dtype, jnp.inexact)]
-    return to_host(_first_values(arrays)).tolist()
+def _weights(model: PyTree) -> list[Array]:
+    return [x for x in arrays_in(model) if x.size and jnp.issubdtype(x.dtype, jnp.inexact)]
+
+
+def summary_of_weights(model: PyTree) -> list[list[float]]:
+    """Each array's sum under random signs, and its norm.
+
+    The sums of two arrays differ by about the norm of their difference. A checksum would not do:
+    other hardware rounds an initial value differently.
+    """
+    return to_host(_summaries(_weights(model))).tolist()
+
+
+@jax.jit
+def _summaries(arrays: list[Array]) -> Float[Array, "arrays 2"]:
+    def summary(x: Array) -> Float[Array, " 2"]:
+        x = jnp.where(jnp.isfinite(x), x.real + x.imag, 0).astype(jnp.float32)
+        return jnp.stack([(x * random_signs(x.shape)).sum(), jnp.sqrt((x * x).sum())])
+
+    return jnp.stack([summary(x) for x in arrays])
+
+
+def began_from(model: PyTree, progress: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's run began from these weights, as far as its `progress` tells."""
+    weights = _weights(model)
+    if (saved := progress.get("start")) is not None:
+        if len(saved) != len(weights):
+            return False
+        (sums, norms), (own_sums, _) = np.array(saved).T, np.array(summary_of_weights(model)).T
+        rounding = [2e-2 if x.dtype.itemsize < 4 else 2e-4 for x in weights]
+        return bool(np.isclose(own_sums, sums, 0, norms * rounding + 1e-12, equal_nan=True).all())
+    if (saved := progress.get("initial")) is not None:  # early format 2: each array's first value
+        own = to_host(_first_values(weights))
+        return len(saved) == len(own) and np.allclose(saved, own, 1e-2, 1e-6, equal_nan=True)
+    return True
 
 
 @jax.jit
@@ -25,8 +58,14 @@ def _first_values(arrays: list[Array]) -> Array:
     return jnp.stack([x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays])
 
 
-def same_weights(sample: list[float], other: list[float]) -> bool:
-    return len(sample) == len(other) and np.allclose(sample, other, 1e-2, 1e-6, equal_nan=True)
+def is_saved_in(manifest: Manifest, model: PyTree) -> bool:
+    """Whether a checkpoint has these very weights. Those of format 1 may have been widened."""
+    for path, x in named_arrays(model).items():
+        if (entry := manifest.arrays.get(path)) is None:
+            return False
+        if checksum(raw(x).astype(entry["dtype"])) != entry["checksum"]:
+            return False
+    return True
 
 
 def fingerprint_of_batches(batches: Iterable[Any] | None) -> int | None:

@@ -76,6 +76,7 @@ class Trainer:
         )
         self._donate = donate
         self._shared: dict[str, Shared] = {}  # with a run's base model, and so not saved
+        self._own_run = False  # whether a run's record has shown whose the checkpoints are
         self._programs: dict[Hashable, Program] = {}
         self._in_flight: collections.deque[Array] = collections.deque()
 
@@ -139,6 +140,7 @@ class Trainer:
         *,
         eval_every: int | None = None,
         checkpoint_every: int | None = None,
+        checkpoint_seconds: float | None = 300,
         progress: Callable[[int, float], None] | None = None,
         on_step: Callable[[int, dict[str, float]], None] | None = None,
         score: Callable[[Report], float] | None = None,
@@ -150,13 +152,16 @@ class Trainer:
             batches: any iterable of batches.
             steps: how many of them to take; by default all.
             eval_batches: are evaluated on, every `eval_every` steps and at the end.
-            checkpoint_dir: where to save: after each evaluation, every `checkpoint_every` steps,
-                and before exiting on SIGTERM or Ctrl-C. Making the same call again goes on from
-                the newest checkpoint there, and ends as if never interrupted.
+            checkpoint_dir: where to save: after each evaluation, every `checkpoint_every` steps, by
+                the clock, and before exiting on SIGTERM, SIGHUP or Ctrl-C. Making the same call
+                again goes on from the newest checkpoint there, and ends as if never interrupted.
+                One that holds a run of another model is refused.
             callbacks: each is called as `callback(state, report)` after each evaluation. The report
                 holds `step`, `train_loss`, `eval_loss` and so on. Returning True ends training.
             eval_every: in steps; by default each epoch of `zoo.data.batches`.
             checkpoint_every: in steps.
+            checkpoint_seconds: how long training may go on without a save; None for no limit. Such
+                a checkpoint lasts only until the next one.
             progress: is called as `progress(step, loss)` as results arrive.
             on_step: is called as `on_step(step, metrics)` for every step, a little after it.
             score: rates a report, as `lambda report: -report["eval_loss"]` does. The checkpoint
@@ -174,6 +179,10 @@ class Trainer:
             check_count("eval_every", eval_every)
         if checkpoint_every is not None:
             check_count("checkpoint_every", checkpoint_every)
+        if checkpoint_seconds is not None and not checkpoint_seconds >= 0:
+            raise UsageError(
+                f"checkpoint_seconds is {checkpoint_seconds}. Give 0 or more, or None."
+            )
         evaluate = None
         if eval_batches is not None:
             check_iterable(eval_batches, "eval_batches")
@@ -188,6 +197,7 @@ class Trainer:
             evaluate,
             eval_every,
             checkpoint_every,
+            checkpoint_seconds,
             callbacks,
             progress,
             on_step,
@@ -198,8 +208,9 @@ class Trainer:
                 fit.run(steps)
             else:
                 with fit.stop.listening(), writing(checkpoint_dir, shared=self._shared) as writer:
-                    fit.resume(writer, eval_batches)
+                    fit.resume(writer, eval_batches, self._own_run)
                     fit.run(steps)
+                fit.stop.raise_lost_output()
         except BaseException as error:
             error.state = fit.state  # type: ignore[attr-defined]
             raise

@@ -6,24 +6,23 @@ from typing import Any
 import numpy as np
 
 from zoo._errors import UsageError
-from zoo.data._chat_template import Messages, render
+from zoo.data._chat_template import MARK, Messages
 from zoo.data._messages import Conversation
 from zoo.data._tokenizer import Tokenizer
-
-_MARK = "\ue000"  # of Unicode's private use, so that no template writes it
 
 
 def tokens_and_answers(
     tokenizer: Tokenizer, conversation: Conversation
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tokens of the whole conversation, and which of them the assistant would generate."""
-    text = render(tokenizer.settings, conversation.messages, False)
-    tokens = tokenizer.encode(text, special_tokens=False)
+    text = tokenizer._render(conversation.messages, False)
+    encode = tokenizer._encoder_of(text)
+    tokens = encode(text)
     is_answer = np.zeros(len(tokens), bool)
     for index in conversation.answers:
         # A token that spans the start, as a space before the first word does, is the assistant's.
         start, stop = (
-            _common(tokenizer.encode(text[:at], special_tokens=False), tokens)
+            _common(encode(text[:at]), tokens)
             for at in _span(tokenizer, conversation.messages, index, text)
         )
         is_answer[start:stop] = True
@@ -45,18 +44,16 @@ def _span(tokenizer: Tokenizer, messages: Messages, index: int, text: str) -> tu
     start = _common(before, text)
     if index:
         # Some templates put more between the prompt and the content, such as an empty thought.
-        prompt = render(tokenizer.settings, messages[:index], True)
-        if text.startswith(prompt) and prompt != render(
-            tokenizer.settings, messages[:index], False
-        ):
+        prompt = tokenizer._render(messages[:index], True)
+        if text.startswith(prompt) and prompt != tokenizer._render(messages[:index], False):
             start = len(prompt)
     return start, len(text) - len(after) + len(_ending(tokenizer, after))
 
 
 def _around(tokenizer: Tokenizer, messages: Messages, index: int) -> tuple[str, str]:
     """The text before and after the content of one message."""
-    marked = [*messages[:index], {**messages[index], "content": _MARK * 8}, *messages[index + 1 :]]
-    parts = render(tokenizer.settings, marked, False).split(_MARK * 8)
+    marked = [*messages[:index], {**messages[index], "content": MARK}, *messages[index + 1 :]]
+    parts = tokenizer._render(marked, False).split(MARK)
     if len(parts) != 2:
         raise UsageError("The chat template does not write each of the assistant's answers once.")
     return parts[0], parts[1]

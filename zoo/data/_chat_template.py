@@ -1,30 +1,44 @@
-"""Rendering a checkpoint's chat template, with the settings that transformers gives Jinja."""
+"""Rendering a checkpoint's chat template."""
 
-import datetime
-import functools
+import atexit
+import contextlib
 import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, interpreting
+from zoo.data import _renderer
 
 Messages = Sequence[Mapping[str, Any]]
 
+MARK = (
+    "\ue000" * 8
+)  # stands for a content. It is of Unicode's private use, so no template writes it
 
-def render(
-    settings: Mapping[str, Any], messages: Messages, add_generation_prompt: bool, **variables: Any
-) -> str:
-    """`settings` are a tokenizer's."""
-    import jinja2
+_lock = threading.Lock()
+_renderers: dict[int, subprocess.Popen[bytes]] = {}  # by process, since a fork must not share one
 
+
+def render(settings: Mapping[str, Any], file: str | None, variables: dict[str, Any]) -> str:
+    """`settings` are a tokenizer's, and `file` is where their template was read."""
+    named = "The chat template" if file is None else f"The chat template in {file}"
     template = settings.get("chat_template")
     if isinstance(template, list):
-        template = {each["name"]: each["template"] for each in template}.get("default")
+        with interpreting(named):
+            template = {each["name"]: each["template"] for each in template}.get("default")
     if not template:
         raise UsageError(
             "This checkpoint has no chat template. Take one that was tuned to chat, which often "
             "has Instruct in its name, or put a chat_template.jinja into its folder."
         )
+    if not isinstance(template, str):
+        raise UsageError(f"{named} must be a text, but is {str(template)[:40]}.")
     special = {
         name: text
         for name, text in settings.items()
@@ -32,37 +46,49 @@ def render(
     }
     given = special | {"tools": None, "documents": None} | variables
     try:
-        return _compiled(template).render(
-            given, messages=messages, add_generation_prompt=add_generation_prompt
-        )
-    except (jinja2.TemplateError, TypeError, OverflowError) as error:
-        raise UsageError(f"The checkpoint's chat template fails: {error}") from error
+        request = pickle.dumps((template, given))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"Give a chat template only texts, numbers, lists and dicts: {error}"
+        ) from error
+    answer = _ask(request)
+    if "error" in answer:
+        line = f" in line {answer['line']}" if answer.get("line") else ""
+        raise UsageError(f"{named} fails{line}: {answer['error']}")
+    return answer["text"]
 
 
-@functools.lru_cache(8)
-def _compiled(template: str) -> Any:
-    """A template is a stranger's program, so it runs in the sandbox."""
-    import jinja2
-    import jinja2.ext
-    import jinja2.sandbox
+def _ask(request: bytes) -> dict[str, Any]:
+    with _lock:
+        process: Any = _running_renderer()
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                process.stdin.write(b"%d\n" % len(request) + request)
+                process.stdin.flush()
+            if line := process.stdout.readline():
+                return json.loads(line)
+        except BaseException:  # such as Ctrl-C: the next request must not get this one's answer
+            _stop_renderer()
+            raise
+        code = process.wait()
+        _stop_renderer()
+    if code == -signal.SIGPROF:
+        return {"error": f"it takes more than {_renderer.SECONDS} s, the limit for a template"}
+    return {"error": f"the process that renders it has ended with the code {code}"}
 
-    class Generation(jinja2.ext.Extension):
-        """Some templates put this tag around the assistant's text. It changes no text."""
 
-        tags = {"generation"}  # noqa: RUF012
+def _running_renderer() -> subprocess.Popen[bytes]:
+    if (process := _renderers.get(os.getpid())) is None or process.poll() is not None:
+        _stop_renderer()
+        line = [sys.executable, "-P", "-S", _renderer.__file__, *map(os.fspath, sys.path)]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        # In a session of its own, it gets no Ctrl-C. It ends when its input does.
+        process = _renderers[os.getpid()] = subprocess.Popen(line, start_new_session=True, **pipes)
+    return process
 
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
-    def refuse(message: str) -> None:
-        raise jinja2.TemplateError(message)
-
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[Generation, jinja2.ext.loopcontrols]
-    )
-    # Jinja's own filter escapes for HTML.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = refuse
-    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
-    return environment.from_string(template)
+@atexit.register
+def _stop_renderer() -> None:
+    if (process := _renderers.pop(os.getpid(), None)) is not None:
+        with contextlib.suppress(BrokenPipeError), process:
+            process.kill()

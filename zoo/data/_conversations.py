@@ -13,6 +13,7 @@ from zoo.data._answers import end_of_answer, tokens_and_answers
 from zoo.data._messages import Columns, conversation_in
 from zoo.data._rows import Row, as_rows
 from zoo.data._source import AbstractSource, blocks_of, checksum
+from zoo.data._spellings import TO_READ_THEM
 from zoo.data._spool import Rows, collect
 from zoo.data._tokenizer import Tokenizer
 
@@ -121,7 +122,8 @@ def conversations(
     if counts["special"]:
         warn(
             f"The text of {plural(counts['special'], 'conversation')} spells one of the model's "
-            f"special tokens, and is read as that token. The first is {first_place['special']}.",
+            f"special tokens, and is read as plain text. The first is {first_place['special']}. "
+            f"{TO_READ_THEM}",
             stacklevel=2,
         )
     return Conversations(examples, counts["read"], counts["cut"], counts["dropped"])
@@ -136,7 +138,7 @@ def _sequence(row: Row, columns: Columns, tokenizer: Tokenizer) -> tuple[Tokeniz
         raise UsageError(f"{row.place} cannot be used. {error}") from error
     targets = np.append(np.where(is_answer, tokens, -1)[1:], -1)
     contents = "\n".join(message["content"] for message in conversation.messages)
-    return np.stack([tokens, targets]), any(text in contents for text in tokenizer.special_tokens)
+    return np.stack([tokens, targets]), tokenizer._spellings.first_in(contents) is not None
 
 
 def _packed(sequences: Iterable[Tokenized], length: int) -> Iterator[np.ndarray]:

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zoo._errors import UsageError, first_few, warn
-from zoo._text import text_lines
+from zoo._text import LONGEST_ROW, row_too_long, text_lines
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"  # for a single column, whose texts need no quotes around their commas
 _PREAMBLE = 20  # rows of titles and notes that may come before the header
 _LONGEST = 2**16  # characters of a line that may be the header
-_LONGEST_CELL = 2**24
 _BLANK = " \t\n\x1a\xa0\ufeff"
 
 Record = tuple[int, list[str]]  # its first line, and its cells
@@ -41,6 +40,10 @@ def _records(lines: Iterable[str], separator: str, path: Path, first: int = 1) -
                 yield line, cells
             line = first + reader.line_num
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise row_too_long(
+                f"{path}, line {line}, with the lines that its quotes take in,"
+            ) from error
         raise UsageError(
             f"{path}, line {line}, is not CSV: {error}. Put quotes around a text that holds any, "
             'and write each of its own twice, as in "a ""quoted"" word".'
@@ -94,7 +97,7 @@ def _find_header(path: Path, expected: Collection[str]) -> _Header:
 @contextlib.contextmanager
 def _long_cells() -> Iterator[None]:
     """Python's limit is the whole process's, and is less than a long document."""
-    before = csv.field_size_limit(_LONGEST_CELL)
+    before = csv.field_size_limit(LONGEST_ROW)
     try:
         yield
     finally:

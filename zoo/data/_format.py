@@ -6,9 +6,10 @@ import os
 from typing import Literal, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, UInt8
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, check_count, check_number, interpreting
 from zoo._hub import Repository
 from zoo.data._processors import PROCESSOR, read_processor
 
@@ -44,6 +45,12 @@ class ImageFormat:
     settings: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        for name in ("height", "width", "channels"):
+            check_count(f"An image's {name}", getattr(self, name))
+        for value in (*np.ravel(self.mean).tolist(), *np.ravel(self.std).tolist(), self.max_value):
+            check_number("Each of mean, std and max_value", value)
+        if self.resample not in range(6):
+            raise UsageError(f"resample is {self.resample!r}. Pillow's filters are 0 to 5.")
         if self.resize not in ("fit", "crop", "squash") or not 0 < self.crop_pct <= 1:
             raise UsageError(
                 'resize must be "fit", "crop" or "squash", and crop_pct above 0 and at most 1, but '
@@ -73,5 +80,6 @@ class ImageFormat:
         repository = Repository(name_or_dir, revision).or_base(PROCESSOR)
         stored = repository.json(PROCESSOR)
         config = repository.json("config.json") if repository.find("config.json") else {}
-        fields, stored = read_processor(stored, config.get("model_type"))
-        return cls(**fields, settings=json.dumps(stored))
+        with interpreting(f"The {PROCESSOR} of {repository.name}"):
+            fields, stored = read_processor(stored, config.get("model_type"))
+            return cls(**fields, settings=json.dumps(stored))

@@ -1,8 +1,6 @@
 """The labels in a row of the user's table."""
 
 import collections
-import contextlib
-import json
 import math
 import re
 import unicodedata
@@ -10,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from zoo._errors import UsageError, first_few, warn
-from zoo.data._rows import Row, missing_column
+from zoo.data._rows import Row, json_in, missing_column
 
 # A text in quotes, a number or a truth value, in a list that Python or NumPy printed.
 _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\.?\d*|True|False|None"""
@@ -34,11 +32,10 @@ def _unquoted(item: str) -> str | None:
     return None if item == "None" else item
 
 
-def _labels_in_text(text: str) -> list[Any] | dict[str, Any]:
+def _labels_in_text(text: str, row: Row) -> list[Any] | dict[str, Any]:
     """A cell holds a list as JSON, Python or NumPy write one, or labels with separators."""
-    if text.startswith(("[", "{")):
-        with contextlib.suppress(ValueError):
-            return json.loads(text)
+    if text.startswith(("[", "{")) and (listed := json_in(text, row)) is not None:
+        return listed
     plain = re.sub(rf"np\.\w+\(({_ITEM})\)", r"\1", text).replace("set()", "[]")
     items, punctuation = re.findall(_ITEM, plain), re.sub(_ITEM, "", plain)
     if re.fullmatch(r"[\[({][\s,]*[\])}]", punctuation):
@@ -51,7 +48,7 @@ def _labels_in_text(text: str) -> list[Any] | dict[str, Any]:
 def names_in(row: Row, column: str, several: bool) -> list[str]:
     value = _cell(row, column)
     if several and value is not None and not isinstance(value, list | dict):
-        value = _labels_in_text(str(value).strip())
+        value = _labels_in_text(str(value).strip(), row)
     if not several and isinstance(value, list | dict):
         raise UsageError(f"{row.place} has several labels. For those, use --task multi-label.")
     labels = value if isinstance(value, list) else [value]

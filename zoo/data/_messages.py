@@ -1,11 +1,11 @@
 """The messages in a row of the user's table."""
 
-import contextlib
 import json
 from typing import Any, NamedTuple
 
 from zoo._errors import UsageError
-from zoo.data._rows import Row, missing_column, whole_text
+from zoo._json import parse_json
+from zoo.data._rows import Row, json_in, missing_column, whole_text
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -63,16 +63,9 @@ def _with_system(messages: list[Message], row: Row) -> list[Message]:
     return _turn(row, "system", "system") + messages
 
 
-def _decoded(value: Any) -> Any:
-    """A CSV file holds a list as JSON."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(value)
-    return value
-
-
 def _listed(row: Row, column: str) -> list[Message]:
-    if not isinstance(given := _decoded(row[column]), list):
+    given = json_in(row[column], row) if isinstance(row[column], str) else row[column]
+    if not isinstance(given, list):
         raise UsageError(
             f'{row.place} must have a JSON list under {column!r}, such as [{{"role": "user", '
             '"content": "Hello"}, {"role": "assistant", "content": "Hi"}].'
@@ -82,7 +75,11 @@ def _listed(row: Row, column: str) -> list[Message]:
 
 def _spells_messages(value: Any) -> bool:
     """Any other JSON in a text is what the model should read or say."""
-    if not isinstance(given := _decoded(value), list) or not given:
+    try:
+        given = parse_json(value) if isinstance(value, str) else None
+    except ValueError:
+        return False
+    if not isinstance(given, list) or not given:
         return False
     return all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in given)
 

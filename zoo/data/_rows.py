@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from zoo._errors import UsageError, first_few, plural
+from zoo._json import BeyondLimitsError, parse_json
 from zoo._storage import as_named, readable
-from zoo._text import read_text, text_lines
+from zoo._text import LONGEST_ROW, read_text, row_too_long, text_blocks, text_lines
 from zoo.data._delimited import column_name, delimited_rows
 from zoo.data._source import AbstractSource, checksum, evenly_spaced
 from zoo.data._spool import Ragged
@@ -126,12 +127,31 @@ def rows(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> RowSource
         for file in files:
             for where, cells in _read(file, expected):
                 row = _row(cells, f"{as_named(str(file))}, {where},")
-                yield np.frombuffer(json.dumps([row.place, row], default=str).encode(), np.uint8)
+                text = json.dumps([row.place, row], default=str)
+                if len(text) > LONGEST_ROW and _characters_in(row) > LONGEST_ROW:
+                    raise row_too_long(row.place)
+                yield np.frombuffer(text.encode(), np.uint8)
 
     stored = Ragged.collect(encoded(), (), np.uint8)
     if not len(stored):
         raise UsageError(f"{path} has no rows. A CSV file needs a header, and rows below it.")
     return RowSource(stored, np.arange(len(stored)))
+
+
+def _characters_in(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_characters_in, value.values() if isinstance(value, dict) else value))
+    return len(str(value))
+
+
+def json_in(cell: str, row: Row) -> Any:
+    """A CSV file holds a list as JSON. None if the text is not JSON."""
+    try:
+        return parse_json(cell)
+    except json.JSONDecodeError:
+        return None
+    except BeyondLimitsError as error:
+        raise UsageError(f"{row.place} {error}. Correct the row, or delete it.") from error
 
 
 def _row(cells: Iterable[tuple[str, Any]], place: str) -> Row:
@@ -166,18 +186,22 @@ def _read(path: Path, expected: Collection[str]) -> Iterator[Found]:
 
 
 def _starts_a_list(path: Path) -> bool:
-    with contextlib.closing(text_lines(path)) as lines:  # type: ignore[type-var]
-        return next(filter(None, map(str.strip, lines)), "").startswith("[")
+    with contextlib.closing(text_blocks(path)) as blocks:  # type: ignore[type-var]
+        return next(filter(None, map(str.strip, blocks)), "").startswith("[")
 
 
-def _parsed(text: str, path: Path, first_line: int) -> Any:
+def _parsed(text: str, path: Path, line: int | None) -> Any:
+    """Of one line, or of the whole file."""
     try:
-        return json.loads(text.rstrip())
+        return parse_json(text.rstrip())
     except json.JSONDecodeError as error:
         raise UsageError(
-            f"{path}, line {first_line + error.lineno - 1}, is not JSON: {error.msg} at character "
+            f"{path}, line {line or error.lineno}, is not JSON: {error.msg} at character "
             f"{error.colno}. Write each row as one object on a line of its own."
         ) from error
+    except BeyondLimitsError as error:
+        line = line or error.line_in(text)
+        raise UsageError(f"{path}, line {line}, {error}. Correct the row, or delete it.") from error
 
 
 def _cells(value: Any, path: Path, where: str) -> Found:
@@ -193,7 +217,7 @@ def _json_lines(path: Path) -> Iterator[Found]:
 
 
 def _listed_rows(path: Path) -> Iterator[Found]:
-    for number, value in enumerate(_parsed(read_text(path), path, 1), start=1):
+    for number, value in enumerate(_parsed(read_text(path), path, None), start=1):
         yield _cells(value, path, f"item {number}")
 
 

@@ -10,11 +10,12 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, check_count
 from zoo._hub import Repository
 from zoo._storage import readable
 from zoo.data._processors import PROCESSOR
 
+_MOST_VALUES = 10**8
 _KEYS = {
     "num_mels": "feature_size",
     "rate": "sampling_rate",
@@ -41,6 +42,16 @@ class SoundFormat:
     window: int = 400
     hop: int = 160
     seconds: int = 30
+
+    def __post_init__(self) -> None:
+        for field, key in _KEYS.items():
+            check_count(f"{field} ({key} in {PROCESSOR})", getattr(self, field))
+        samples = self.seconds * self.rate
+        if max(samples, max(samples // self.hop, self.num_mels) * self.window) > _MOST_VALUES:
+            raise UsageError(
+                f"{self} would take more than {_MOST_VALUES:,} values for one spectrogram. Correct "
+                f"it, or its {PROCESSOR}."
+            )
 
     @classmethod
     def from_pretrained(

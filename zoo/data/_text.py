@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count, plural
+from zoo._errors import UsageError, check_count, plural, warn
 from zoo._text import text_blocks
 from zoo.data._source import AbstractSource, Source, blocks_of, checksum
+from zoo.data._spellings import TO_READ_THEM
 from zoo.data._spool import Rows, collect
 from zoo.data._tokenizer import Tokenizer
 
@@ -112,10 +113,20 @@ def token_windows(
     check_count("stride", stride := length if stride is None else stride)
     if stride > length:
         raise UsageError(f"stride={stride} is more than length={length}, which would skip text.")
-    texts = (source[i]["text"] for i in range(len(source)))
-    tokens = collect(
-        (np.array(tokenizer.encode(t, special_tokens=False)) for t in texts), (), np.int32
-    )
+    spelled: set[str | None] = set()
+
+    def encoded(text: str) -> np.ndarray:
+        if isinstance(tokenizer, Tokenizer):
+            spelled.add(tokenizer._spellings.first_in(text))
+        return np.array(tokenizer.encode(text, special_tokens=False))
+
+    tokens = collect((encoded(source[i]["text"]) for i in range(len(source))), (), np.int32)
+    if found := sorted(filter(None, spelled)):
+        warn(
+            f"The text spells the special token {found[0]}, which is read as plain text. "
+            f"{TO_READ_THEM}",
+            stacklevel=2,
+        )
     if len(tokens) < 2:
         raise UsageError(
             f"The text has {len(tokens)} token(s): too few to predict one from another."

@@ -1,17 +1,21 @@
 """Text to tokens and back."""
 
+import functools
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, check_number, interpreting
 from zoo._hub import Repository
-from zoo._text import read_text
-from zoo.data._chat_template import render
+from zoo._text import LONGEST_ROW, read_text
+from zoo.data._chat_template import MARK, Messages, render
+from zoo.data._spellings import Spellings
 from zoo.data._wordpiece import VOCABULARY, wordpiece
 
+_TEMPLATE = "chat_template.jinja"
+_LONGEST_DEFINITION = 2**28  # characters
 # Settings that name files of the checkpoint, which an export does not have.
 _FILES = r"_?name_or_path|\w+_file"
 # Where a checkpoint names no class, transformers takes its model's.
@@ -36,68 +40,115 @@ def _compile(definition: dict[str, Any]) -> Any:
     return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on
 
 
+def _definition_and_settings(files: Repository) -> tuple[str, dict[str, Any]]:
+    found: dict[str, Any] = {}
+    vocabulary = None if files.find("tokenizer.json") else files.find(VOCABULARY)
+    path = vocabulary or files.need("tokenizer.json")
+    for name in filter(files.find, ("special_tokens_map.json", "tokenizer_config.json")):
+        found |= files.json(name)
+    if template := files.find(_TEMPLATE):
+        found["chat_template"] = read_text(template, LONGEST_ROW)
+    settings = {
+        name: value.get("content", value) if isinstance(value, dict) else value
+        for name, value in found.items()
+        if not re.fullmatch(_FILES, name)
+    }
+    if (length := settings.get("model_max_length")) is not None:
+        check_number(f"The model_max_length of {files.name}", length)
+    config = files.json("config.json") if files.find("config.json") else {}
+    if named := config.get("tokenizer_class") or _CLASSES.get(config.get("model_type", "")):
+        settings.setdefault("tokenizer_class", named)
+    if vocabulary is None:
+        return read_text(path, _LONGEST_DEFINITION), settings
+    added = files.json("added_tokens.json") if files.find("added_tokens.json") else {}
+    listed = settings.get("added_tokens_decoder") or {}
+    added |= {token["content"]: int(number) for number, token in listed.items()}
+    return json.dumps(wordpiece(vocabulary, settings, added)), settings
+
+
+class _ForChats:
+    """A template's special tokens, and the tokenizer that knows them only by other names."""
+
+    def __init__(self, parsed: Callable[[], dict[str, Any]], spellings: Spellings):
+        self._parsed, self.spellings = parsed, spellings
+
+    @functools.cached_property
+    def renamed(self) -> Any:
+        return _compile(self.spellings.renamed(self._parsed()))
+
+
 class Tokenizer:
     """A Hugging Face tokenizer. It never pads, and cuts only where it is given a length.
+
+    A text stays text: if it spells a special token, such as `[SEP]`, it gets the tokens of those
+    characters. Special tokens come from the chat template, and from the frame around a text.
 
     Args:
         definition: the text of a `tokenizer.json`.
         settings: those of `tokenizer_config.json`, such as the special tokens, kept for export.
+        read_special_tokens: whether a text that spells one gets that token, as in transformers.
+            It is for texts that you have prepared so, such as prompts with `[MASK]`.
 
     Attributes:
         vocab_size: the number of tokens.
         special_tokens: the id of each token that stands for no text, by its spelling.
     """
 
-    def __init__(self, definition: str, settings: Mapping[str, Any] | None = None):
+    def __init__(
+        self,
+        definition: str,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        read_special_tokens: bool = False,
+    ):
         self.definition, self.settings = definition, dict(settings or {})
+        self.read_special_tokens = read_special_tokens
+        self._template_file: str | None = None
+        self._for_texts: dict[int | None, Any] = {}  # by the length that they cut to
+        self._for_chats: dict[str, _ForChats] = {}  # by template
         try:
-            parsed = json.loads(definition) | {"padding": None, "truncation": None}
-            if (parsed.get("normalizer") or {}).get("type") == "BertNormalizer":
-                given = _NORMALIZER.keys() & self.settings.keys()
-                parsed["normalizer"] |= {_NORMALIZER[key]: self.settings[key] for key in given}
+            parsed = self._parsed()
             self._compiled = _compile(parsed)
+            model, added = parsed["model"], parsed.get("added_tokens") or []
+            self.vocab_size: int = max([len(model["vocab"]), *(t["id"] + 1 for t in added)])
+            self.special_tokens = {t["content"]: t["id"] for t in added if t.get("special")}
+            self._other_added = [t["content"] for t in added if not t.get("special")]
+            self._spellings = Spellings(parsed, () if read_special_tokens else self.special_tokens)
         except Exception as error:  # tokenizers raises nothing narrower
             raise UsageError(f"This tokenizer.json cannot be read: {error}") from error
-        self._normalizer = parsed.get("normalizer")
-        self._cutting: dict[int, Any] = {}
-        model, added = parsed["model"], parsed.get("added_tokens") or []
-        self.vocab_size: int = max([len(model["vocab"]), *(token["id"] + 1 for token in added)])
-        self.special_tokens = {t["content"]: t["id"] for t in added if t.get("special")}
         by_character = model.get("merges") == [] and not parsed.get("pre_tokenizer")
         self._characters = set(model["vocab"]) if by_character else None
 
+    def _parsed(self) -> dict[str, Any]:
+        """It is not kept, since a large vocabulary takes much memory as Python's objects."""
+        parsed = json.loads(self.definition) | {"padding": None, "truncation": None}
+        if (parsed.get("normalizer") or {}).get("type") == "BertNormalizer":
+            given = _NORMALIZER.keys() & self.settings.keys()
+            parsed["normalizer"] |= {_NORMALIZER[key]: self.settings[key] for key in given}
+        return parsed
+
     @classmethod
     def from_pretrained(
-        cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
+        cls,
+        name_or_dir: str | os.PathLike[str],
+        revision: str | None = None,
+        *,
+        read_special_tokens: bool = False,
     ) -> Self:
         """A checkpoint's tokenizer, from its `tokenizer.json` or else its `vocab.txt`.
 
         Args:
             name_or_dir: a name on the hub, or a folder.
             revision: a branch, tag or commit on the hub.
+            read_special_tokens: as for `Tokenizer`.
         """
         files = Repository(name_or_dir, revision).or_base("tokenizer.json", VOCABULARY)
-        found: dict[str, Any] = {}
-        vocabulary = None if files.find("tokenizer.json") else files.find(VOCABULARY)
-        path = vocabulary or files.need("tokenizer.json")
-        for name in filter(files.find, ("special_tokens_map.json", "tokenizer_config.json")):
-            found |= files.json(name)
-        if template := files.find("chat_template.jinja"):
-            found["chat_template"] = read_text(template)
-        settings = {
-            name: value.get("content", value) if isinstance(value, dict) else value
-            for name, value in found.items()
-            if not re.fullmatch(_FILES, name)
-        }
-        config = files.json("config.json") if files.find("config.json") else {}
-        if named := config.get("tokenizer_class") or _CLASSES.get(config.get("model_type", "")):
-            settings.setdefault("tokenizer_class", named)
-        if vocabulary is None:
-            return cls(read_text(path), settings)
-        added = files.json("added_tokens.json") if files.find("added_tokens.json") else {}
-        listed = settings.get("added_tokens_decoder") or {}
-        added |= {token["content"]: int(number) for number, token in listed.items()}
-        return cls(json.dumps(wordpiece(vocabulary, settings, added)), settings)
+        with interpreting(f"A file of the tokenizer of {files.name}"):
+            definition, settings = _definition_and_settings(files)
+        tokenizer = cls(definition, settings, read_special_tokens=read_special_tokens)
+        holder = _TEMPLATE if files.find(_TEMPLATE) else "tokenizer_config.json"
+        tokenizer._template_file = f"{files.name}/{holder}"
+        return tokenizer
 
     @classmethod
     def of_characters(cls, characters: Iterable[str]) -> Self:
@@ -112,11 +163,25 @@ class Tokenizer:
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """The tokens of `text`. `special_tokens` adds those that the model expects around it."""
+        self._check_characters(text)
+        return list(self._for_text(None).encode(text, add_special_tokens=special_tokens).ids)
+
+    def _check_characters(self, text: str) -> None:
         if self._characters is not None and (unknown := set(text) - self._characters):
             raise UsageError(
                 f"The tokenizer has no {min(unknown)!r}: it was not in the training text."
             )
-        return list(self._compiled.encode(text, add_special_tokens=special_tokens).ids)
+
+    def _for_text(self, length: int | None) -> Any:
+        if length is None and not self._spellings.ids:
+            return self._compiled
+        if length not in self._for_texts:
+            definition = self._spellings.renamed(self._parsed())
+            if length is not None:
+                cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+                definition["truncation"] = cut | {"max_length": length}
+            self._for_texts[length] = _compile(definition)
+        return self._for_texts[length]
 
     def encode_pair(
         self, first: str, second: str | None, length: int | None = None
@@ -128,13 +193,8 @@ class Tokenizer:
             second: another, or None.
             length: the most tokens, special ones included. The longer text loses its end.
         """
-        if length is not None and length not in self._cutting:
-            cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
-            changes = {"padding": None, "truncation": cut | {"max_length": length}}
-            definition = json.loads(self.definition) | {"normalizer": self._normalizer}
-            self._cutting[length] = _compile(definition | changes)
-        compiled = self._compiled if length is None else self._cutting[length]
-        encoded = compiled.encode_batch([first if second is None else (first, second)])[0]
+        texts = first if second is None else (first, second)
+        encoded = self._for_text(length).encode_batch([texts])[0]
         return list(encoded.ids), list(encoded.type_ids)
 
     def apply_chat_template(
@@ -150,8 +210,59 @@ class Tokenizer:
             add_generation_prompt: whether to end with what starts the assistant's next answer.
             variables: further ones for the template, such as `tools`.
         """
-        text = render(self.settings, messages, add_generation_prompt, **variables)
-        return self.encode(text, special_tokens=False)
+        text = self._render(messages, add_generation_prompt, **variables)
+        return self._encoder_of(text)(text)
+
+    def _render(self, messages: Messages, add_generation_prompt: bool, **variables: Any) -> str:
+        """With whatever special tokens the input spells in disguise."""
+        own = {name: x for name, x in variables.items() if name.endswith("_token")}
+
+        def render_it(given: dict[str, Any]) -> str:
+            prompt = {"add_generation_prompt": add_generation_prompt}
+            return render(self.settings, self._template_file, given | own | prompt)
+
+        return self._chats().spellings.rendered(render_it, variables | {"messages": list(messages)})
+
+    def _encoder_of(self, rendered: str) -> Callable[[str], list[int]]:
+        """For what `_render` gave, and for its starts. An ordinary chat keeps transformers' ids."""
+        chats = self._chats()
+
+        def as_it_is(text: str) -> list[int]:
+            return list(self._compiled.encode(text, add_special_tokens=False).ids)
+
+        def by_other_names(text: str) -> list[int]:
+            text = chats.spellings.for_renamed(text)
+            return list(chats.renamed.encode(text, add_special_tokens=False).ids)
+
+        self._check_characters(rendered)
+        is_ordinary = chats.spellings.are_all_the_templates(rendered, as_it_is(rendered))
+        return as_it_is if is_ordinary else by_other_names
+
+    def _chats(self) -> _ForChats:
+        template = str(self.settings.get("chat_template"))
+        if template not in self._for_chats:
+            spellings = self._spellings
+            if not self.read_special_tokens and (marks := self._marks_of_turns()):
+                spellings = Spellings(self._parsed(), [*self.special_tokens, *marks])
+            self._for_chats[template] = _ForChats(self._parsed, spellings)
+        return self._for_chats[template]
+
+    def _marks_of_turns(self) -> list[str]:
+        """Added tokens that open or close a turn but are not marked special, as DeepSeek's are."""
+        if not (added := [text for text in self._other_added if text.strip()]):
+            return []
+        turns = [{"role": role, "content": MARK} for role in ("user", "assistant", "user")]
+        try:
+            given = {"messages": turns, "add_generation_prompt": False}
+            parts = render(self.settings, self._template_file, given).split(MARK)
+        except UsageError:  # which the real conversation will raise too, if it matters
+            return []
+        if len(parts) != 4:
+            return []
+        # Before an answer, only the first: an empty thought may follow, and answers hold thoughts.
+        before_answer = sorted((text for text in added if text in parts[1]), key=parts[1].index)
+        opens_answer = [text for text in before_answer[:1] if parts[1].lstrip().startswith(text)]
+        return sorted({*opens_answer, *(text for text in added if text in parts[2])})
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones."""

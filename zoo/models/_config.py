@@ -1,14 +1,14 @@
 """What the models' configs have in common."""
 
 import dataclasses
-import math
+import typing
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jaxtyping import Array
 
-from zoo._errors import UsageError, check_count
+from zoo._errors import UsageError, check_count, check_number
 from zoo._kernels.attention import FUSED, Implementation, check_implementation
 
 
@@ -38,18 +38,32 @@ def check_config(config: Any) -> None:
         value = getattr(config, field.name)
         if isinstance(value, list):
             object.__setattr__(config, field.name, tuple(value))
-        if field.type in (int, int | None) and value is not None and not field.name.endswith("_id"):
+        if value is None and type(None) in typing.get_args(field.type):
+            continue
+        if field.name.endswith("_id") and field.type is int:
+            check_count(field.name, value, 0)
+        elif field.name.endswith("_id"):
+            _check_token_ids(field.name, value)
+        elif field.type in (int, int | None):
             check_count(field.name, value, field.metadata.get("least", 1))
-        is_no_number = isinstance(value, str) or (
-            isinstance(value, float) and not math.isfinite(value)
-        )
-        if field.type in (float, float | None) and is_no_number:
-            raise UsageError(f"{field.name} must be a finite number, but is {value!r}.")
-        if field.name.endswith("activation") and value not in ACTIVATIONS:
+        elif field.type in (float, float | None):
+            check_number(field.name, value)
+        elif field.type == tuple[int, ...]:
+            for each in value:
+                check_count(f"Each of {field.name}", each, 0)
+        elif field.type in (bool, bool | None) and isinstance(value, str | list | dict):
+            raise UsageError(f"{field.name} must be true or false, but is {value!r}.")
+        if field.name.endswith("activation") and value not in list(ACTIVATIONS):
             raise UsageError(f"The activation {value!r} is not one of {', '.join(ACTIVATIONS)}.")
     check_implementation(getattr(config, "implementation", None))
     if (labels := getattr(config, "labels", None)) and len(labels) != config.num_classes:
         raise UsageError(f"There are {len(labels)} labels, but num_classes={config.num_classes}.")
+
+
+def _check_token_ids(name: str, value: Any) -> None:
+    ids = value if isinstance(value, list | tuple) else [value]
+    if value is not None and not all(hasattr(x, "__index__") and abs(x) < 2**31 for x in ids):
+        raise UsageError(f"{name} must be a token's number, or several, but is {value!r}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

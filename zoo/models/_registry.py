@@ -84,3 +84,7 @@ def family_of(model: Any) -> Family | None:
     """That of the model's class, or of the nearest base class that has one."""
     by_class = {family.model: family for family in [*_OURS, *families()]}
     return next((by_class[cls] for cls in type(model).__mro__ if cls in by_class), None)
+
+
+def is_ours(family: Family) -> bool:
+    return family in _OURS

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from zoo._errors import UsageError
+from zoo._errors import UsageError, check_number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,16 @@ class Rotary:
     fraction: float = 1.0
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name != "scaling":
+                check_number(f"The rotary embedding's {name}", value)
+        if min(self.theta, self.factor, self.original_length) <= 0:
+            raise UsageError(f"theta, factor and original_length must be above 0 in {self}.")
+        turns = min(self.low_freq_factor, self.high_freq_factor)
+        if self.scaling == "yarn" and (self.theta == 1 or turns <= 0):
+            raise UsageError(
+                f"YaRN needs frequency factors above 0, and a theta other than 1: {self}."
+            )
         if self.scaling not in ("llama3", "linear", "yarn") or not 0 < self.fraction <= 1:
             raise UsageError(
                 'scaling must be "llama3", "linear" or "yarn", and fraction above 0 and at most 1, '
