@@ -123,6 +123,7 @@ def test_json_inside_a_cell(column):
         ("config.json", {"tie_word_embeddings": "false"}, "must be true or false"),
         ("config.json", {"attention_bias": "no"}, "must be true or false"),
         ("config.json", {"rms_norm_eps": [1]}, "norm_eps must be a finite number"),
+        ("config.json", {"rms_norm_eps": -1}, "norm_eps must not be negative"),
         ("config.json", {"rope_parameters": "yarn"}, 'has rope_parameters="yarn"'),
         ("config.json", {"hidden_act": ["silu"]}, "activation"),
         ("generation_config.json", {"eos_token_id": "</s>"}, "eos_id must be a token's number"),
@@ -142,15 +143,17 @@ def test_a_value_of_the_wrong_kind_is_named(tmp_path, file, changes, message):
     ("kind", "settings"),
     [
         (zoo.data.ImageFormat, {"size": "large"}),
+        (zoo.data.ImageFormat, {"size": 10**6}),
         (zoo.data.ImageFormat, {"image_mean": ["a"]}),
         (zoo.data.ImageFormat, {"rescale_factor": 0}),
+        (zoo.data.ImageFormat, {"image_std": [0, 1, 1]}),
         (zoo.data.SoundFormat, {"hop_length": None}),
         (zoo.data.SoundFormat, {"chunk_length": 10**9}),
     ],
 )
 def test_so_is_one_of_a_processor(tmp_path, kind, settings):
     write(tmp_path / "preprocessor_config.json", json.dumps(settings))
-    with pytest.raises(zoo.UsageError, match=r"preprocessor_config\.json|mean"):
+    with pytest.raises(zoo.UsageError, match=r"preprocessor_config\.json|std"):
         kind.from_pretrained(tmp_path)
 
 

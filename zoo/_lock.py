@@ -12,16 +12,15 @@ from typing import Any
 from zoo._errors import UsageError
 from zoo._storage import check_can_write_to, forget_listings, in_bucket, write_whole
 
-_LOCK = ".zoo-lock"
 _RENEWED_EVERY, _LASTS = 4.0, 15.0  # seconds
 _SETTLES = 1.0  # of two that start together, the later write stands
 
 
 @contextlib.contextmanager
-def only_writer(directory: Path) -> Iterator[None]:
-    """Makes the directory, and keeps other writers out. The lock dies with the process."""
+def only_writer(directory: Path, of: str) -> Iterator[None]:
+    """Makes the directory, and keeps out other writers `of` this kind, until the process ends."""
     check_can_write_to(directory)
-    path = directory / _LOCK
+    path = directory / f".zoo-{of}.lock"
     if in_bucket(directory):
         lease = _Lease(path)
         lease.acquire()

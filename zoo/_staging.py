@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import re
+import stat
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,11 +23,11 @@ from zoo._lock import only_writer
 from zoo._storage import files_in, forget_listings, in_bucket, is_link, remove, upload, write_whole
 
 _STAGE, _PLAN = ".partial-zoo", ".plan.json"
-# Releases of formats 1 and 2 staged under these names, and a kill left such files there.
-_LEFT_FOLDER = r"\.partial(-[a-z0-9_]{8})?"
-_LEFT_FILE = (
-    r"\d+|\.tmp\w+|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|tokenizer\.json|"
-    r"((adapter|generation|head|preprocessor|tokenizer)_)?config\.json"
+# The names that zoo writes into a stage, or safetensors for it. No other file is ever deleted.
+_WRITTEN = (
+    r"\d+|\.tmp\w+|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|"
+    r"((adapter|generation|head|preprocessor|tokenizer)_)?config\.json|chat_template\.jinja|"
+    r"(tokenizer|special_tokens_map|added_tokens|tensor_names)\.json|vocab\.txt"
 )
 
 
@@ -45,7 +46,7 @@ def staged(directory: Path, key: str) -> Iterator[tuple[Path, Plan]]:
 
     An old file that is not listed there is never overwritten.
     """
-    with only_writer(directory), contextlib.ExitStack() as stack:
+    with only_writer(directory, "model"), contextlib.ExitStack() as stack:
         _settle(directory)
         _remove_leftovers(directory)
         stack.callback(_settle, directory)  # which also finishes what Ctrl-C has cut short
@@ -62,7 +63,7 @@ def staged(directory: Path, key: str) -> Iterator[tuple[Path, Plan]]:
         names = (f"former-{number}" for number in itertools.count(1))
         plan.aside = next(name for name in names if not (directory / name).exists())
         write_whole(stage / _PLAN, json.dumps(dataclasses.asdict(plan)))
-        remove(directory / key)
+        _retire(directory, key, plan)
         _settle(directory)
 
 
@@ -87,6 +88,8 @@ def plan_in_force(directory: Path) -> Plan | None:
         names = [plan.key, plan.aside, *plan.new, *plan.deleted, *plan.set_aside]
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
             raise UsageError(f"{path} names files outside its folder. Delete it.")
+        if plan.key not in plan.new or is_link(directory / plan.aside):
+            return None
     return None if (directory / plan.key).exists() else plan
 
 
@@ -106,32 +109,43 @@ def _settle(directory: Path) -> None:
         waiting = [name for name in plan.new if (stage / name).exists()]
         arrived = set(plan.new) - set(waiting)
         for name in plan.deleted + plan.set_aside:
-            if name in arrived or not (directory / name).is_file():
-                continue
-            if name in plan.set_aside:
-                _move_into_new_folder(directory / name, directory / plan.aside / name)
-            else:
-                remove(directory / name)
+            if name not in arrived:
+                _retire(directory, name, plan)
         for name in sorted(waiting, key=lambda name: name == plan.key):
             (stage / name).replace(directory / name)
     remove(stage)
 
 
-def _move_into_new_folder(file: Path, target: Path) -> None:
-    if in_bucket(file):  # where etils renames only into a folder that holds something
-        upload(file, target)
+def _retire(directory: Path, name: str, plan: Plan) -> None:
+    """A plan may have come with a downloaded folder, so its word is not enough to delete a file."""
+    file, aside = directory / name, directory / plan.aside / name
+    if not file.is_file():
+        return
+    if name not in plan.set_aside and re.fullmatch(_WRITTEN, name):
+        remove(file)
+    elif in_bucket(file):  # where etils renames only into a folder that holds something
+        upload(file, aside)
         remove(file)
     else:
-        target.parent.mkdir(exist_ok=True)
-        file.replace(target)
+        aside.parent.mkdir(exist_ok=True)
+        file.replace(aside)
 
 
 def _remove_leftovers(directory: Path) -> None:
-    for path in list(directory.iterdir()):
-        if not re.fullmatch(_LEFT_FOLDER, path.name) or not path.is_dir() or is_link(path):
-            continue
-        if all(re.fullmatch(_LEFT_FILE, file.name) for file in files_in(path)):
+    for path in filter(_is_an_earlier_stage, list(directory.iterdir())):
+        if all(re.fullmatch(_WRITTEN, file.name) for file in files_in(path)):
             remove(path)
+
+
+def _is_an_earlier_stage(path: Path) -> bool:
+    """As the releases of formats 1 and 2 named theirs. Locally, `tempfile` drew the ending."""
+    if in_bucket(path):
+        return path.name == ".partial" and path.is_dir()
+    found = re.fullmatch(r"\.partial-([a-z0-9_]{8})", path.name)
+    if found is None or not path.is_dir() or is_link(path):
+        return False
+    is_private = stat.S_IMODE(path.stat().st_mode) == 0o700  # as it makes them, until copied
+    return is_private or not (found[1].isalpha() or found[1].isdecimal())
 
 
 def _flush(path: Path) -> None:

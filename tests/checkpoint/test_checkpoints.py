@@ -239,7 +239,7 @@ def test_a_failed_write_names_the_remedy_for_its_cause(
     def fail(*_):
         raise RuntimeError(reason)
 
-    writer = Writer(tmp_path, tmp_path, None, {})
+    writer = Writer(tmp_path, None, {})
     writer._finishing = writer._thread.submit(fail)
     monkeypatch.setattr(jax, "process_count", lambda: hosts)
     with pytest.raises(OSError, match=f"(?s){reason}.*{remedy}"):

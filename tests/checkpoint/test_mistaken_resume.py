@@ -49,6 +49,14 @@ def test_fit_refuses_a_directory_that_holds_another_run(tmp_path):
     assert fit_from(tmp_path, rounded_otherwise, 6).step == 6
 
 
+@pytest.mark.filterwarnings("ignore:The trained weights")
+def test_it_tells_a_light_tuning_apart_in_bfloat16_too(tmp_path):
+    model = jax.tree.map(lambda x: x.astype("bfloat16"), zoo.nn.Linear(8, 8, key=KEY))
+    fit_from(tmp_path, model)
+    with pytest.raises(zoo.UsageError, match="began from other initial weights"):
+        fit_from(tmp_path, jax.tree.map(lambda x: x + 0.003, model), 6)
+
+
 def test_fit_keeps_the_checkpoints_that_it_cannot_tell_are_its_own(tmp_path):
     fit_from(tmp_path, zoo.nn.Linear(8, 8, key=KEY))
     for steps in (4, 8):  # and after resuming too

@@ -51,22 +51,45 @@ def test_someone_elses_orbax_checkpoint_is_not_taken_for_ours(tmp_path):
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(0, args=ocp.args.Composite(arrays=ocp.args.PyTreeSave(MODEL)))
     before = contents_of(tmp_path)
-    with pytest.raises(zoo.UsageError, match="0 is not a checkpoint of zoo's"):
+    with pytest.raises(zoo.UsageError, match="0 is not a checkpoint that zoo saved"):
         zoo.save_checkpoint(tmp_path, MODEL, keep=1)
     assert contents_of(tmp_path) == before
 
 
-def test_a_checkpoint_that_a_user_has_added_to_linked_or_copied_stays(tmp_path):
+def test_a_checkpoint_that_a_user_has_added_to_or_linked_stays(tmp_path):
     saved = tmp_path / "saved"
-    for _ in range(2):
+    for _ in range(3):
         zoo.save_checkpoint(saved, MODEL)
+    write(saved / "2/arrays/d/notes.txt", "another")
     write(saved / "0/notes.txt", "the good one")
-    shutil.copytree(saved / "1", saved / "2")
     (saved / "1").symlink_to((saved / "1").rename(tmp_path / "archive"))
     for _ in range(2):
         zoo.save_checkpoint(saved, MODEL, keep=1)
     assert steps_in(saved) == [0, 1, 2, 4]
     assert_equal(zoo.load_checkpoint(tmp_path / "archive", MODEL), MODEL)
+
+
+def test_a_copy_under_a_later_number_is_not_the_newest(tmp_path):
+    for sign in (-1, 1):
+        zoo.save_checkpoint(tmp_path, {"w": sign * MODEL["w"]})
+    shutil.copytree(tmp_path / "0", tmp_path / "20260101")
+    assert_equal(zoo.load_checkpoint(tmp_path, MODEL), MODEL)
+    with pytest.raises(zoo.UsageError, match="20260101 is not a checkpoint that zoo saved under"):
+        zoo.save_checkpoint(tmp_path, MODEL)
+    (tmp_path / "20260101/commit_success.txt").unlink()
+    with pytest.raises(zoo.UsageError, match="is a copy of the checkpoint of step 0"):
+        zoo.load_checkpoint(tmp_path, MODEL)
+
+
+def test_a_cleaner_of_temporary_files_takes_no_checkpoint(tmp_path, monkeypatch):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    with save.writing(tmp_path / "lr[0.01]") as writer:
+        for _ in range(2):
+            writer.save(MODEL, {})
+            writer.wait()
+            assert not os.listdir(temporary)  # so there is nothing to lose between saves
+    assert steps_in(tmp_path / "lr[0.01]") == [0, 1]
 
 
 def test_what_a_killed_save_left_goes_with_the_next(tmp_path):

@@ -20,11 +20,10 @@ def fit():
     # Of two shapes in turn, so that each step is dispatched on its own.
     batches = [(X, Y), (X[:4], Y[:4])] * 10
 
-    def fit(directory, batches=batches, **options):
+    def fit(directory, **options):
         state = trainer.init(zoo.nn.Linear(8, 8, key=jax.random.key(0)), key=KEY)
         return trainer.fit(state, batches, checkpoint_dir=directory, **options)
 
-    fit.batches = batches
     return fit
 
 
@@ -51,6 +50,13 @@ def test_it_saves_after_five_minutes_and_not_before(fit, tmp_path, monkeypatch):
 def test_saves_by_the_clock_displace_no_others(fit, tmp_path):
     fit(tmp_path, checkpoint_every=5, checkpoint_seconds=0, on_step=lambda *_: time.sleep(0.03))
     assert steps_in(tmp_path) == [10, 15, 20]
+
+
+def test_the_last_checkpoint_is_never_one_of_the_clocks(fit, tmp_path):
+    fit(tmp_path, steps=4, checkpoint_seconds=0)
+    assert steps_in(tmp_path) == [4]
+    fit(tmp_path, steps=8, checkpoint_seconds=0)
+    assert steps_in(tmp_path) == [4, 8]
 
 
 @pytest.mark.parametrize("ignored", [False, True], ids=["a closed terminal", "nohup"])

@@ -2,7 +2,9 @@
 
 import json
 import string
+import types
 
+import numpy as np
 import pytest
 
 import zoo
@@ -32,9 +34,10 @@ def test_a_message_opens_no_turn(text, special):
         ("{{ messages[0].content | lower }}", talk("<|END|>"), {}),
         ("{{ messages[0].content | replace('x', '') }}", talk("<|enxd|>"), {}),
         ("{{ tools | tojson }}", talk("a"), {"tools": [{"<|end|>": "<|start|>"}]}),
+        ("{{ documents[0] }}", talk("a"), {"documents": np.array(["<|end|>"])}),
         ("{{ messages[0].role }}", [{"role": "<|end|>", "content": ""}], {}),
     ],
-    ids=["joined", "trimmed", "lowered", "cut out", "tools", "role"],
+    ids=["joined", "trimmed", "lowered", "cut out", "tools", "an array", "role"],
 )
 def test_nor_does_any_other_way_into_the_template(template, messages, variables):
     tokens = letters(f"<|start|>{template}").apply_chat_template(messages, **variables)
@@ -48,13 +51,42 @@ def test_a_template_may_put_its_own_tokens_together():
 
 
 def test_a_template_still_sees_what_it_looks_for():
-    template = "{{ '<|end|>' if '<b>' in messages[0].content }}{{ eos_token }}"
-    assert letters(template).apply_chat_template(talk("<b>"), eos_token="<|start|>") == [END, START]
+    template = "{{ messages[0].content.split('<b>')[-1] }}{{ eos_token }}"
+    tokens = letters(template).apply_chat_template(talk("a<b>c"), eos_token="<|end|>")
+    assert tokens == [*spelled("c"), END]
+
+
+def test_what_cannot_be_kept_as_text_is_refused():
+    cutting = letters("{{ messages[0].content | replace('<image>', '') }}")
+    with pytest.raises(zoo.UsageError, match="turns a part of a message into"):
+        cutting.apply_chat_template(talk("<|en<image>d|>"))
+    with pytest.raises(zoo.UsageError, match="was given a SimpleNamespace"):
+        letters().apply_chat_template([types.SimpleNamespace(role="user", content="<|end|>")])
+
+
+@pytest.mark.parametrize("empty_thought", ["<think></think>", "</think>", ""])
+def test_every_turns_token_is_kept_from_a_message_but_a_thoughts_is_not(empty_thought):
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>"
+        f"{{{{ '{empty_thought}' if m.role == 'assistant' }}}}"
+        "{{ m.content }}<|end|>{% endfor %}"
+    )
+    definition, marks = (
+        json.loads(letters().definition),
+        ["<|system|>", "<|user|>", "<|assistant|>"],
+    )
+    for text in [*marks, "<think>", "</think>"]:
+        number = definition["model"]["vocab"].setdefault(text, len(definition["model"]["vocab"]))
+        changes = {"id": number, "content": text, "special": False}
+        definition["added_tokens"].append(definition["added_tokens"][0] | changes)
+    tokenizer = zoo.data.Tokenizer(json.dumps(definition), {"chat_template": template})
+    tokens = tokenizer.apply_chat_template(talk("".join(marks) + "<think></think>"))
+    assert tokens == [103, *spelled("".join(marks)), 105, 106, END]
 
 
 def test_an_answer_that_mentions_the_end_token_ends_once():
     row = {"prompt": "<|start|>", "completion": "Close with <|end|> here."}
-    with pytest.warns(UserWarning, match="read as plain text.*Row 1.*read_special_tokens"):
+    with pytest.warns(UserWarning, match="Row 1 spells .* read as plain text.*read_special_tokens"):
         targets = zoo.data.conversations([row], letters(), 80)[0]["targets"]
     assert targets[targets >= 0].tolist() == [*spelled(row["completion"]), END]
 
@@ -76,6 +108,11 @@ def test_plain_text_and_an_encoders_texts():
     for length in (None, 8):
         tokens, _ = bert.encode_pair("anna [SEP] goat", "[SEP]", length)
         assert tokens.count(separator) == 2
+
+
+def test_text_that_is_not_utf_8_is_refused():
+    with pytest.raises(zoo.UsageError, match="not UTF-8"):
+        letters().apply_chat_template(talk("caf\udce9"))
 
 
 def test_a_vocabulary_that_holds_the_token_as_a_word():

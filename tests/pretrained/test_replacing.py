@@ -13,6 +13,7 @@ import zoo
 from tests.files import contents_of, write
 from tests.helpers import KEY, TINY, assert_equal
 from zoo import _lock
+from zoo._checkpoint.lock import locked
 from zoo._pretrained import load
 
 
@@ -96,7 +97,8 @@ def test_a_full_disk_leaves_the_old_model(old, new, tmp_path):
 
 
 def test_only_leftovers_of_ours_are_removed(old, tmp_path):
-    mine = ["README.md", "model-best-of-run.safetensors", "1/a", ".partial-download/film.mkv"]
+    mine = ["README.md", "model-best-of-run.safetensors", "1/a", ".partial-film_2026/a.mkv"]
+    mine += [".partial-download/model.safetensors", ".partial-film2026/a.mkv"]
     for name in [*mine, ".partial-abcd1234/model.safetensors", ".partial-zoo/0"]:
         write(tmp_path / name, "text")
     for _ in range(2):
@@ -106,23 +108,27 @@ def test_only_leftovers_of_ours_are_removed(old, tmp_path):
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "generation_config.json"])
 def test_a_file_that_is_no_checkpoints_is_not_overwritten(old, tmp_path, name):
-    write(tmp_path / name, '{"port": 80}')
+    write(tmp_path / name, '{"model_type": "mine"}')
     with pytest.raises(zoo.UsageError, match=f"holds no checkpoint, but has {name}"):
         zoo.save_pretrained(old, tmp_path)
-    assert contents_of(tmp_path) == {name: b'{"port": 80}'}
+    assert contents_of(tmp_path) == {name: b'{"model_type": "mine"}'}
 
 
 def test_a_former_models_files_are_set_aside_and_the_same_models_tokenizer_stays(old, tmp_path):
     write(tmp_path / "tokenizer.json", "saved first")
     zoo.save_pretrained(old, tmp_path)
     write(tmp_path / "pytorch_model.bin", "old weights")
-    with pytest.warns(UserWarning, match=r"former model's pytorch_model\.bin to \S+former-1"):
+    write(tmp_path / "model-00001-of-00009.safetensors", "in no index")
+    config = (tmp_path / "config.json").read_bytes()
+    with pytest.warns(UserWarning, match=r"former model's pytorch_model\.bin, .* to \S+former-1"):
         zoo.save_pretrained(old, tmp_path)
     with pytest.warns(UserWarning, match=r"former model's tokenizer\.json to \S+former-2"):
         zoo.save_pretrained(zoo.from_pretrained(TINY / "gpt2"), tmp_path)
     aside = {name: x for name, x in contents_of(tmp_path).items() if "/" in name}
     assert aside == {
         "former-1/pytorch_model.bin": b"old weights",
+        "former-1/config.json": config,
+        "former-1/model-00001-of-00009.safetensors": b"in no index",
         "former-2/tokenizer.json": b"saved first",
     }
 
@@ -136,7 +142,7 @@ def test_a_tokenizer_with_another_vocabulary_of_the_same_size_is_set_aside(old, 
 
 
 def test_two_saves_at_once_are_refused(old, tmp_path):
-    with _lock.only_writer(tmp_path), pytest.raises(zoo.UsageError, match="in use"):
+    with _lock.only_writer(tmp_path, "model"), pytest.raises(zoo.UsageError, match="in use"):
         zoo.save_pretrained(old, tmp_path)
 
 
@@ -153,13 +159,24 @@ def test_a_model_that_is_replaced_while_it_is_read_is_refused(old, new, tmp_path
         zoo.from_pretrained(tmp_path)
 
 
-def test_a_downloaded_plan_reaches_no_file_outside_its_folder(old, tmp_path):
+def test_a_downloaded_plan_deletes_no_file_of_the_users(old, tmp_path):
     plan = {"key": "config.json", "deleted": ["../mine"], "aside": "former-1"}
     write(tmp_path / "model/.partial-zoo/.plan.json", json.dumps(plan))
     mine = write(tmp_path / "mine", "text")
     with pytest.raises(zoo.UsageError, match="outside its folder"):
         zoo.save_pretrained(old, tmp_path / "model")
     assert mine.exists()
+    plan |= {"new": ["config.json"], "deleted": ["notes.txt"]}
+    write(tmp_path / "model/.partial-zoo/.plan.json", json.dumps(plan))
+    write(tmp_path / "model/notes.txt", "mine")
+    zoo.save_pretrained(old, tmp_path / "model")
+    assert (tmp_path / "model/former-1/notes.txt").read_text() == "mine"
+
+
+def test_a_model_can_be_saved_beside_a_live_runs_checkpoints(old, tmp_path):
+    with locked(tmp_path):
+        zoo.save_pretrained(old, tmp_path)
+    assert_equal(zoo.from_pretrained(tmp_path), old)
 
 
 def test_an_adapter_is_replaced_whole_too(old, tmp_path):

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from tensorboardX.proto.event_pb2 import Event
 
 import zoo
-from tests.files import MEANINGS, chat_model, json_lines, talk
+from tests.files import MEANINGS, chat_model, edit_json, json_lines, talk
 from tests.helpers import KEY, cli, in_peft, needs_transformers
 from zoo._cli.main import zoo as commands
 from zoo._runs.chat import Chat
@@ -134,7 +134,7 @@ def test_a_run_resumes_after_its_base_has_moved(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The text of")
+@pytest.mark.filterwarnings("ignore:.*spells the special token")
 @pytest.mark.parametrize("released", [False, True], ids=["new", "of format 2 as released"])
 def test_a_full_fine_tune_outlives_its_base_and_keeps_its_reading(tmp_path, released):
     rows = [{"prompt": f"w{6 + i} </s>", "completion": ANSWER} for i in range(10)]
@@ -261,6 +261,20 @@ def test_a_classifier_goes_on_from_an_earlier_ones_head(classified, tmp_path):
     train_classifier(tmp_path, *flags, "--pretrained", classified / "run")
     before, after = (reports(folder / "run")[-1]["eval_loss"] for folder in (classified, tmp_path))
     assert after == pytest.approx(before, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_classifier_and_its_export_read_special_tokens_as_in_training(classified, tmp_path):
+    table = json_lines(tmp_path / "t.jsonl", [{"ticket": "who [SEP] goat", "reply": "anna"}])
+    run, columns = tmp_path / "run", ["--text-column", "ticket", "--pair-column", "reply"]
+    with pytest.warns(UserWarning, match=r"line 1, spells the special token \[SEP\]"):
+        cli("predict", shutil.copytree(classified / "run", run), table)
+    expected = cli("predict", run, table, "--read-special-tokens")
+    edit_json(run / "run.json", read_special_tokens=True)
+    cli("export", run, tmp_path / "out", "--adapter")
+    assert (
+        cli("predict", run, table) == cli("predict", tmp_path / "out", table, *columns) == expected
+    )
 
 
 @pytest.mark.slow

@@ -31,13 +31,22 @@ def plainly_named(folder: Path) -> Iterator[Path]:
     Orbax takes a square bracket in a path for a glob and a backslash for a slash, and TensorStore
     refuses some names.
     """
-    if in_bucket(folder) or re.fullmatch(r"(?!.*__lock)[\w ./-]+", str(folder), re.ASCII):
+    if in_bucket(folder) or not re.search(r"[\[*?\\\ud800-\udfff]|__lock|gs:", str(folder)):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="zoo-") as links:
         link = Path(links, "checkpoints")
         link.symlink_to(folder)
         yield link
+
+
+def committed_as(checkpoint: Path) -> str | None:
+    """The path that Orbax was given for it, if it has noted that."""
+    try:
+        note = (checkpoint / COMMITTED).read_bytes().decode(errors="replace")
+    except FileNotFoundError:
+        return None
+    return note.partition("successful to ")[2].strip() or None
 
 
 def check_stored(folder: Path, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -85,10 +94,7 @@ def arrays_of(checkpoint: Path) -> Iterator[Path]:
 
 def _stores_of_hosts(checkpoint: Path) -> list[Path]:
     """In the checkpoint, or where its path leads with slashes in the place of backslashes."""
-    names = [str(checkpoint)]
-    if (checkpoint / COMMITTED).is_file():  # which says where it was, if it has moved since
-        note = (checkpoint / COMMITTED).read_bytes().decode(errors="replace")
-        names.append(note.partition("successful to ")[2])
+    names = [str(checkpoint), committed_as(checkpoint) or ""]  # it may have moved since
     misread = [name.replace("\\", "/") for name in names if "\\" in name]
     astray = [path_of(name + UNFINISHED) / f"arrays{UNFINISHED}" for name in misread]
     for folder in (checkpoint / "arrays", *astray):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from zoo._checkpoint.backend import COMMITTED, UNFINISHED
+from zoo._checkpoint.backend import COMMITTED, UNFINISHED, committed_as
 from zoo._errors import UsageError
 from zoo._storage import forget_listings, in_bucket, is_link, write_whole
 
@@ -24,23 +24,34 @@ class Survey(NamedTuple):
 
 
 def survey(directory: Path) -> Survey:
-    forget_listings(directory)
+    """For the holder of the directory's lock."""
     found = Survey([], [], [])
-    for path in sorted(directory.iterdir()) if directory.is_dir() else ():
-        if not re.fullmatch("0|[1-9][0-9]*", path.name.removesuffix(UNFINISHED)):
-            continue
-        if not path.is_dir():
-            found.foreign.append(path)
-        elif _is_committed(path):
-            (found.complete if _has_a_manifest(path) else found.foreign).append(path)
+    for path in _named_as_checkpoints(directory):
+        if _is_complete(path):
+            found.complete.append(path)
+        elif path.is_dir() and not _is_committed(path) and _was_being_written(path):
+            found.unfinished.append(path)
         else:
-            (found.unfinished if _was_being_written(path) else found.foreign).append(path)
+            found.foreign.append(path)
     return found
 
 
 def steps_in(directory: Path) -> list[int]:
-    """Of the complete checkpoints, oldest first."""
-    return sorted(int(path.name) for path in survey(directory).complete)
+    """Of the complete checkpoints, oldest first. Another process may be saving meanwhile."""
+    return sorted(int(path.name) for path in _named_as_checkpoints(directory) if _is_complete(path))
+
+
+def _named_as_checkpoints(directory: Path) -> list[Path]:
+    forget_listings(directory)
+    found = sorted(directory.iterdir()) if directory.is_dir() else []
+    return [p for p in found if re.fullmatch("0|[1-9][0-9]*", p.name.removesuffix(UNFINISHED))]
+
+
+def _is_complete(path: Path) -> bool:
+    if not (path.is_dir() and _is_committed(path) and _has_a_manifest(path)):
+        return False
+    written_as = committed_as(path)  # a copy under another number is not that step's
+    return written_as is None or written_as.rpartition("/")[2] == path.name
 
 
 def holds_only_a_checkpoint(folder: Path) -> bool:
@@ -69,7 +80,10 @@ def _was_being_written(folder: Path) -> bool:
 
 
 def _notes(folder: Path) -> bytes:
-    return (folder / ORBAX_NOTES).read_bytes() if (folder / ORBAX_NOTES).is_file() else b""
+    try:
+        return (folder / ORBAX_NOTES).read_bytes()
+    except (FileNotFoundError, IsADirectoryError):
+        return b""
 
 
 def read_scores(directory: Path) -> dict[int, float]:

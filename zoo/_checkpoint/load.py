@@ -52,7 +52,7 @@ def read_checkpoint(
         return newest_intact(directory, steps, like, mesh, base)[0]
     chosen = steps[-1] if step is None else int(step)
     try:
-        return _restore(directory / str(chosen), like, mesh, base)[0]
+        return _restore_step(directory, chosen, like, mesh, base)[0]
     except CorruptError as error:
         if not (earlier := [each for each in steps if each < chosen]):
             raise
@@ -64,12 +64,22 @@ def read_checkpoint(
 def newest_intact(
     directory: Path, steps: list[int], like: T, mesh: Mesh | None, base: Base
 ) -> tuple[T, Manifest]:
+    """All those after the one that it gives are corrupt."""
     for before, step in zip(steps[-2::-1], steps[::-1], strict=False):
         try:
-            return _restore(directory / str(step), like, mesh, base)
+            return _restore_step(directory, step, like, mesh, base)
         except CorruptError as error:
             warn(f"{error} Falling back to step {before}.", stacklevel=4)
-    return _restore(directory / str(steps[0]), like, mesh, base)
+    return _restore_step(directory, steps[0], like, mesh, base)
+
+
+def _restore_step(
+    directory: Path, step: int, like: T, mesh: Mesh | None, base: Base
+) -> tuple[T, Manifest]:
+    folder = directory / str(step)
+    if (found := Manifest.read(folder).step) != step:
+        raise UsageError(f"{folder} is a copy of the checkpoint of step {found}. Move it away.")
+    return _restore(folder, like, mesh, base)
 
 
 def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, Manifest]:
@@ -137,5 +147,5 @@ def _read(folder: Path, targets: dict[str, jax.ShapeDtypeStruct]) -> dict[str, A
             if isinstance(error, MemoryError) or re.search(_NOT_DAMAGE, str(error)):
                 raise
             check_readable(folder)
-            reason = str(error).partition("\n")[0][:160]
+            reason = re.split(r"\n| See full", str(error))[0][:160]
             raise CorruptError(f"The checkpoint {folder} is corrupt ({reason}).") from error

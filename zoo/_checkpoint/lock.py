@@ -12,5 +12,5 @@ from zoo._sharding.hosts import on_first_host
 def locked(directory: Path) -> Iterator[None]:
     """Every host calls this, and the first one takes the lock."""
     with contextlib.ExitStack() as stack:
-        on_first_host(lambda: stack.enter_context(only_writer(directory)))
+        on_first_host(lambda: stack.enter_context(only_writer(directory, "run")))
         yield

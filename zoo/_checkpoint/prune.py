@@ -1,5 +1,6 @@
 """Deleting checkpoints. Orbax's own clean-up would take any folder beside them for one."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from zoo._checkpoint.folder import (
 )
 from zoo._checkpoint.manifest import Manifest
 from zoo._errors import UsageError
-from zoo._storage import in_bucket, is_link, remove
+from zoo._storage import files_in, in_bucket, is_link, remove
 
 
 def clear_for_writing(directory: Path) -> None:
@@ -22,7 +23,7 @@ def clear_for_writing(directory: Path) -> None:
     found = survey(directory)
     if found.foreign:
         raise UsageError(
-            f"{found.foreign[0]} is not a checkpoint of zoo's, but has the name of one. Move it, "
+            f"{found.foreign[0]} is not a checkpoint that zoo saved under that name. Move it, "
             "or save to a directory that holds only checkpoints."
         )
     if (directory / SCORES).exists() and not found.complete:
@@ -42,13 +43,20 @@ def prune(directory: Path, keep: int, scores: Mapping[int, float]) -> None:
     ours = {step: manifest for step, manifest in manifests.items() if manifest is not None}
     asked_for = [step for step, manifest in ours.items() if not manifest.progress.get("by_clock")]
     kept = {*asked_for[-keep:], max(ours, default=None), best_of(ours, scores)}
-    if ours:  # those that the newest one's run found here, and cannot tell are its own
-        kept |= set(ours[max(ours)].progress.get("found", ()))
+    for manifest in ours.values():  # those that a run found here, and cannot tell are its own
+        kept |= set(manifest.progress.get("found", ()))
     for step in ours.keys() - kept:
-        folder = directory / str(step)
-        # The link or the further file is someone's own.
-        if not is_link(folder) and holds_only_a_checkpoint(folder):
+        folder, newest = directory / str(step), directory / str(max(ours))
+        # A link, or a file of a kind that Orbax has not just written again, is someone's own.
+        if is_link(folder) or not holds_only_a_checkpoint(folder):
+            continue
+        if _kinds_of_file(folder) <= _kinds_of_file(newest):
             _delete_unfinished(_uncommit(folder))
+
+
+def _kinds_of_file(folder: Path) -> set[str]:
+    """Their names, without the numbers of hosts and the random ones of data."""
+    return {re.sub(r"[0-9a-f]{32}|\d+", "#", path.name) for path in files_in(folder)}
 
 
 def _if_ours(folder: Path) -> Manifest | None:

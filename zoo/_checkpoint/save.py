@@ -37,17 +37,12 @@ KEEP = 3
 
 
 class Writer:
-    """Saves in the background. Nothing is overwritten: Orbax's `force` loses both when killed.
+    """Saves in the background. Nothing is overwritten: Orbax's `force` loses both when killed."""
 
-    `for_orbax` is the same directory, by a name that Orbax cannot misread.
-    """
-
-    def __init__(
-        self, directory: Path, for_orbax: Path, keep: int | None, shared: Mapping[str, Shared]
-    ):
+    def __init__(self, directory: Path, keep: int | None, shared: Mapping[str, Shared]):
         self.directory, self.keep, self.shared = directory, keep, shared
         self.scores = read_scores(directory)
-        self._for_orbax, self._stored_scores = for_orbax, dict(self.scores)
+        self._stored_scores = dict(self.scores)
         self._in_progress: tuple[int, dict[str, Any]] = (0, {})  # its step, and its arrays' shapes
         self._thread = concurrent.futures.ThreadPoolExecutor(1)
         self._finishing: concurrent.futures.Future[None] | None = None
@@ -101,18 +96,21 @@ class Writer:
             manifest = ocp.args.JsonSave(Manifest(step, entries, progress, numbers).to_json())
             items = ocp.args.Composite(arrays=ocp.args.PyTreeSave(arrays), manifest=manifest)
             self._in_progress = step, {name: x.shape for name, x in arrays.items()}
-            self._checkpointer.save(self._for_orbax / str(step), args=items)
-        self._finishing = self._thread.submit(self._finish)
+            with contextlib.ExitStack() as stack:
+                for_orbax = stack.enter_context(plainly_named(self.directory))
+                self._checkpointer.save(for_orbax / str(step), args=items)
+                self._finishing = self._thread.submit(self._finish, stack.pop_all())
 
     def _before_commit(self) -> None:
         """Orbax calls this on the first host. If it raises, the checkpoint never counts."""
         step, shapes = self._in_progress
-        forget_listings(self._for_orbax)
-        folder = self._for_orbax / f"{step}{UNFINISHED}"
+        forget_listings(self.directory)
+        folder = self.directory / f"{step}{UNFINISHED}"
         if not folder.exists():  # a bucket's is written in place
-            folder = self._for_orbax / str(step)
+            folder = self.directory / str(step)
         Manifest.read(folder)
-        check_stored(folder / "arrays", shapes)
+        with plainly_named(folder / "arrays") as arrays:
+            check_stored(arrays, shapes)
         self._store_scores()
 
     def _store_scores(self) -> None:
@@ -120,8 +118,9 @@ class Writer:
             write_scores(self.directory, self.scores)
             self._stored_scores = dict(self.scores)
 
-    def _finish(self) -> None:
-        self._checkpointer.wait_until_finished()
+    def _finish(self, while_writing: contextlib.ExitStack) -> None:
+        with while_writing:
+            self._checkpointer.wait_until_finished()
         if self.keep is not None and jax.process_index() == 0:
             prune(self.directory, self.keep, self.scores)
 
@@ -176,9 +175,9 @@ def writing(
     """The arrays at the paths in `shared` are not stored while they equal the base model's."""
     check_count("The number of checkpoints to keep", 1 if keep is None else keep)
     directory = absolute(directory)
-    with locked(directory), plainly_named(directory) as for_orbax:
+    with locked(directory):
         on_first_host(lambda: clear_for_writing(directory))
-        with contextlib.closing(Writer(directory, for_orbax, keep, shared or {})) as writer:
+        with contextlib.closing(Writer(directory, keep, shared or {})) as writer:
             yield writer
 
 

@@ -18,7 +18,7 @@ from zoo._cli.display import (
     lasting_console,
 )
 from zoo._cli.recipes import Chosen
-from zoo._errors import UsageError, first_few, plural, printable, warn
+from zoo._errors import MALFORMED, UsageError, first_few, plural, printable, warn
 from zoo._runs.directory import RunDirectory, new_run_directory
 from zoo._runs.events import Events
 from zoo._runs.recipe import Recipe, score_of, with_splits
@@ -159,7 +159,7 @@ def _draw(run: RunDirectory, title: str) -> None:
     if jax.process_index() == 0 and (reports := run.reports()):
         try:
             (run.path / "curves.png").write_bytes(draw_curves(reports, title))
-        except OSError as error:  # it must not hide why the run stopped
+        except (OSError, *MALFORMED) as error:  # it must not hide why the run stopped
             warn(f"Could not draw the curves: {error}", stacklevel=1)
 
 

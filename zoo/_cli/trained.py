@@ -163,7 +163,11 @@ def predict(
     def shown(cell: Any, column: str) -> Any:
         if isinstance(cell, str):
             if raw:
-                return printable(cell) if sys.stdout.isatty() else cell
+                return (
+                    printable(cell)
+                    if sys.stdout.isatty()
+                    else cell.encode(errors="backslashreplace").decode()
+                )
             return printable(as_text(cell))
         return f"{cell:.4f}" if column == "probability" else f"{cell:.7g}"
 

@@ -210,4 +210,5 @@ def _is_simple(pattern: str) -> bool:
     except (re.error, RecursionError, OverflowError):
         return False
     plain = re.sub(r"\\.", "x", pattern)
-    return not re.search(r"\)[*+{]", plain) and len(re.findall(r"[*+{?(]", plain)) <= 6
+    repeats, choices = (len(re.findall(signs, plain)) for signs in ("[*+{]", "[?(]"))
+    return not re.search(r"\)[*+{]", plain) and repeats <= 3 and choices <= 6

@@ -10,7 +10,7 @@ from typing import Any
 from zoo._errors import MALFORMED, UsageError, first_few, warn
 from zoo._hub import ADAPTER_CONFIG
 from zoo._json import read_json
-from zoo._pretrained.files import PREPARING_INPUT
+from zoo._pretrained.files import INDEX, PREPARING_INPUT
 from zoo._pretrained.settings import CONFIG
 from zoo._staging import staged
 from zoo._storage import absolute
@@ -43,9 +43,14 @@ def replace_checkpoint(
                 "readers would mix the two up. Choose another folder."
             )
         there = sorted(path.name for path in folder.iterdir() if path.is_file())
-        if (former := _former_settings(folder / key)) is not None:
-            plan.deleted = [name for name in there if re.fullmatch(_PARTS[key], name)]
+        if (former := _former_settings(folder / key, there)) is not None:
+            parts = [name for name in there if re.fullmatch(_PARTS[key], name)]
+            unlisted = _shards_not_in_the_index(folder, parts)
             plan.set_aside = [name for name in there if re.fullmatch(_OTHER_WEIGHTS, name)]
+            if plan.set_aside:  # they do not load without their config
+                plan.set_aside.append(key)
+            plan.set_aside += unlisted
+            plan.deleted = [name for name in parts if name not in plan.set_aside]
             if origin != str(absolute(folder)) and not _same_input(
                 former, files[key], folder, origin
             ):
@@ -68,13 +73,24 @@ def replace_checkpoint(
         )
 
 
-def _former_settings(path: Path) -> dict[str, Any] | None:
+def _shards_not_in_the_index(folder: Path, names: list[str]) -> list[str]:
+    try:
+        listed = set(read_json(folder / INDEX)["weight_map"].values())
+    except (OSError, *MALFORMED):
+        listed = set()
+    return [name for name in names if "-of-" in name and name not in listed]
+
+
+def _former_settings(path: Path, beside: list[str]) -> dict[str, Any] | None:
     """None unless the file is a checkpoint's: many programs have a config.json."""
     try:
         settings = read_json(path) if path.is_file() else {}
     except UsageError:
         return None
-    return settings if settings.keys() & {"model_type", "peft_type"} else None
+    is_known = any(settings.get("model_type") in family.model_types for family in families())
+    has_weights = any(".safetensors" in n or re.fullmatch(_OTHER_WEIGHTS, n) for n in beside)
+    is_described = settings.keys() & {"model_type", "peft_type"}
+    return settings if is_known or (is_described and has_weights) else None
 
 
 def _same_input(

@@ -14,6 +14,7 @@ from zoo._errors import interpreting
 from zoo._pretrained.counts import check_counts
 from zoo._sharding.annotations import parts_of
 from zoo.models._config import ACTIVATIONS
+from zoo.models._extras import Extras
 from zoo.nn._linear import NewLinear, mark_as_new
 
 
@@ -72,7 +73,9 @@ def model_from(description: dict[str, Any], file: str) -> Any:
     """The model as shapes, in inference mode. `file` is where the description was read."""
     with interpreting(file):
         check_counts(description["config"], file)
-        return _built(description)
+        model = _built(description)
+        Extras.of(getattr(model, "config", model))  # which is JSON within the JSON
+        return model
 
 
 def _built(description: dict[str, Any]) -> Any:

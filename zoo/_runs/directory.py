@@ -6,7 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -15,6 +14,7 @@ from zoo._errors import UsageError, changes, interpreting
 from zoo._json import parse_json, read_json
 from zoo._runs.base import Base
 from zoo._runs.trust import note_as_own
+from zoo._sharding.hosts import on_first_host
 from zoo._sharding.split import Split
 from zoo._storage import absolute, is_occupied, write_whole
 from zoo._text import read_text
@@ -24,6 +24,7 @@ from zoo.data import Tokenizer
 FORMAT = 2
 _LENGTHS = ("steps", "epochs")  # the flags that may grow
 _FREE = ("eval_every", "checkpoint_every", "checkpoint_seconds", "remat", "split_bias")  # to change
+_IF_MOVED = ' If its base has only moved, correct the name under "base" in its run.json.'
 # What each field of run.json may be. An older one lacks some of them.
 _FIELDS: dict[str, Any] = {
     "format": int,
@@ -132,7 +133,7 @@ class RunDirectory:
             raise UsageError(
                 f"{self.path} holds a run with another config: {changed}. Nothing is overwritten: "
                 "use the same flags to resume, more --steps or --epochs to extend it, or another "
-                "--out."
+                "--out." + (_IF_MOVED if old.get("pretrained") != new.get("pretrained") else "")
             )
         copy = self.path / "recipe.py"
         if recipe.endswith(".py") and _differs(copy, read_text(Path(recipe))):
@@ -206,14 +207,16 @@ def new_run_directory(recipe: str) -> Path:
         name = f"{Path(recipe).stem}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(now))}"
         return Path("runs", name if number == 1 else f"{name}-{number}")
 
-    if jax.process_index() == 0:
+    def make() -> None:
+        nonlocal number
         Path("runs").mkdir(exist_ok=True)
         while True:
             try:
-                path().mkdir()
-                break
+                return path().mkdir()
             except FileExistsError:
                 number += 1
+
+    on_first_host(make)
     now, number = multihost_utils.broadcast_one_to_all(np.array([now, number], np.uint32)).tolist()
     return path()
 

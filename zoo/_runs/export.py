@@ -14,7 +14,7 @@ from zoo._pretrained.files import PREPARING_INPUT
 from zoo._pretrained.save import save_pretrained
 from zoo._pretrained.settings import CONFIG
 from zoo._runs.directory import RunDirectory
-from zoo._runs.trained import Trained
+from zoo._runs.trained import READING, Trained
 from zoo._staging import plan_in_force, staged
 from zoo._storage import is_occupied, path_of
 from zoo.data import Tokenizer
@@ -97,6 +97,7 @@ def _write_input_files(trained: Trained, run: RunDirectory, model: Any, folder: 
         settings = _tokenizer_settings(trained.tokenizer, model)
         if trained.texts is not None:
             settings["model_max_length"] = trained.texts.length
+            settings[READING] = run.record()["read_special_tokens"]
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
     if run.record()["images"] is not None:
         settings = write_processor(vars(trained.images))

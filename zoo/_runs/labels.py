@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from zoo._errors import UsageError
 from zoo.models._extras import Extras
 from zoo.models._registry import family_of
 
@@ -23,6 +24,11 @@ def ranked(
     logits = np.asarray(logits, np.float64)
     if len(logits) == 1:  # as in losses.classification
         logits, independent = np.pad(logits, (1, 0)), False
+    if classes and len(classes) < len(logits):
+        raise UsageError(
+            f"The model tells {len(logits)} classes apart, but {len(classes)} are named. Correct "
+            "the classes in its recipe or its run.json."
+        )
     probabilities = scipy.special.expit(logits) if independent else scipy.special.softmax(logits)
     order = np.argsort(-logits, kind="stable")
     return [(classes[i] if classes else str(i), float(probabilities[i])) for i in order]

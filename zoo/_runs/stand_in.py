@@ -24,7 +24,7 @@ from zoo._runs.description import model_from
 from zoo._runs.directory import RunDirectory
 from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
 from zoo._staging import staged
-from zoo._storage import readable, scratch
+from zoo._storage import in_bucket, readable, scratch
 from zoo.data._processors import PROCESSOR
 from zoo.models._registry import family_for, family_of
 from zoo.nn import store_statistics
@@ -55,7 +55,8 @@ def stand_in_for_base(run: RunDirectory) -> str | None:
     try:
         repository = Repository(base.location(run.path), base.revision)
         config = repository.json(CONFIG)
-        weight_files(repository)
+        if repository.local and not in_bucket(repository.name):  # others would be fetched
+            weight_files(repository)
         if kept is None or config == Repository(kept).json(CONFIG):
             return None
     except UsageError:

@@ -22,7 +22,10 @@ from zoo._storage import absolute
 from zoo._train.precision import cast_weights
 from zoo._train.state import TrainState
 from zoo.data import ImageFormat, TextFormat, Tokenizer
+from zoo.data._spellings import point_out
 from zoo.models._registry import family_of
+
+READING = "zoo_read_special_tokens"  # in the tokenizer_config.json of a classifier's export
 
 
 @dataclasses.dataclass
@@ -108,18 +111,24 @@ class Trained:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
-        source, special = self.source, self.read_special_tokens
-        if self.run is not None:
-            source = str(self.run.path)
-            if self.texts is not None:  # a classifier must read as it was trained to
-                special = special or self.run.record()["read_special_tokens"]
-        return Tokenizer.from_pretrained(source, read_special_tokens=special)
+        """A classifier reads special tokens as it was trained to, in its run or in an export."""
+        source = self.source if self.run is None else self.run.path
+        tokenizer = Tokenizer.from_pretrained(source, read_special_tokens=self.read_special_tokens)
+        if self.run is None:
+            trained_so = tokenizer.settings.get(READING) is True and self.kind == "encoder"
+        else:
+            trained_so = self.texts is not None and self.run.record()["read_special_tokens"]
+        if trained_so and not self.read_special_tokens:
+            return Tokenizer.from_pretrained(source, read_special_tokens=True)
+        return tokenizer
 
     def complete(self, prompt: str, write: Callable[[str], Any], seed: int, **options: Any) -> None:
         """Writes the prompt and its continuation, or an encoder-decoder's answer, as it comes."""
         tokenizer, config = self.tokenizer, getattr(self.model, "config", None)
         eos, bos = getattr(config, "eos_id", None), getattr(config, "bos_id", None)
         ids = tokenizer.encode(prompt)
+        if spelled := tokenizer._spellings.first_in(prompt):
+            point_out(spelled, "The prompt")
         if not ids and bos is not None:
             ids = [bos]
         if self.kind == "speech":

@@ -93,13 +93,13 @@ class Fit:
             lambda batch: self.program.capacity(self.arrays, batch),
             lambda taken: any(self._due(start + taken)),
         ):
+            if self.time_is_up:  # only now, since the last step's save must be the closing one
+                self._save(by_clock=True)
             self._dispatch(chunk)
             report, save = self._due(self.step)
             done = report and self._report()
             if report or save or self.signal:
                 self._save()
-            elif self.time_is_up:
-                self._save(by_clock=True)
             if self.signal:
                 raise self.stop.exit_for(self.signal)
             if done:

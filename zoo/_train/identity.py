@@ -45,7 +45,7 @@ def began_from(model: PyTree, progress: Mapping[str, Any]) -> bool:
         if len(saved) != len(weights):
             return False
         (sums, norms), (own_sums, _) = np.array(saved).T, np.array(summary_of_weights(model)).T
-        rounding = [2e-2 if x.dtype.itemsize < 4 else 2e-4 for x in weights]
+        rounding = [2e-3 if x.dtype.itemsize < 4 else 2e-4 for x in weights]
         return bool(np.isclose(own_sums, sums, 0, norms * rounding + 1e-12, equal_nan=True).all())
     if (saved := progress.get("initial")) is not None:  # early format 2: each array's first value
         own = to_host(_first_values(weights))

@@ -18,7 +18,7 @@ Progress = dict[str, Any]  # a manifest's
 
 _OWN_DIRECTORY = (
     "To train this model, give it a checkpoint_dir of its own. To go on with that run, pass the "
-    "state that zoo.load_checkpoint gives."
+    "state of its newest checkpoint, from zoo.load_checkpoint."
 )
 
 
@@ -49,12 +49,13 @@ def resumed(
             position = saved.get("position", manifest.step - step)
             reported = saved.get("reported", manifest.step)
             return Resumed(state, identity, position, saved.get("sums", {}), reported)
-        writer.set_aside_after(manifest.step)
-        steps = steps_in(directory)
+        steps = [each for each in steps if each <= manifest.step]
     if steps and steps[-1] == step:
-        return _from_the_newest(directory, given, mine)
-    # The state is past them all, and nothing shows that it comes from them. So they stay.
-    return Resumed(None, mine | {"found": steps}, 0, {}, step)
+        found = _from_the_newest(directory, given, mine)
+    else:  # the state is past them all, and nothing shows that it comes from them: so they stay
+        found = Resumed(None, mine | {"found": steps}, 0, {}, step)
+    writer.set_aside_after(max(steps, default=step))
+    return found
 
 
 def _from_the_newest(directory: Path, given: TrainState, mine: Progress) -> Resumed:

@@ -45,13 +45,7 @@ def render(settings: Mapping[str, Any], file: str | None, variables: dict[str, A
         if name.endswith("_token") and isinstance(text, str)
     }
     given = special | {"tools": None, "documents": None} | variables
-    try:
-        request = pickle.dumps((template, given))
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise UsageError(
-            f"Give a chat template only texts, numbers, lists and dicts: {error}"
-        ) from error
-    answer = _ask(request)
+    answer = _ask(pickle.dumps((template, given)))
     if "error" in answer:
         line = f" in line {answer['line']}" if answer.get("line") else ""
         raise UsageError(f"{named} fails{line}: {answer['error']}")

@@ -13,7 +13,7 @@ from zoo.data._answers import end_of_answer, tokens_and_answers
 from zoo.data._messages import Columns, conversation_in
 from zoo.data._rows import Row, as_rows
 from zoo.data._source import AbstractSource, blocks_of, checksum
-from zoo.data._spellings import TO_READ_THEM
+from zoo.data._spellings import point_out
 from zoo.data._spool import Rows, collect
 from zoo.data._tokenizer import Tokenizer
 
@@ -88,6 +88,7 @@ def conversations(
     columns = Columns(messages, prompt, completion)
     counts: collections.Counter[str] = collections.Counter()
     first_place: dict[str, str] = {}
+    spellings: dict[str, str] = {}  # of special tokens, with where each first stands
 
     def note(kind: str, row: Row) -> None:
         counts[kind] += 1
@@ -96,9 +97,9 @@ def conversations(
     def sequences() -> Iterator[Tokenized]:
         for row in as_rows(rows):
             note("read", row)
-            sequence, has_special = _sequence(row, columns, tokenizer)
-            if has_special:
-                note("special", row)
+            sequence, spelled = _sequence(row, columns, tokenizer)
+            if spelled is not None:
+                spellings.setdefault(spelled, row.place)
             if (sequence[1, length:] >= 0).any():
                 note("cut", row)
             if (sequence[1, :length] >= 0).any():
@@ -119,18 +120,13 @@ def conversations(
             f"the cut. The first is {first_place['cut']}. A greater length keeps them whole.",
             stacklevel=2,
         )
-    if counts["special"]:
-        warn(
-            f"The text of {plural(counts['special'], 'conversation')} spells one of the model's "
-            f"special tokens, and is read as plain text. The first is {first_place['special']}. "
-            f"{TO_READ_THEM}",
-            stacklevel=2,
-        )
+    if spellings:
+        point_out(*next(iter(spellings.items())))
     return Conversations(examples, counts["read"], counts["cut"], counts["dropped"])
 
 
-def _sequence(row: Row, columns: Columns, tokenizer: Tokenizer) -> tuple[Tokenized, bool]:
-    """And whether a message spells a special token."""
+def _sequence(row: Row, columns: Columns, tokenizer: Tokenizer) -> tuple[Tokenized, str | None]:
+    """And any special token that a message spells."""
     conversation = conversation_in(row, columns)
     try:
         tokens, is_answer = tokens_and_answers(tokenizer, conversation)
@@ -138,7 +134,7 @@ def _sequence(row: Row, columns: Columns, tokenizer: Tokenizer) -> tuple[Tokeniz
         raise UsageError(f"{row.place} cannot be used. {error}") from error
     targets = np.append(np.where(is_answer, tokens, -1)[1:], -1)
     contents = "\n".join(message["content"] for message in conversation.messages)
-    return np.stack([tokens, targets]), tokenizer._spellings.first_in(contents) is not None
+    return np.stack([tokens, targets]), tokenizer._spellings.first_in(contents)
 
 
 def _packed(sequences: Iterable[Tokenized], length: int) -> Iterator[np.ndarray]:

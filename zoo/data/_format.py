@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, UInt8
 
 from zoo._errors import UsageError, check_count, check_number, interpreting
 from zoo._hub import Repository
+from zoo.data._photos import MAX_PIXELS
 from zoo.data._processors import PROCESSOR, read_processor
 
 
@@ -47,8 +48,15 @@ class ImageFormat:
     def __post_init__(self) -> None:
         for name in ("height", "width", "channels"):
             check_count(f"An image's {name}", getattr(self, name))
+        if self.height * self.width > MAX_PIXELS * self.crop_pct**2 > 0:
+            raise UsageError(
+                f"An image of {self.height}x{self.width} with crop_pct={self.crop_pct:g} has "
+                f"over {MAX_PIXELS:,} pixels. Choose a smaller size, or correct the {PROCESSOR}."
+            )
         for value in (*np.ravel(self.mean).tolist(), *np.ravel(self.std).tolist(), self.max_value):
             check_number("Each of mean, std and max_value", value)
+        if not np.all(self.std) or not self.max_value:
+            raise UsageError("Pixels are divided by std and max_value, so neither can be 0.")
         if self.resample not in range(6):
             raise UsageError(f"resample is {self.resample!r}. Pillow's filters are 0 to 5.")
         if self.resize not in ("fit", "crop", "squash") or not 0 < self.crop_pct <= 1:

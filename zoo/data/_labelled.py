@@ -11,6 +11,7 @@ from zoo._errors import UsageError, check_count, first_few, plural, warn
 from zoo.data._labels import classes_among, index_of, names_in, number_in
 from zoo.data._rows import Row, as_rows, missing_column, whole_text
 from zoo.data._source import AbstractSource, blocks_of, checksum
+from zoo.data._spellings import point_out
 from zoo.data._spool import Ragged
 from zoo.data._tokenizer import Tokenizer
 
@@ -158,6 +159,7 @@ def labelled_texts(
     kind = {"single-label": "i", "multi-label": "B", "regression": "f"}[texts.task]
     labels: Any = array.array(kind)
     cut = 0
+    spellings: dict[str, str] = {}  # of special tokens, with where each first stands
 
     def encoded() -> Iterator[np.ndarray]:
         nonlocal cut
@@ -165,6 +167,8 @@ def labelled_texts(
             first, second = texts.texts_in(row)
             if texts.task == "regression" and texts.label is not None:
                 _warn_of_total(row, first)
+            if spelled := tokenizer._spellings.first_in(f"{first} {second or ''}"):
+                spellings.setdefault(spelled, row.place)
             tokens, types = tokenizer.encode_pair(first, second)
             if len(tokens) > texts.length:
                 tokens, types = tokenizer.encode_pair(first, second, texts.length)
@@ -174,6 +178,8 @@ def labelled_texts(
             yield np.array([tokens, types]).T
 
     tokens = Ragged.collect(encoded(), (2,), np.int32)
+    if spellings:
+        point_out(*next(iter(spellings.items())))
     found = None if texts.label is None else np.array(labels)
     if found is not None and texts.task == "multi-label":
         found = found.astype(bool).reshape(len(tokens), len(classes))

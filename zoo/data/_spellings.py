@@ -5,18 +5,32 @@ In what a chat template renders, the template's own tokens are given those names
 them from typed ones, each typed spelling passes through the template disguised.
 """
 
+import contextlib
+import datetime
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-TO_READ_THEM = (
+import numpy as np
+
+from zoo._errors import UsageError, warn
+from zoo.data._chat_template import MARK
+
+_TO_READ_THEM = (
     "If the tokens are meant, add --read-special-tokens, or give the Tokenizer "
     "read_special_tokens=True."
 )
 # Digits come through any normaliser, and through a template's filters.
 _SECRET = f"{secrets.randbelow(10**24):024}"
 _DISGUISED = re.compile(rf"{_SECRET}0(\d{{7}})")
+
+
+def point_out(spelled: str, where: str) -> None:
+    warn(
+        f"{where} spells the special token {spelled}, which is read as plain text. {_TO_READ_THEM}",
+        stacklevel=3,
+    )
 
 
 def _secret_name(index: int) -> str:
@@ -32,11 +46,18 @@ def _disguised(value: Any, characters: re.Pattern[str]) -> Any:
     """A copy in plain lists and dicts, with a code for each of those characters."""
     if isinstance(value, Mapping):
         return {_disguised(k, characters): _disguised(x, characters) for k, x in value.items()}
-    if isinstance(value, list | tuple):
-        return [_disguised(item, characters) for item in value]
     if isinstance(value, str):
         return characters.sub(lambda found: f"{_SECRET}0{ord(found[0]):07}", value)
-    return value
+    if isinstance(value, np.ndarray | np.generic):
+        return _disguised(value.tolist(), characters)
+    if isinstance(value, list | tuple):
+        return [_disguised(item, characters) for item in value]
+    if value is None or isinstance(value, int | float | datetime.date):
+        return value
+    raise UsageError(
+        f"A chat template takes texts, numbers, dates, lists and dictionaries, but was given a "
+        f"{type(value).__name__}. Convert it to those."
+    )
 
 
 def _undisguised(text: str) -> str:
@@ -105,8 +126,14 @@ class Spellings:
             return text
         # By joining texts or cutting from them, a template can make a spelling that none had.
         careful = render(suspect)
-        made_one = len(self._spelled.findall(careful)) < len(self._spelled.findall(text))
-        return careful if made_one and _undisguised(careful) == _undisguised(text) else text
+        if len(self._spelled.findall(careful)) >= len(self._spelled.findall(text)):
+            return text
+        if _undisguised(careful) != _undisguised(text):
+            raise UsageError(
+                "The chat template turns a part of a message into one of the model's special "
+                f"tokens. {_TO_READ_THEM} Otherwise take it out."
+            )
+        return careful
 
     def are_all_the_templates(self, rendered: str, tokens: Iterable[int]) -> bool:
         """Whether the first tokenizer has read no special token but the template's own."""
@@ -118,3 +145,27 @@ class Spellings:
         """With secret names for the template's tokens, and typed spellings as they were typed."""
         named = self._any_added.sub(lambda found: self._names.get(found[0], found[0]), rendered)
         return _undisguised(named)
+
+
+def marks_of_turns(
+    render: Callable[[list[dict[str, str]]], str], added: Collection[str]
+) -> list[str]:
+    """Those of the `added` tokens that a template puts around its turns.
+
+    DeepSeek's are not marked as special, and would still open a turn.
+    """
+    added, between = [text for text in added if text.strip()], []
+    for roles in ("system user assistant user", "user assistant user") if added else ():
+        with contextlib.suppress(UsageError):  # some templates have no system turn
+            turns = [{"role": role, "content": MARK} for role in roles.split()]
+            between = render(turns).split(MARK)
+            break
+
+    def is_a_mark(token: str) -> bool:
+        """A tag with a partner, such as <think>, is one only if the two hold a content."""
+        partner = "<" + token[2:] if token.startswith("</") else "</" + token[1:]
+        places = {i for i, part in enumerate(between) if token in part}
+        of_partner = {i for i, part in enumerate(between) if partner in part}
+        return bool(places) and (partner not in added or bool(of_partner and of_partner != places))
+
+    return list(filter(is_a_mark, added))

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count, plural, warn
+from zoo._errors import UsageError, check_count, plural
 from zoo._text import text_blocks
 from zoo.data._source import AbstractSource, Source, blocks_of, checksum
-from zoo.data._spellings import TO_READ_THEM
+from zoo.data._spellings import point_out
 from zoo.data._spool import Rows, collect
 from zoo.data._tokenizer import Tokenizer
 
@@ -122,11 +122,7 @@ def token_windows(
 
     tokens = collect((encoded(source[i]["text"]) for i in range(len(source))), (), np.int32)
     if found := sorted(filter(None, spelled)):
-        warn(
-            f"The text spells the special token {found[0]}, which is read as plain text. "
-            f"{TO_READ_THEM}",
-            stacklevel=2,
-        )
+        point_out(found[0], "The text")
     if len(tokens) < 2:
         raise UsageError(
             f"The text has {len(tokens)} token(s): too few to predict one from another."

@@ -10,8 +10,8 @@ from typing import Any, Self
 from zoo._errors import UsageError, check_number, interpreting
 from zoo._hub import Repository
 from zoo._text import LONGEST_ROW, read_text
-from zoo.data._chat_template import MARK, Messages, render
-from zoo.data._spellings import Spellings
+from zoo.data._chat_template import Messages, render
+from zoo.data._spellings import Spellings, marks_of_turns
 from zoo.data._wordpiece import VOCABULARY, wordpiece
 
 _TEMPLATE = "chat_template.jinja"
@@ -40,6 +40,20 @@ def _compile(definition: dict[str, Any]) -> Any:
     return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on
 
 
+def _encoded(compiled: Any, texts: str | tuple[str, str], framed: bool) -> Any:
+    try:
+        if isinstance(texts, tuple):
+            return compiled.encode_batch([texts], add_special_tokens=framed)[0]
+        return compiled.encode(texts, add_special_tokens=framed)
+    except Exception as error:  # tokenizers raises nothing narrower
+        given = texts if isinstance(texts, tuple) else [texts]
+        if re.search(r"[\ud800-\udfff]", "".join(map(str, given))):
+            raise UsageError(
+                "The text has half a character, or bytes that are not UTF-8. Give it as UTF-8."
+            ) from error
+        raise UsageError(f"The tokenizer fails on {repr(texts)[:80]}: {error}") from error
+
+
 def _definition_and_settings(files: Repository) -> tuple[str, dict[str, Any]]:
     found: dict[str, Any] = {}
     vocabulary = None if files.find("tokenizer.json") else files.find(VOCABULARY)
@@ -56,7 +70,7 @@ def _definition_and_settings(files: Repository) -> tuple[str, dict[str, Any]]:
     if (length := settings.get("model_max_length")) is not None:
         check_number(f"The model_max_length of {files.name}", length)
     config = files.json("config.json") if files.find("config.json") else {}
-    if named := config.get("tokenizer_class") or _CLASSES.get(config.get("model_type", "")):
+    if named := config.get("tokenizer_class") or _CLASSES.get(str(config.get("model_type"))):
         settings.setdefault("tokenizer_class", named)
     if vocabulary is None:
         return read_text(path, _LONGEST_DEFINITION), settings
@@ -164,7 +178,7 @@ class Tokenizer:
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """The tokens of `text`. `special_tokens` adds those that the model expects around it."""
         self._check_characters(text)
-        return list(self._for_text(None).encode(text, add_special_tokens=special_tokens).ids)
+        return list(_encoded(self._for_text(None), text, special_tokens).ids)
 
     def _check_characters(self, text: str) -> None:
         if self._characters is not None and (unknown := set(text) - self._characters):
@@ -194,7 +208,7 @@ class Tokenizer:
             length: the most tokens, special ones included. The longer text loses its end.
         """
         texts = first if second is None else (first, second)
-        encoded = self._for_text(length).encode_batch([texts])[0]
+        encoded = _encoded(self._for_text(length), texts, True)
         return list(encoded.ids), list(encoded.type_ids)
 
     def apply_chat_template(
@@ -228,11 +242,11 @@ class Tokenizer:
         chats = self._chats()
 
         def as_it_is(text: str) -> list[int]:
-            return list(self._compiled.encode(text, add_special_tokens=False).ids)
+            return list(_encoded(self._compiled, text, False).ids)
 
         def by_other_names(text: str) -> list[int]:
             text = chats.spellings.for_renamed(text)
-            return list(chats.renamed.encode(text, add_special_tokens=False).ids)
+            return list(_encoded(chats.renamed, text, False).ids)
 
         self._check_characters(rendered)
         is_ordinary = chats.spellings.are_all_the_templates(rendered, as_it_is(rendered))
@@ -248,21 +262,11 @@ class Tokenizer:
         return self._for_chats[template]
 
     def _marks_of_turns(self) -> list[str]:
-        """Added tokens that open or close a turn but are not marked special, as DeepSeek's are."""
-        if not (added := [text for text in self._other_added if text.strip()]):
-            return []
-        turns = [{"role": role, "content": MARK} for role in ("user", "assistant", "user")]
-        try:
-            given = {"messages": turns, "add_generation_prompt": False}
-            parts = render(self.settings, self._template_file, given).split(MARK)
-        except UsageError:  # which the real conversation will raise too, if it matters
-            return []
-        if len(parts) != 4:
-            return []
-        # Before an answer, only the first: an empty thought may follow, and answers hold thoughts.
-        before_answer = sorted((text for text in added if text in parts[1]), key=parts[1].index)
-        opens_answer = [text for text in before_answer[:1] if parts[1].lstrip().startswith(text)]
-        return sorted({*opens_answer, *(text for text in added if text in parts[2])})
+        def render_it(messages: Messages) -> str:
+            given = {"messages": messages, "add_generation_prompt": False}
+            return render(self.settings, self._template_file, given)
+
+        return marks_of_turns(render_it, self._other_added)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones."""

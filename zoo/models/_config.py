@@ -48,6 +48,8 @@ def check_config(config: Any) -> None:
             check_count(field.name, value, field.metadata.get("least", 1))
         elif field.type in (float, float | None):
             check_number(field.name, value)
+            if field.name.endswith("_eps") and value < 0:
+                raise UsageError(f"{field.name} must not be negative, but is {value}.")
         elif field.type == tuple[int, ...]:
             for each in value:
                 check_count(f"Each of {field.name}", each, 0)
@@ -63,7 +65,10 @@ def check_config(config: Any) -> None:
 def _check_token_ids(name: str, value: Any) -> None:
     ids = value if isinstance(value, list | tuple) else [value]
     if value is not None and not all(hasattr(x, "__index__") and abs(x) < 2**31 for x in ids):
-        raise UsageError(f"{name} must be a token's number, or several, but is {value!r}.")
+        raise UsageError(
+            f"{name} must be a token's number, or several, but is {value!r}. In a checkpoint, it "
+            "comes from generation_config.json or config.json."
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

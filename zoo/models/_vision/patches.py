@@ -21,6 +21,8 @@ def as_tokens(
     positions: Float[Array, "stored dim"],
 ) -> Float[Array, "tokens dim"]:
     """The class token and the patches, each with its position added."""
+    if not patches.size:
+        raise UsageError("The image is smaller than one patch. Load it at a larger size.")
     tokens = jnp.pad(patches.reshape(len(patches), -1).T, [(1, 0), (0, 0)])
     return add_shared(tokens, positions_at(positions, *patches.shape[1:]).at[0].add(class_token))
 
