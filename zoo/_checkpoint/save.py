@@ -50,6 +50,10 @@ class Writer:
         self._checkpointer = ocp.AsyncCheckpointer(
             ocp.CompositeCheckpointHandler(),
             async_options=ocp.AsyncOptions(post_finalization_callback=self._before_commit),
+            # An unfinished checkpoint is known by these notes, so they must be its first file.
+            checkpoint_metadata_store=ocp.metadata.metadata_store(
+                enable_write=True, blocking_write=True
+            ),
         )
 
     @property
