@@ -66,7 +66,7 @@ def test_a_block_costs_no_more_than_megatrons(family):
 @EVERY
 def test_a_run_can_rebuild_it_from_json(family):
     model = eqx.filter_eval_shape(zoo.lora.apply, example(family), "**", 2, key=KEY)
-    rebuilt = model_from(json.loads(json.dumps(describe_model(model))))
+    rebuilt = model_from(json.loads(json.dumps(describe_model(model))), "run.json")
     assert eqx.tree_equal(rebuilt, eqx.nn.inference_mode(model))
 
 

@@ -17,9 +17,8 @@ from zoo.data import _renderer
 
 Messages = Sequence[Mapping[str, Any]]
 
-MARK = (
-    "\ue000" * 8
-)  # stands for a content. It is of Unicode's private use, so no template writes it
+# Stands for a content. It is of Unicode's private use, so no template writes it.
+MARK = "\ue000" * 8
 
 _lock = threading.Lock()
 _renderers: dict[int, subprocess.Popen[bytes]] = {}  # by process, since a fork must not share one
