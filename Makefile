@@ -21,9 +21,10 @@ test: $(TESTING)
 	$(PYTEST) $(or $(ARGS),--assert-splits)
 
 test-all: $(TESTING)
-	$(PYTEST) -m '' --assert-splits
+	$(PYTEST) -m 'not deep' --assert-splits
 
 test-deep: $(TESTING)
+	$(PYTEST) -m deep
 	$(BIN)/python -m tests.deep $(MINUTES) -n $(WORKERS) --dist worksteal $(ARGS)
 
 mutants: $(TESTING)

@@ -33,6 +33,24 @@ def each_family(quick):
     ]
 
 
+# Each is built of the same layers as a family that is not listed here, or nearly so.
+_LIKE_ANOTHER = {
+    *("Llama", "Gemma2", "Phi3", "OLMo2", "GPTNeoX", "Qwen3MoE"),
+    *("RoBERTa", "XLMRoBERTa", "DistilBERT", "MPNet", "ModernBERT"),
+    *("BART", "ViT", "DINOv2"),
+}
+
+
+def each_structure(quick):
+    """As `each_family`, but those that are like another are left to `make test-deep`."""
+    return [
+        pytest.param(*case.values, id=case.id, marks=pytest.mark.deep)
+        if case.id in _LIKE_ANOTHER
+        else case
+        for case in each_family(quick)
+    ]
+
+
 def draws(count):
     """Hypothesis's settings for this many examples; in a deep run, for some times as many."""
     return hypothesis.settings(max_examples=count * int(os.environ.get("ZOO_DEPTH", 1)))

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import KEY, each_family, examples, loss_fn, mesh, mlp
+from tests.helpers import KEY, each_structure, examples, loss_fn, mesh, mlp
 from zoo._analysis.explain import abstract_state, trace
 from zoo._kernels.selector import using
 from zoo._sharding.annotations import parts_of
@@ -28,7 +28,7 @@ def in_float64(tree):
 
 
 @pytest.mark.parametrize("form", ["cpu", "accelerator"])
-@pytest.mark.parametrize("family", each_family(quick=["Mixtral"]))
+@pytest.mark.parametrize("family", each_structure(quick=["Mixtral"]))
 def test_no_step_rounds_to_float32(family, form):
     model = in_float64(eqx.filter_eval_shape(family.model, family.example(2), key=KEY))
     loss, batch = example_task(family, model.config)

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import KEY, each_family, mesh
+from tests.helpers import KEY, each_structure, mesh
 from zoo._analysis.explain import abstract_state, trace
 from zoo._kernels.selector import using
 from zoo._sharding.annotations import parts_of
@@ -25,7 +25,7 @@ def fused_example(family):
     return eqx.filter_eval_shape(family.model, config, key=KEY)
 
 
-@pytest.mark.parametrize("family", each_family(quick=["Mixtral"]))
+@pytest.mark.parametrize("family", each_structure(quick=["Mixtral"]))
 def test_a_step_lowers_with_the_kernels_of_a_tpu(family):
     model, on = fused_example(family), mesh(data=2, fsdp=2, tensor=2)
     loss, batch = example_task(family, model.config)

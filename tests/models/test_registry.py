@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import CHECKPOINTS, KEY, TINY, cli, each_family, mesh
+from tests.helpers import CHECKPOINTS, KEY, TINY, cli, each_structure, mesh
 from zoo import nn
 from zoo._runs.description import describe_model, model_from
 from zoo._sharding.annotations import parts_of, weights_in
@@ -25,7 +25,7 @@ def example(family, **changes):
     return eqx.filter_eval_shape(family.model, config, key=KEY)
 
 
-@pytest.mark.parametrize("family", each_family(quick=["GPT2"]))
+@pytest.mark.parametrize("family", each_structure(quick=["GPT2"]))
 def test_it_loads_into_shards_trains_exports_and_generates(family):
     on = mesh(data=2, fsdp=2, tensor=2)
     zoo.testing.assert_family_works(family, meshes=on, steps=1, kernels=["accelerator"])
@@ -46,8 +46,7 @@ def sums_in_blocks(part, repeats=1):
     return total
 
 
-@EVERY
-@pytest.mark.slow
+@pytest.mark.parametrize("family", each_structure(quick=[]))
 def test_a_block_costs_no_more_than_megatrons(family):
     if not (allowed := sums_in_blocks(model := example(family))):
         assert family.model is zoo.models.ResNet  # which has no such blocks
