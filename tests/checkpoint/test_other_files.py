@@ -100,6 +100,16 @@ def test_what_a_killed_save_left_goes_with_the_next(tmp_path):
     assert os.listdir(tmp_path) == ["0"]
 
 
+def test_someone_elses_scores_beside_a_killed_save_stay(tmp_path):
+    zoo.save_checkpoint(tmp_path, MODEL)
+    (tmp_path / "0").rename(tmp_path / "7.orbax-checkpoint-tmp")
+    write(tmp_path / "scores.json", '{"accuracy": 0.9}')
+    before = contents_of(tmp_path)
+    with pytest.raises(zoo.UsageError, match="is not zoo's"):
+        zoo.save_checkpoint(tmp_path, MODEL)
+    assert contents_of(tmp_path) == before
+
+
 @pytest.fixture
 def as_released(monkeypatch):
     """Gives Orbax a path as it is."""

@@ -10,6 +10,7 @@ from zoo._checkpoint.folder import (
     SCORES,
     best_of,
     holds_only_a_checkpoint,
+    read_scores,
     steps_in,
     survey,
 )
@@ -32,6 +33,7 @@ def clear_for_writing(directory: Path) -> None:
                 f"{directory} has a {SCORES} but no checkpoint, and zoo keeps its own scores under "
                 "that name. Move it, or save to a directory that holds only checkpoints."
             )
+        read_scores(directory)  # which refuses anyone else's
         remove(directory / SCORES)  # of the first save, which was killed
     for folder in found.unfinished:
         _delete_unfinished(folder)
