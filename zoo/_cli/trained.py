@@ -161,15 +161,11 @@ def predict(
         header, lines = ["id", "label", "probability"], predict_images(trained, inputs, top_k or 1)
 
     def shown(cell: Any, column: str) -> Any:
-        if isinstance(cell, str):
-            if raw:
-                return (
-                    printable(cell)
-                    if sys.stdout.isatty()
-                    else cell.encode(errors="backslashreplace").decode()
-                )
-            return printable(as_text(cell))
-        return f"{cell:.4f}" if column == "probability" else f"{cell:.7g}"
+        if not isinstance(cell, str):
+            return f"{cell:.4f}" if column == "probability" else f"{cell:.7g}"
+        if raw and not sys.stdout.isatty():
+            return cell.encode(errors="backslashreplace").decode()
+        return printable(cell if raw else as_text(cell))
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(header)

@@ -84,7 +84,7 @@ class RunDirectory:
     def with_its_reading(self, config: Any) -> Any:
         """A run that has read special tokens in its data goes on doing so, flag or no flag."""
         has_flag = "read_special_tokens" in vars(config)
-        if has_flag and self.has_progress and self.record()["read_special_tokens"]:
+        if has_flag and self.record()["read_special_tokens"]:
             return dataclasses.replace(config, read_special_tokens=True)
         return config
 

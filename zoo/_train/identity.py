@@ -38,13 +38,13 @@ def _summaries(arrays: list[Array]) -> Float[Array, "arrays 2"]:
     return jnp.stack([summary(x) for x in arrays])
 
 
-def began_from(model: PyTree, progress: Mapping[str, Any]) -> bool:
-    """Whether a checkpoint's run began from these weights, as far as its `progress` tells."""
+def began_from(model: PyTree, summary: list[list[float]], progress: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint's `progress` fits a start from this model, which has that `summary`."""
     weights = _weights(model)
     if (saved := progress.get("start")) is not None:
         if len(saved) != len(weights):
             return False
-        (sums, norms), (own_sums, _) = np.array(saved).T, np.array(summary_of_weights(model)).T
+        (sums, norms), (own_sums, _) = np.array(saved).T, np.array(summary).T
         rounding = [2e-3 if x.dtype.itemsize < 4 else 2e-4 for x in weights]
         return bool(np.isclose(own_sums, sums, 0, norms * rounding + 1e-12, equal_nan=True).all())
     if (saved := progress.get("initial")) is not None:  # early format 2: each array's first value

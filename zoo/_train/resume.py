@@ -43,7 +43,7 @@ def resumed(
             origin = _newest_progress(directory, [n for n in steps if n <= manifest.step])
             _check_same_call(origin, mine, writer)
             if not own_run:
-                _check_same_start(origin, given, directory)
+                _check_same_start(origin, mine, given, directory)
             writer.set_aside_after(manifest.step)
             saved, identity = manifest.progress, mine | {"found": origin.get("found", [])}
             position = saved.get("position", manifest.step - step)
@@ -118,13 +118,13 @@ def _check_same_call(saved: Progress, mine: Progress, writer: Writer) -> None:
         )
 
 
-def _check_same_start(saved: Progress, given: TrainState, directory: Path) -> None:
+def _check_same_start(saved: Progress, mine: Progress, given: TrainState, directory: Path) -> None:
     if not saved:
         raise UsageError(
             f"The checkpoints in {directory} are from save_checkpoint, so fit cannot tell that "
             f"they come from the model that it was given. {_OWN_DIRECTORY}"
         )
-    if not began_from(given.model, saved):
+    if not began_from(given.model, mine["start"], saved):
         raise UsageError(
             f"{directory} holds a run that began from other initial weights. {_OWN_DIRECTORY}"
         )

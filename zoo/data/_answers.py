@@ -16,8 +16,7 @@ def tokens_and_answers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The tokens of the whole conversation, and which of them the assistant would generate."""
     text = tokenizer._render(conversation.messages, False)
-    encode = tokenizer._encoder_of(text)
-    tokens = encode(text)
+    tokens, encode = tokenizer._encode_chat(text)
     is_answer = np.zeros(len(tokens), bool)
     for index in conversation.answers:
         # A token that spans the start, as a space before the first word does, is the assistant's.

@@ -225,7 +225,7 @@ class Tokenizer:
             variables: further ones for the template, such as `tools`.
         """
         text = self._render(messages, add_generation_prompt, **variables)
-        return self._encoder_of(text)(text)
+        return self._encode_chat(text)[0]
 
     def _render(self, messages: Messages, add_generation_prompt: bool, **variables: Any) -> str:
         """With whatever special tokens the input spells in disguise."""
@@ -237,8 +237,11 @@ class Tokenizer:
 
         return self._chats().spellings.rendered(render_it, variables | {"messages": list(messages)})
 
-    def _encoder_of(self, rendered: str) -> Callable[[str], list[int]]:
-        """For what `_render` gave, and for its starts. An ordinary chat keeps transformers' ids."""
+    def _encode_chat(self, rendered: str) -> tuple[list[int], Callable[[str], list[int]]]:
+        """The tokens of what `_render` gave, and a function that encodes its starts alike.
+
+        An ordinary chat keeps transformers' ids.
+        """
         chats = self._chats()
 
         def as_it_is(text: str) -> list[int]:
@@ -249,8 +252,10 @@ class Tokenizer:
             return list(_encoded(chats.renamed, text, False).ids)
 
         self._check_characters(rendered)
-        is_ordinary = chats.spellings.are_all_the_templates(rendered, as_it_is(rendered))
-        return as_it_is if is_ordinary else by_other_names
+        tokens = as_it_is(rendered)
+        if chats.spellings.are_all_the_templates(rendered, tokens):
+            return tokens, as_it_is
+        return by_other_names(rendered), by_other_names
 
     def _chats(self) -> _ForChats:
         template = str(self.settings.get("chat_template"))
