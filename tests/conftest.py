@@ -17,6 +17,8 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{tempfile.gettempdir()}/zoo
 # Where `zoo train` notes the recipes that it has copied.
 os.environ["XDG_STATE_HOME"] = os.path.join(os.environ["JAX_COMPILATION_CACHE_DIR"], "state")
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# For child processes, what pyproject.toml says for this one about entries that are half written.
+os.environ["PYTHONWARNINGS"] = "ignore:Error reading persistent compilation cache entry"
 
 import hypothesis
 import jax
