@@ -46,7 +46,8 @@ def sums_in_blocks(part, repeats=1):
     return total
 
 
-@pytest.mark.parametrize("family", each_structure(quick=[]))
+@EVERY
+@pytest.mark.slow
 def test_a_block_costs_no_more_than_megatrons(family):
     if not (allowed := sums_in_blocks(model := example(family))):
         assert family.model is zoo.models.ResNet  # which has no such blocks
