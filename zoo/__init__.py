@@ -12,6 +12,7 @@ from zoo._checkpoint.save import save_checkpoint
 from zoo._errors import ShardingWarning, UsageError
 from zoo._generation.generate import generate
 from zoo._infer.splits import infer_splits
+from zoo._kernels.selector import tuned_kernels
 from zoo._loss import Loss
 from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
@@ -73,5 +74,6 @@ __all__ = [
     "testing",
     "to_host",
     "tpu_devices",
+    "tuned_kernels",
     "use_cpu_devices",
 ]

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from zoo._analysis.chips import chip_of
 from zoo._analysis.collectives import collectives_in
+from zoo._analysis.flops import Product, products
 from zoo._analysis.hlo import Module
 from zoo._analysis.report import Memory, StepReport, Weight
 from zoo._analysis.scopes import scopes_in
@@ -19,7 +20,6 @@ from zoo._errors import UsageError
 from zoo._kernels.marks import kernel_in
 from zoo._sharding.layout import Placement
 from zoo._sharding.mesh import sizes_of
-from zoo._train.flops import Product, products
 
 
 def report_on(

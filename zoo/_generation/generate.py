@@ -15,6 +15,7 @@ from zoo._generation.cached import can_cache, generate_cached
 from zoo._generation.request import Request, make_request
 from zoo._generation.sampling import Callback, Sampling
 from zoo._generation.uncached import generate_uncached
+from zoo._kernels.selector import tuned_kernels
 from zoo._sharding.placement import is_tracing, mesh_of, shard
 from zoo.models import AbstractEncoderDecoder, AbstractLanguageModel
 from zoo.models._extras import Extras
@@ -87,7 +88,7 @@ def fulfil(
     model, mesh = eqx.nn.inference_mode(model), mesh_of(model)
     sampling = sampling._replace(key=shard(sampling.key, mesh))
     route = generate_cached if can_cache(model) else generate_uncached
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(mesh), tuned_kernels():
         return route(model, request, sampling, callback)
 
 

@@ -17,8 +17,10 @@ from zoo._loss import Loss
 from zoo._sharding.annotations import Leaf, parts_of, shape_of, weights_in
 from zoo._sharding.batch import as_arrays
 from zoo._sharding.layout import arrays_in, with_arrays
+from zoo._sharding.mesh import any_mesh
 from zoo._sharding.split import Split
 from zoo._train.step import call_loss
+from zoo.nn._stock_tables import build_global_tables, has_global_tables
 
 
 def infer_splits(
@@ -79,8 +81,11 @@ def _trace(model: PyTree, loss_fn: Callable[..., Any], batch: PyTree, model_stat
         result = call_loss(loss_fn, *with_arrays(arguments, arrays))
         return result.value if isinstance(result, Loss) else result
 
-    with using("reference"):
-        return jax.make_jaxpr(loss)([shape_of(x) for x in arrays_in(arguments)])
+    shapes = [shape_of(x) for x in arrays_in(arguments)]
+    if has_global_tables(model):
+        build_global_tables(loss, shapes)
+    with using("reference"), any_mesh():  # which a layer's own shard_map needs
+        return jax.make_jaxpr(loss)(shapes)
 
 
 def _is_trained(leaf: Leaf) -> bool:

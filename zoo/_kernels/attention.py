@@ -54,6 +54,8 @@ def attend(
     if implementation != "xla" and len(q) > LONGEST_DENSE:
         with kernel_named(BLOCKWISE):
             return attend_blockwise(q, k, v, visibility, soft_cap)
+    if implementation != "xla" and form == "plain":
+        return attend_densely(q, k, v, visibility, soft_cap)
     if implementation != "xla" and form == "cpu":
         with kernel_named("whole scores, in bands"):
             return _for_cpu(q, k, v, visibility, soft_cap)
@@ -80,9 +82,16 @@ def attend_densely(
         wide = jnp.promote_types(q.dtype, jnp.float32)
         scores = jnp.einsum("qhd,khd->hqk", q, k, preferred_element_type=wide) * q.shape[-1] ** -0.5
         scores = soft_capped(scores if bias is None else scores + bias, soft_cap)
-        weights = jnp.where(seen, jax.nn.softmax(jnp.where(seen, scores, -1e30)), 0)
+        weights = softmax_over(seen, scores)
         weights = weights if dropout is None else dropout(weights)
         return jnp.einsum("hqk,khd->qhd", weights.astype(v.dtype), v)
+
+
+def softmax_over(seen: Bool[Array, "*any keys"], scores: Float[Array, "*any keys"]) -> Array:
+    """Zeros where nothing is seen. It is written out, since `jet` fails on `jax.nn.softmax`."""
+    scores = jnp.where(seen, scores, -1e30)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+    return jnp.where(seen, weights / weights.sum(-1, keepdims=True), 0)
 
 
 def _fused(

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from zoo._sharding.explicit import left_to_the_compiler
+
 
 def widened(x: Array) -> Array:
     return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
@@ -24,7 +26,8 @@ def add_shared(x: Array, shared: Array) -> Array:
 def take_rows(table: Float[Array, "rows dim"], rows: Array, mode: str) -> Array:
     """Only the derivative is widened: a wide copy of the table would cost more than the rows."""
     # Under jit and vmap, JAX 0.12 fails on a NumPy array that goes straight to a custom_jvp.
-    return _take_rows(table, jnp.copy(rows), mode)
+    rows = jnp.copy(rows)
+    return left_to_the_compiler(lambda *pair: _take_rows(*pair, mode), table, rows, split_as=rows)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))

@@ -37,11 +37,11 @@ def convolve(
         pads = ((padding, padding),) * 2
     x = jnp.asarray(x, weight.dtype)
     if groups == 1:
-        form = select(reference=_reference, cpu=_for_cpu, accelerator=_for_accelerator)
+        form = select(plain=_reference, cpu=_for_cpu, accelerator=_for_accelerator)
         return form(x, weight, bias, stride, pads)
     grouped = functools.partial(_reference, groups=groups)
     is_depthwise = groups == len(x) == len(weight)
-    form = select(reference=grouped, cpu=_by_taps if is_depthwise else grouped, accelerator=grouped)
+    form = select(plain=grouped, cpu=_by_taps if is_depthwise else grouped, accelerator=grouped)
     return form(x, weight, bias, stride, pads)
 
 
@@ -148,7 +148,7 @@ def _gradients(
 
 def relu_and_pool(x: Float[Array, "channels height width"]) -> Float[Array, "channels half half"]:
     """The mean of each 2x2 square, after a ReLU. An odd row or column is left out."""
-    form = select(reference=_pool_reference, cpu=_pool_last, accelerator=_pool_last)
+    form = select(plain=_pool_reference, cpu=_pool_last, accelerator=_pool_last)
     return form(x, x.shape[1] // 2, x.shape[2] // 2)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from zoo._errors import UsageError
-from zoo._kernels.selector import select
+from zoo._kernels.selector import current_form, platform
 from zoo._sharding.mesh import ambient_sizes
 
 Total = Callable[[Array, Array, PyTree], Float[Array, ""]]
@@ -53,10 +53,11 @@ def sum_in_chunks(
     rematerialisation this repeats no work.
     """
     (groups, rows, dim), columns = x.shape, weight.shape[1]
-    logits = select(reference=rows * columns, cpu=_CPU_LOGITS, accelerator=_ACCELERATOR_LOGITS)
+    on_a_cpu = platform() == "cpu" and current_form() != "accelerator"
+    logits = _CPU_LOGITS if on_a_cpu else _ACCELERATOR_LOGITS
     # With fewer rows than `dim`, a chunk's gradient would be larger than its logits.
     most = max(dim, logits * ambient_sizes().get("tensor", 1) // columns)
-    if (count := math.ceil(rows / most)) == 1:
+    if current_form() == "reference" or (count := math.ceil(rows / most)) == 1:
         return total(weight, x, data)
 
     def cut(a: Array) -> Array:

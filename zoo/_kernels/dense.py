@@ -24,7 +24,7 @@ def project(
     x: Float[Array, "*any in"], weight: Float[Array, "out in"], dtype: Any = None
 ) -> Float[Array, "*any out"]:
     """`x @ weight.T`, in the weight's precision, with a result of `dtype`."""
-    form = select(reference=_reference, cpu=_for_cpu, accelerator=_reference)
+    form = select(plain=_reference, cpu=_for_cpu, accelerator=_reference)
     return form(jnp.asarray(x, weight.dtype), weight, dtype)
 
 

@@ -4,17 +4,17 @@
 what JAX derives from the function; transposed, it is the hand-written gradient.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.interpreters import ad, batching
 from jaxtyping import Array, PyTree
 
 from zoo._kernels.primitives import new_primitive
-
-_tangent = new_primitive("zoo_tangent")
 
 
 def with_gradient(
@@ -50,7 +50,7 @@ def with_gradient(
             inputs, constants, saved = jax.tree.unflatten(structure, operands[:count])
             return backward(*inputs, *constants, saved, operands[count])
 
-        return out, _tangent.bind(
+        return out, _tangent().bind(
             *known, *tangents[0], function=push, pull=pull, known=count, shape=out.shape
         )
 
@@ -70,7 +70,7 @@ def _batch(
         jnp.broadcast_to(x, (size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(operands[known:], dims[known:], strict=True)
     ]
-    out = _tangent.bind(
+    out = _tangent().bind(
         *operands[:known],
         *tangents,
         function=jax.vmap(function, (*dims[:known], *[0] * len(tangents))),
@@ -89,6 +89,10 @@ def _transpose(cotangent: Any, *operands: Any, pull: Any, known: int, **_: Any) 
     ]
 
 
-_tangent.def_abstract_eval(_shape)
-batching.primitive_batchers[_tangent] = _batch
-ad.primitive_transposes[_tangent] = _transpose
+@functools.cache
+def _tangent() -> core.Primitive:
+    primitive = new_primitive("zoo_tangent")
+    primitive.def_abstract_eval(_shape)
+    batching.primitive_batchers[primitive] = _batch
+    ad.primitive_transposes[primitive] = _transpose
+    return primitive

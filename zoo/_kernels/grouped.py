@@ -6,10 +6,12 @@ derivative, to any order. That leaves its forms free to loop for as long as the 
 """
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.interpreters import ad, batching
 from jaxtyping import Array, Bool, Float, Int
 
@@ -20,7 +22,6 @@ from zoo._kernels.selector import current_form, platform, when_compiled
 
 Part = Literal["y", "w", "x"]
 _PARTS: tuple[Part, ...] = ("y", "w", "x")
-_primitive = new_primitive("zoo_grouped")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Plan:
     ragged: bool  # by jax.lax.ragged_dot, or else a tile at a time
     tile: int
     rows: int
+    for_cpu: bool = False
 
 
 def is_ragged() -> bool:
@@ -42,7 +44,7 @@ def plan_for(rows: int, groups: int, largest: int) -> Plan:
     # A group's last tile is partly empty. At five eighths of a mean group, groups that are near
     # the mean all take two tiles, which adds a quarter to their work.
     tile = min(max(5 * rows // (8 * groups), 16), 512, largest)
-    return Plan(is_ragged(), tile, rows)
+    return Plan(is_ragged(), tile, rows, for_cpu=current_form() == "cpu")
 
 
 def grouped_product(
@@ -125,10 +127,15 @@ class _Product:
                 total = out[group] + jnp.dot(y.T, x, preferred_element_type=wide)
                 return jax.lax.dynamic_update_index_in_dim(out, total, group, 0)
             if self.wanted == "y":
-                result = times_transposed(cut(second), first[group], wide)
+                rows_in, matrix = cut(second), first[group]
+            else:
+                rows_in, matrix = cut(first), second[group].T
+            if not self.plan.for_cpu:
+                result = jnp.dot(rows_in, matrix.T, preferred_element_type=wide)
+            elif self.wanted == "y":
+                result = times_transposed(rows_in, matrix, wide)
             else:  # the matrix is copied out anyway, and a CPU is faster with it transposed
-                transposed = jax.lax.optimization_barrier(second[group].T)
-                result = times_transposed(cut(first), transposed, wide)
+                result = times_transposed(rows_in, jax.lax.optimization_barrier(matrix), wide)
             result = jnp.where(mine, result, cut(out))
             return jax.lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
@@ -146,7 +153,7 @@ def _bind(product: _Product, *operands: Array) -> Array:
         lacking = tuple(varying - varying_axes(x))
         return jax.lax.pcast(x, lacking, to="varying") if lacking else x
 
-    return _primitive.bind(*map(varying_alike, operands), function=product)
+    return _primitive().bind(*map(varying_alike, operands), function=product)
 
 
 def _shape(first: Any, second: Any, sizes: Any, *, function: _Product) -> Any:
@@ -174,12 +181,16 @@ def _batch(operands: Any, dims: Any, *, function: _Product) -> tuple[Array, int]
     return jax.lax.map(one, mapped), 0
 
 
-_primitive.def_abstract_eval(_shape)
-ad.defjvp(
-    _primitive,
-    lambda tangent, _, second, sizes, function: _bind(function, tangent, second, sizes),
-    lambda tangent, first, _, sizes, function: _bind(function, first, tangent, sizes),
-    None,
-)
-ad.primitive_transposes[_primitive] = _transpose
-batching.primitive_batchers[_primitive] = _batch
+@functools.cache
+def _primitive() -> core.Primitive:
+    primitive = new_primitive("zoo_grouped")
+    primitive.def_abstract_eval(_shape)
+    ad.defjvp(
+        primitive,
+        lambda tangent, _, second, sizes, function: _bind(function, tangent, second, sizes),
+        lambda tangent, first, _, sizes, function: _bind(function, first, tangent, sizes),
+        None,
+    )
+    ad.primitive_transposes[primitive] = _transpose
+    batching.primitive_batchers[primitive] = _batch
+    return primitive

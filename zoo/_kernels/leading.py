@@ -6,19 +6,21 @@ alone. So a primitive absorbs each vmap as a leading dimension.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.interpreters import ad, batching
 from jaxtyping import Array, PyTree
 
 from zoo._kernels.primitives import new_primitive, varying_axes
+from zoo._kernels.selector import Form, current_form, using
 from zoo._sharding.split import STAGE_AXIS
 
 Function = Callable[[PyTree, PyTree], Array]
-_primitive = new_primitive("zoo_leading")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +30,11 @@ class _Flat:
     function: Function
     structure: Any
     inputs: int
+    form: Form  # it may be expanded only when the program is lowered, outside the caller's context
 
     def __call__(self, *operands: Array) -> Array:
-        return self.function(*jax.tree.unflatten(self.structure, operands))
+        with using(self.form):
+            return self.function(*jax.tree.unflatten(self.structure, operands))
 
 
 def with_vmap_dimensions(function: Function, inputs: PyTree, weights: PyTree) -> Array:
@@ -38,8 +42,8 @@ def with_vmap_dimensions(function: Function, inputs: PyTree, weights: PyTree) ->
     operands, structure = jax.tree.flatten((inputs, weights))
     if any(map(varying_axes, operands)):  # in a user's shard_map, a type says more than a shape
         return function(inputs, weights)
-    flat = _Flat(function, structure, len(jax.tree.leaves(inputs)))
-    return _primitive.bind(*operands, function=flat)
+    flat = _Flat(function, structure, len(jax.tree.leaves(inputs)), current_form())
+    return _primitive().bind(*operands, function=flat)
 
 
 def _shape(*avals: Any, function: _Flat) -> Any:
@@ -50,16 +54,16 @@ def _shape(*avals: Any, function: _Flat) -> Any:
 def _batch(axis: Any, operands: Any, dims: Any, *, function: _Flat) -> tuple[Array, int | None]:
     count = function.inputs
     if all(dim is None for dim in dims):
-        return _primitive.bind(*operands, function=function), None
+        return _primitive().bind(*operands, function=function), None
     if axis.name == STAGE_AXIS:  # any shard_map inside must keep each stage on its own devices
         return jax.vmap(function, tuple(dims), spmd_axis_name="pipeline")(*operands), 0
-    if any(dim is not None for dim in dims[count:]):
+    if any(dim is not None for dim in dims[count:]) or jax.export.is_symbolic_dim(axis.size):
         return jax.vmap(function, tuple(dims))(*operands), 0
     inputs = [
         jnp.broadcast_to(x, (axis.size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
         for x, dim in zip(operands[:count], dims[:count], strict=True)
     ]
-    return _primitive.bind(*inputs, *operands[count:], function=function), 0
+    return _primitive().bind(*inputs, *operands[count:], function=function), 0
 
 
 def _transpose(cotangent: Any, *operands: Any, function: _Flat) -> list[Any]:
@@ -73,6 +77,10 @@ def _transpose(cotangent: Any, *operands: Any, function: _Flat) -> list[Any]:
     return [gradient if i == at else None for i in range(len(operands))]
 
 
-_primitive.def_abstract_eval(_shape)
-batching.fancy_primitive_batchers[_primitive] = _batch
-ad.primitive_transposes[_primitive] = _transpose
+@functools.cache
+def _primitive() -> core.Primitive:
+    primitive = new_primitive("zoo_leading")
+    primitive.def_abstract_eval(_shape)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    ad.primitive_transposes[primitive] = _transpose
+    return primitive

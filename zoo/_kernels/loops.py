@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from zoo._kernels.selector import current_form, select
+from zoo._kernels.selector import current_form, platform
 from zoo._sharding.layout import arrays_in, with_arrays
 from zoo._sharding.show import shard_shape
 
@@ -15,18 +15,16 @@ T = TypeVar("T")
 
 
 class StepLoop(NamedTuple):
-    """What may go into one dispatch of many steps."""
+    """Which steps gain from running many in one dispatch."""
 
-    flops: float  # about a fifth of a second's
+    elements: int  # of the state; with more, a step takes far longer than its dispatch
     convolutions: bool  # in a loop, most of them lose their fast CPU kernel
 
 
 def step_loop(devices: int) -> StepLoop:
-    return select(
-        reference=StepLoop(0, convolutions=False),
-        cpu=StepLoop(2e10, convolutions=False),
-        accelerator=StepLoop(1e13 * devices, convolutions=True),
-    )
+    if platform() == "cpu":
+        return StepLoop(2**23, convolutions=False)
+    return StepLoop(2**30 * devices, convolutions=True)
 
 
 def before_update(weights_and_gradients: T) -> T:

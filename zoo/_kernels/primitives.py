@@ -2,6 +2,9 @@
 
 Each stands for `function(*operands)`. Running, compiling or differentiating one expands it into
 ordinary operations, which keeps every order of transformations right.
+
+Their rules go into JAX's interpreter tables, which are less stable than the rest of it. So each is
+made when it is first used, and `import zoo` and the plain layers need none of those tables.
 """
 
 from collections.abc import Callable

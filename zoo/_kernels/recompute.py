@@ -1,4 +1,4 @@
-"""Keeping less for the backward pass. As references, these only call the function."""
+"""Keeping less for the backward pass. Unless kernels are tuned, these only call the function."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 
 from zoo._kernels.broadcast import widened
 from zoo._kernels.leading import with_vmap_dimensions
-from zoo._kernels.selector import current_form
+from zoo._kernels.selector import current_form, is_tuned
 from zoo._sharding.mesh import ambient_sizes
 
 # In elements of the largest intermediate value: what a CPU's cache holds, and the size of batch
@@ -35,7 +35,7 @@ def saving_only_inputs(function: F) -> F:
 
 
 def _checkpoint(function: F, policy: Any) -> F:
-    if current_form() == "reference":
+    if not is_tuned():
         return function
     # JAX caches a function's trace by its hash, which a bound method of a module may lack.
     return jax.checkpoint(lambda *args: function(*args), prevent_cse=False, policy=policy)  # type: ignore[return-value]

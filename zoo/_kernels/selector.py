@@ -1,7 +1,14 @@
-"""Which form of each kernel runs. No other code asks which platform it is tracing for."""
+"""Which form of each kernel runs. No other code asks which platform it is tracing for.
+
+| Form | What it is |
+|---|---|
+| reference | The formula, whatever it costs. The checks compare with it |
+| plain | The formula, but for what changes the order of cost. A layer has it unless asked |
+| cpu, accelerator | Tuned for those devices. zoo's own programs ask for it |
+"""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeVar
 
 import jax
@@ -9,12 +16,13 @@ import jax
 from zoo._errors import UsageError
 
 T = TypeVar("T")
-Form = Literal["reference", "cpu", "accelerator"]
+Form = Literal["reference", "plain", "cpu", "accelerator"]
 Platform = Literal["cpu", "gpu", "tpu"]
-FORMS: tuple[Form, ...] = ("reference", "cpu", "accelerator")
+FORMS: tuple[Form, ...] = ("reference", "plain", "cpu", "accelerator")
 
 # Part of the key of JAX's caches, so a function that was traced for one form is traced again.
 _forced = jax.make_user_context(default_value=None)
+_tuned = jax.make_user_context(default_value=False)
 _portable = jax.make_user_context(default_value=False)
 
 
@@ -27,11 +35,32 @@ def platform() -> Platform:
     return "tpu" if kind.startswith("tpu") else "gpu"
 
 
+def tuned_form() -> Form:
+    return "cpu" if platform() == "cpu" else "accelerator"
+
+
 def current_form() -> Form:
-    """That of `using`; else that of the platform."""
     if _forced.value is not None:
         return _forced.value
-    return "cpu" if platform() == "cpu" else "accelerator"
+    return tuned_form() if _tuned.value else "plain"
+
+
+def is_tuned() -> bool:
+    return current_form() in ("cpu", "accelerator")
+
+
+@contextlib.contextmanager
+def tuned_kernels() -> Iterator[None]:
+    """Gives zoo's layers the forms that `Trainer` and `generate` use, tuned for the devices.
+
+    The results are the same within rounding. Use it around a step of your own, or as a decorator.
+    It is not for `jax.export` or `jet`, which need the plain forms.
+
+    Example:
+        `with zoo.tuned_kernels(): model, opt_state = step(model, opt_state, batch)`
+    """
+    with _tuned(True):
+        yield
 
 
 def using(form: Form) -> contextlib.AbstractContextManager[None]:
@@ -41,8 +70,9 @@ def using(form: Form) -> contextlib.AbstractContextManager[None]:
     return _forced(form)
 
 
-def select(*, reference: T, cpu: T, accelerator: T) -> T:
-    return {"reference": reference, "cpu": cpu, "accelerator": accelerator}[current_form()]
+def select(*, plain: T, cpu: T, accelerator: T) -> T:
+    """For a kernel whose plain form is its reference."""
+    return {"cpu": cpu, "accelerator": accelerator}.get(current_form(), plain)
 
 
 def when_compiled(*operands: Any, for_tpu: Callable[..., T], otherwise: Callable[..., T]) -> T:

@@ -1,6 +1,7 @@
 """Sending tokens to the devices that hold their experts."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -20,8 +21,10 @@ from zoo._kernels.leading import with_vmap_dimensions
 from zoo._kernels.marks import kernel_named
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.per_device import on_each_device
+from zoo._kernels.primitives import varying_axes
 from zoo._kernels.selector import current_form
 from zoo._sharding.batch import batch_axes
+from zoo._sharding.explicit import left_to_the_compiler
 from zoo._sharding.layout import Groups, count_of
 from zoo._sharding.mesh import ambient_sizes
 
@@ -41,8 +44,12 @@ def mix_experts(
     with kernel_named(kernel_name()):
         if current_form() == "reference":
             return mix_densely(tokens, experts, activation)
+        if any(map(varying_axes, jax.tree.leaves((tokens, experts)))):
+            # JAX cannot differentiate a shard_map of ours inside a user's that checks types.
+            return mix_in_groups(tokens, experts, activation, tokens.chosen.size)
         mix = _Mix(activation, split[0] == ("expert",), split[1] == ("tensor",), room)
-        return with_vmap_dimensions(mix, tokens, experts)
+        of_batch = functools.partial(with_vmap_dimensions, mix)
+        return left_to_the_compiler(of_batch, tokens, experts, split_as=tokens.x)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Reaching the whole batch from code that is being mapped over it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ def over_batch(function: Callable[..., PyTree], *examples: PyTree) -> PyTree:
 
 
 def _row(whole: Array, index: Array) -> Array:
-    return _row_primitive.bind(whole, index)
+    return _primitive().bind(whole, index)
 
 
 def _batch(operands: Any, dims: Any) -> tuple[Array, int]:
@@ -46,12 +47,14 @@ def _index(whole: Array, index: Array) -> Array:
     return whole[index]
 
 
-_row_primitive = core.Primitive("zoo_row")
-_row_primitive.def_impl(_index)
-_row_primitive.def_abstract_eval(
-    lambda whole, _: jax.core.ShapedArray(whole.shape[1:], whole.dtype)
-)
-mlir.register_lowering(_row_primitive, mlir.lower_fun(_index, multiple_results=False))
-batching.primitive_batchers[_row_primitive] = _batch
-ad.defjvp(_row_primitive, lambda tangent, whole, index: _row(tangent, index), None)
-ad.primitive_transposes[_row_primitive] = _transpose
+@functools.cache
+def _primitive() -> core.Primitive:
+    """Made on first use, as the kernels' are."""
+    primitive = core.Primitive("zoo_row")
+    primitive.def_impl(_index)
+    primitive.def_abstract_eval(lambda whole, _: jax.core.ShapedArray(whole.shape[1:], whole.dtype))
+    mlir.register_lowering(primitive, mlir.lower_fun(_index, multiple_results=False))
+    batching.primitive_batchers[primitive] = _batch
+    ad.defjvp(primitive, lambda tangent, whole, index: _row(tangent, index), None)
+    ad.primitive_transposes[primitive] = _transpose
+    return primitive

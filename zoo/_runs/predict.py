@@ -10,6 +10,7 @@ import numpy as np
 
 from zoo._errors import UsageError
 from zoo._inspection import takes
+from zoo._kernels.selector import tuned_kernels
 from zoo._parallel.batched import batched
 from zoo._runs.labels import problem_type_of, ranked
 from zoo._runs.trained import Trained
@@ -91,7 +92,7 @@ def predict(
 
     def rows() -> Iterator[tuple[str, str, float]]:
         for batch in batches(source, _BATCH, shuffle=False, workers=4):
-            with jax.set_mesh(trained.mesh):
+            with jax.set_mesh(trained.mesh), tuned_kernels():
                 pixels = shard_batch(batch["image"], trained.mesh)
                 found = to_host(_logits(*trained.with_state, images, pixels))
             for name, logits in zip(batch["id"], found, strict=True):

@@ -10,6 +10,7 @@ import jax
 
 from zoo import data
 from zoo._errors import UsageError, plural, warn
+from zoo._kernels.selector import tuned_kernels
 from zoo._parallel.batched import batched
 from zoo._runs.labels import problem_type_of, ranked
 from zoo._runs.trained import Trained
@@ -57,7 +58,7 @@ def predict_texts(
 
     def all_logits() -> Iterator[Any]:
         for batch in data.batches(source, _BATCH, shuffle=False):
-            with jax.set_mesh(trained.mesh):
+            with jax.set_mesh(trained.mesh), tuned_kernels():
                 found = to_host(_logits(model, shard_batch(batch, trained.mesh)))
             yield from found
 

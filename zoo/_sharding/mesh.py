@@ -1,5 +1,6 @@
 """Making, adopting and recognising meshes."""
 
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -168,33 +169,49 @@ def _adopt_call(mesh: Mesh | AbstractMesh) -> str:
     return f"mesh = zoo.adopt_mesh(mesh{roles})"
 
 
-def _automatic_sizes(mesh: Mesh | AbstractMesh) -> dict[str, int]:
-    sizes = {}
-    for (name, size), kind in zip(mesh.shape.items(), mesh.axis_types, strict=True):
+def _why_foreign(mesh: Mesh | AbstractMesh) -> str | None:
+    for name, kind in zip(mesh.axis_names, mesh.axis_types, strict=True):
         if kind == AxisType.Manual:  # inside shard_map, the caller has taken this axis over
             continue
-        if kind != AxisType.Auto or name not in AXES:
-            fault = "is not one of zoo's axes" if name not in AXES else "is Explicit, not Auto"
-            raise UsageError(
-                f"The mesh axis {name!r} {fault}. Use zoo.make_mesh, or convert this mesh:\n"
-                f"    {_adopt_call(mesh)}"
-            )
-        if size > 1:
-            sizes[name] = size
-    return sizes
+        if name not in AXES:
+            return f"The mesh axis {name!r} is not one of zoo's axes"
+        if kind != AxisType.Auto:
+            return f"The mesh axis {name!r} is Explicit, not Auto"
+    return None
+
+
+def _automatic_sizes(mesh: Mesh | AbstractMesh) -> dict[str, int]:
+    return {name: mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1}
 
 
 def sizes_of(mesh: Mesh) -> dict[str, int]:
     """The axes larger than 1. Refuses a mesh that is not one of ours."""
     if not isinstance(mesh, Mesh):
         raise UsageError(f"Expected a mesh from zoo.make_mesh, but got {type(mesh).__name__}.")
+    if reason := _why_foreign(mesh):
+        raise UsageError(
+            f"{reason}. Use zoo.make_mesh, or convert this mesh:\n    {_adopt_call(mesh)}"
+        )
     return _automatic_sizes(mesh)
 
 
 def ambient_sizes() -> dict[str, int]:
-    """The axes larger than 1 of the mesh that `jax.set_mesh` set; empty without one."""
+    """The axes larger than 1 of the mesh that `jax.set_mesh` set.
+
+    Empty without one, and under one that is not ours, where the layers just compute.
+    """
     mesh = jax.sharding.get_abstract_mesh()
-    return {} if mesh.empty else _automatic_sizes(mesh)
+    return {} if mesh.empty or _why_foreign(mesh) else _automatic_sizes(mesh)
+
+
+def any_mesh() -> contextlib.AbstractContextManager[Any]:
+    """To trace in: the mesh that is set, or else one whose axes all have size 1."""
+    if not jax.sharding.get_abstract_mesh().empty:
+        return contextlib.nullcontext()
+    count = len(AXES)
+    return jax.sharding.use_abstract_mesh(
+        AbstractMesh((1,) * count, AXES, (AxisType.Auto,) * count)
+    )
 
 
 def describe(mesh: Mesh | Mapping[str, int]) -> str:

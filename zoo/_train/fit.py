@@ -18,7 +18,7 @@ from zoo._errors import warn
 from zoo._sharding.layout import arrays_in
 from zoo._train.feed import Chunk, batches_from, chunks
 from zoo._train.identity import fingerprint_of_batches, summary_of_weights
-from zoo._train.program import Program, flatten
+from zoo._train.program import Program, batch_signature, flatten
 from zoo._train.resume import resumed
 from zoo._train.state import TrainState
 from zoo._train.step import GRADIENT_NORM, Metrics
@@ -90,8 +90,8 @@ class Fit:
         for chunk in chunks(
             itertools.islice(batches_from(self.batches, self.position, self.program.mesh), left),
             self.program.mesh,
-            lambda batch: self.program.capacity(self.arrays, batch),
-            lambda taken: any(self._due(start + taken)),
+            self._capacity,
+            lambda taken: self._ends_a_dispatch(start + taken),
         ):
             if self.time_is_up:  # only now, since the last step's save must be the closing one
                 self._save(by_clock=True)
@@ -116,18 +116,30 @@ class Fit:
                 stacklevel=3,
             )
 
+    def _capacity(self, batch: PyTree) -> int:
+        self.program.prepare_for(self.arrays, batch)
+        return self.program.capacity(batch)
+
+    def _ends_a_dispatch(self, step: int) -> bool:
+        return step - self.step >= self.program.pace.steps or any(self._due(step))
+
     def _due(self, step: int) -> list[bool]:
         return [
             bool(every and step % every == 0) for every in (self.eval_every, self.checkpoint_every)
         ]
 
     def _dispatch(self, chunk: Chunk) -> None:
-        with jax.set_mesh(self.program.mesh):
-            if chunk.stacked:
-                count = np.int32(chunk.steps)
-                self.arrays, metrics = self.program.many(self.arrays, chunk.data, count)
-            else:
-                self.arrays, metrics = self.program.one(self.arrays, chunk.data)
+        def send() -> tuple[list[Array], Metrics]:
+            with jax.set_mesh(self.program.mesh):
+                if chunk.stacked:
+                    return self.program.many(self.arrays, chunk.data, np.int32(chunk.steps))
+                return self.program.one(self.arrays, chunk.data)
+
+        if chunk.stacked:
+            signature = batch_signature(chunk.data)
+            self.arrays, metrics = self.program.pace.run(send, signature, self.arrays)
+        else:
+            self.arrays, metrics = send()
         vote = None
         if self.writer is not None:
             vote = self.stop.poll(self.program.mesh, self._wants_to_save(self.writer))

@@ -12,24 +12,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree, UInt
 
 from zoo._kernels.loops import step_loop
-from zoo._sharding.annotations import is_shaped, shape_of
+from zoo._sharding.annotations import is_shaped, shape_of, weights_in
 from zoo._sharding.batch import batch_sharding
-from zoo._sharding.layout import array_shardings
+from zoo._sharding.layout import array_shardings, arrays_in
 from zoo._sharding.placement import check_alive, place_copies
-from zoo._train.flops import products
+from zoo._train.pace import Pace
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
 from zoo.nn._stock_tables import build_global_tables, has_global_tables
 
-# One dispatch takes up to this many steps and bytes of input, and a limited amount of arithmetic.
-# The choice rests on shapes, not clocks, so that every host and run makes the same.
+# One dispatch takes up to this many steps and bytes of input.
 _MOST_STEPS = 64
 _MOST_BYTES = 2**23
-_FLOPS_PER_ELEMENT = 50  # what reading and writing the state costs
 
 
 def flatten(state: TrainState) -> tuple[list[Any], Hashable]:
@@ -52,7 +50,8 @@ class Program:
         self._structure, self._rest = signature
         self.shardings = array_shardings(state, self.mesh)
         self._train, self._evaluate = eqx.filter_jit(step.train), eqx.filter_jit(step.evaluate)
-        self._capacities: dict[Hashable, int] = {}
+        self._loops = _gains_from_a_loop(state, self.mesh)
+        self.pace = Pace()
         self._has_tables = has_global_tables(state.model)
         self._tables_built: set[Hashable] = set()
         whole = NamedSharding(self.mesh, PartitionSpec())
@@ -104,20 +103,15 @@ class Program:
         with jax.set_mesh(self.mesh):
             return self.one.trace(list(map(abstract, arrays, self.shardings)), batch)
 
-    def capacity(self, arrays: list[Any], batch: PyTree) -> int:
-        """How many steps on batches like this one go into a dispatch."""
-        if (signature := batch_signature(batch)) not in self._capacities:
-            found = list(products(self.trace(arrays, batch).jaxpr.jaxpr))
-            flops = sum(product.flops for product in found)
-            flops += _FLOPS_PER_ELEMENT * sum(math.prod(x.shape) for x in arrays)
-            with jax.set_mesh(self.mesh):
-                loop = step_loop(self.mesh.size)
-            size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch))
-            most = min(_MOST_STEPS, _MOST_BYTES // max(size, 1), int(loop.flops / flops))
-            if not loop.convolutions and any(product.is_convolution for product in found):
-                most = 1
-            self._capacities[signature] = most if most >= 4 else 1
-        return self._capacities[signature]
+    def capacity(self, batch: PyTree) -> int:
+        """How many steps on batches like this one fit in a dispatch.
+
+        A loop may round otherwise than a single step. So this rests on shapes, not clocks, and
+        every host and run makes the same choice.
+        """
+        size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(batch))
+        most = min(_MOST_STEPS, _MOST_BYTES // max(size, 1))
+        return most if self._loops and most >= 4 else 1
 
     def _step(self, arrays: list[Array], batch: PyTree) -> tuple[list[Array], Metrics]:
         state, metrics = self._train(self.unflatten(arrays), batch)
@@ -144,6 +138,15 @@ class Program:
         self, arrays: list[Array], batch: PyTree, index: UInt[Array, ""]
     ) -> tuple[Array, Metrics]:
         return self._evaluate(self.unflatten(arrays), batch, index)
+
+
+def _gains_from_a_loop(state: TrainState, mesh: Mesh) -> bool:
+    with jax.set_mesh(mesh):
+        loop = step_loop(mesh.size)
+    ranks = [len(leaf.shape) - leaf.layer_axes for leaf in weights_in(state.model)]
+    may_convolve = max(ranks, default=0) > 2
+    elements = sum(math.prod(x.shape) for x in arrays_in(state))
+    return elements <= loop.elements and (loop.convolutions or not may_convolve)
 
 
 def batch_signature(batch: PyTree) -> Hashable:

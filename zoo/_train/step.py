@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt
 from zoo._errors import UsageError
 from zoo._inspection import needs
 from zoo._kernels.loops import before_update
+from zoo._kernels.selector import tuned_kernels
 from zoo._loss import Loss
 from zoo._sharding.annotations import walk
 from zoo._sharding.batch import constrain_batch, lengths_of, listed_lengths
@@ -82,6 +83,7 @@ class Step:
         both = {"model": model, "opt_state": self.optimizer_state(model)}
         return constrain_tree(both, self.mesh)["opt_state"]
 
+    @tuned_kernels()
     def train(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         state = constrain_tree(state, self.mesh)
         params, frozen = self.partition(state.model)
@@ -130,6 +132,7 @@ class Step:
             new = TrainState(model, opt_state, state.step + 1, state.key, model_state)
             return constrain_tree(new, self.mesh), metrics
 
+    @tuned_kernels()
     def evaluate(
         self, state: TrainState, batch: PyTree, index: UInt[Array, ""]
     ) -> tuple[Array, Metrics]:

@@ -1,5 +1,6 @@
 """Convolutions."""
 
+import functools
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
@@ -9,6 +10,7 @@ from zoo._errors import UsageError, check_count
 from zoo._kernels.convolution import convolve, convolve_in_time
 from zoo._sharding.annotations import param, split_of
 from zoo._sharding.constraints import constrain, gathered
+from zoo._sharding.explicit import left_to_the_compiler
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
 from zoo.nn._weights import bias_split, init_weight_and_bias, output_split
 
@@ -84,7 +86,10 @@ class AbstractConv(eqx.Module):
                 "batches with zoo.batched."
             )
         layer, split = gathered(self), split_of(self, "weight")
-        y = kernel(x, layer.weight, layer.bias, self.stride, self.padding, self.groups)
+        convolution = functools.partial(
+            kernel, stride=self.stride, padding=self.padding, groups=self.groups
+        )
+        y = left_to_the_compiler(convolution, x, layer.weight, layer.bias, split_as=x)
         if any(split.axes):
             out = output_split(split)
             y = constrain(y, Split(*out.axes, *[None] * len(self._space), unit=out.unit))

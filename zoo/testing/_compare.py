@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._kernels.selector import Form, current_form
+from zoo._kernels.selector import Form, tuned_form
 from zoo._sharding.annotations import weights_in
 from zoo._sharding.mesh import describe
 from zoo._sharding.placement import to_host
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
     kernels: Form
 
     def describe(self, when: str = "") -> str:
-        other = "" if self.kernels == current_form() else f", with the {self.kernels} kernels"
+        other = "" if self.kernels == tuned_form() else f", with the {self.kernels} kernels"
         return f"the mesh {describe(self.mesh)}{when}{other}"
 
 

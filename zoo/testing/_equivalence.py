@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._errors import ShardingWarning, UsageError, check_count
-from zoo._kernels.selector import Form, current_form, using
+from zoo._kernels.selector import Form, tuned_form, using
 from zoo._parallel.batched import batched
 from zoo._sharding.batch import as_arrays, place_batch
 from zoo._sharding.layout import arrays_in, usable_axes, warn_idle_axes
@@ -62,7 +62,7 @@ def _trials(meshes: Meshes, kernels: Sequence[Form] | None, model: PyTree) -> li
     if meshes is None:
         meshes = _usual_meshes(model)
     if kernels is None:
-        kernels = list(dict.fromkeys([current_form(), "accelerator"]))
+        kernels = list(dict.fromkeys([tuned_form(), "accelerator"]))
     listed = [meshes] if isinstance(meshes, Mesh) else list(meshes)
     if not listed or not kernels:
         raise UsageError(
