@@ -14,6 +14,8 @@ from click.testing import CliRunner
 
 import zoo
 from zoo._cli.main import zoo as _commands
+from zoo._generation.request import make_request
+from zoo._generation.route import can_cache
 from zoo.models._registry import families
 
 KEY = jax.random.key(0)
@@ -216,7 +218,7 @@ def _forward(model, inputs, options):
 
 
 def forward(model, inputs, on=None, **options):
-    with jax.set_mesh(on or mesh()):
+    with jax.set_mesh(on or mesh()), zoo.tuned_kernels():
         return _forward(model, inputs, options)
 
 
@@ -229,3 +231,7 @@ def llama(kind="Llama", **changes):
     settings |= {"intermediate_size": 48, "max_length": 64, "init_std": 0.2, **changes}
     config = getattr(zoo.models, f"{kind}Config")(**settings)
     return zoo.init_sharded(lambda key: getattr(zoo.models, kind)(config, key=key), mesh(), key=KEY)
+
+
+def uses_a_cache(model, prompts):
+    return can_cache(eqx.nn.inference_mode(model), make_request(model, prompts, None, None, 4))

@@ -2,13 +2,26 @@ import re
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from safetensors.numpy import load_file
 
 import zoo
-from tests.helpers import KEY, arrays, assert_close, collectives, forward, held, llama, mesh, tokens
+from tests.helpers import (
+    KEY,
+    arrays,
+    assert_close,
+    collectives,
+    forward,
+    held,
+    llama,
+    mesh,
+    random_model,
+    slow,
+    tokens,
+)
 from zoo.losses import classification, language_modeling, next_token
 
 LOGITS = np.random.default_rng(0).standard_normal((2, 5, 53), np.float32)
@@ -141,3 +154,49 @@ def test_regression_and_several_labels():
         assert np.isfinite(jax.grad(lambda x, f=function: f(x, y, mask).value)(x)).all()
         with pytest.raises(zoo.UsageError, match="have shape"):
             function(x, y[:, 0])
+
+
+class Tempered(zoo.models.Llama):
+    temperature: jax.Array
+
+    def __init__(self, config, *, key):
+        super().__init__(config, key=key)
+        self.temperature = jnp.ones(())
+
+    def read_out(self, features):
+        return 3 * jnp.tanh(super().read_out(features) * self.temperature)
+
+
+def tempered_config(**sizes):
+    return zoo.models.LlamaConfig(
+        hidden_size=16, num_layers=1, num_heads=2, intermediate_size=16, **sizes
+    )
+
+
+@pytest.mark.parametrize("head", ["tied", slow("stock")])
+def test_chunks_go_through_the_models_own_read_out(head, monkeypatch):
+    monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
+    model = random_model(Tempered, tempered_config(vocab_size=53, tie_embeddings=head == "tied"))
+    if head == "stock":
+        model = eqx.tree_at(lambda m: m.head, model, random_model(eqx.nn.Linear, 16, 53))
+    text, on = tokens(4, 20), mesh(data=2, tensor=2)
+
+    def whole(model):
+        return zoo.losses.next_token(jax.vmap(model)(text), text).value
+
+    def in_chunks(model):
+        return zoo.losses.language_modeling(model, {"tokens": text}, None).value
+
+    expected = eqx.filter_jit(eqx.filter_value_and_grad(whole))(model)
+    with jax.set_mesh(on):
+        found = eqx.filter_jit(eqx.filter_value_and_grad(in_chunks))(zoo.shard(model, on))
+    assert abs(expected[1].temperature) > 1e-3
+    assert_close(found, expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_read_out_of_ones_own_never_holds_all_logits():
+    trainer = zoo.Trainer(zoo.losses.language_modeling, optax.sgd(0.1), mesh())
+    model = eqx.filter_eval_shape(Tempered, tempered_config(vocab_size=32_000), key=KEY)
+    report = zoo.explain(trainer, model, {"tokens": np.zeros((16, 256), np.int32)})
+    assert report.memory.temporaries < 16 * 256 * 32_000 * 4 / 4

@@ -1,5 +1,6 @@
 """Losses that say how many items they average over, so that accumulation is exact."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +10,17 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, warn
-from zoo._inspection import inherits, needs, takes
+from zoo._inspection import needs, takes
 from zoo._kernels.cross_entropy import cross_entropy
 from zoo._loss import Loss
 from zoo._parallel.batched import batched
-from zoo._sharding.layout import arrays_in, count_of
+from zoo._sharding.layout import count_of
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
-from zoo.nn import Embedding, OutputHead
 from zoo.nn._language_model import AbstractLanguageModel, has_standard_shape
+from zoo.nn._parts import is_tokenwise
 from zoo.nn._positions import in_range_where_masked
-from zoo.nn._table_loss import TablePerShard, total_loss
+from zoo.nn._read_out_loss import TablePerShard, table_of, total_loss
 
 __all__ = [
     "classification",
@@ -182,7 +183,8 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
         targets, counted = _targets(texts, inputs.get("mask"), inputs.get("segment_ids"))
         if "labels" in batch:
             counted &= targets >= 0
-    route = _from_table if _reads_out_a_table(model) else _from_logits
+    by_token = has_standard_shape(model) and is_tokenwise(table_of(model))
+    route = _from_features if by_token else _from_logits
     total, balance = route(model, tokens, inputs, targets, counted, key)
     loss = total / jnp.maximum(counted.sum(), 1)
     if (weight := _balancing_weight(model)) is None:
@@ -242,38 +244,32 @@ def _balancing_weight(model: Any) -> float | None:
     return getattr(model.config, "balancing_weight", None)
 
 
-def _reads_out_a_table(model: Any) -> bool:
-    """Whether the logits are exactly the product of the features with one table."""
-    if not has_standard_shape(model) or not inherits(model, AbstractLanguageModel, "read_out"):
-        return False
-    table, cls = (model.embedding, Embedding) if model.head is None else (model.head, OutputHead)
-    return inherits(table, cls, "__call__", "logits") and len(arrays_in(table)) == 1
-
-
-def _from_table(
+def _from_features(
     model: Any, tokens: Array, inputs: dict[str, Array], targets: Array, counted: Array, key: Any
 ) -> tuple[Array, Any]:
     """The sum of the counted losses, and each example's auxiliary loss."""
-    table, sizes = model.embedding if model.head is None else model.head, ambient_sizes()
+    sizes = ambient_sizes()
     shards = count_of(BATCH_AXES, sizes)
-    if len(tokens) % shards or "context" in sizes:  # rows could not be merged and stay split
+    if tokens.shape[0] % shards or "context" in sizes:  # rows could not be merged and stay split
         hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)
-        return total_loss(table, hidden, targets, counted, model._logit_cap), balance
-    per_shard = TablePerShard(table, shards)
+        return jax.vmap(functools.partial(total_loss, model))(
+            hidden, targets, counted
+        ).sum(), balance
+    per_shard = TablePerShard(model, shards)
     if model.head is None:
-        rows = per_shard.look_up(
-            in_range_where_masked(tokens, inputs.get("mask"), table.vocab_size)
+        known = in_range_where_masked(tokens, inputs.get("mask"), model.config.vocab_size)
+        hidden, balance = batched(model._from_rows)(
+            per_shard.look_up(known), tokens, key=key, **inputs
         )
-        hidden, balance = batched(model._from_rows)(rows, tokens, key=key, **inputs)
     else:
         hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)
-    return per_shard.total_loss(hidden, targets, counted, model._logit_cap), balance
+    return per_shard.total_loss(hidden, targets, counted), balance
 
 
 def _from_logits(
     model: Any, tokens: Array, inputs: dict[str, Array], targets: Array, counted: Array, key: Any
 ) -> tuple[Array, Any]:
-    """As `_from_table`, through the model's own call."""
+    """As `_from_features`, through the model's own call."""
     if "mask" in inputs and not takes(model, "mask"):
         # A causal model cannot see padding that comes last, so it is moved there.
         inputs, padding = dict(inputs), ~inputs["mask"].astype(bool)

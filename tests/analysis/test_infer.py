@@ -159,3 +159,21 @@ def test_the_physics_informed_recipe_finds_the_solution(tmp_path):
     assert "32x64" in cli("train", "poisson", "--out", tmp_path, "--steps", 1000)
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
     assert last["eval_error"] < 0.02  # the solution's mean is 0.405
+
+
+def test_a_layer_with_a_shard_map_of_its_own_is_traced():
+    class Row(eqx.Module):
+        weight: jax.Array = zoo.param(zoo.ROW)
+
+        def __call__(self, x):
+            specs = {"in_specs": (jax.P("tensor"), jax.P(None, "tensor")), "out_specs": jax.P()}
+            product = jax.shard_map(
+                lambda x, w: jax.lax.psum(w @ x, "tensor"), axis_names={"tensor"}, **specs
+            )
+            return product(x, self.weight)
+
+    def loss_fn(model, x, key):
+        return (zoo.batched(lambda x: model[1](model[0](x)))(x) ** 2).mean()
+
+    model = eqx.nn.Linear(8, 8, key=jax.random.key(0)), Row(np.ones((8, 8), "f4"))
+    assert zoo.infer_splits(model, loss_fn, np.ones((4, 8)))["1.weight"] == zoo.ROW

@@ -56,6 +56,7 @@ KERNELS = {
 
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.slow
+@zoo.tuned_kernels()
 def test_a_kernel_under_any_order_of_transformations(kernel):
     ours, plain, x, w = KERNELS[kernel]
     found, expected = (
@@ -97,7 +98,7 @@ def derivatives(loss, model, x):
 
 def assert_same_derivatives(loss, make, x, sizes):
     model = zoo.testing.with_random_weights(eqx.filter_eval_shape(make))
-    with jax.set_mesh(mesh(**sizes)):
+    with jax.set_mesh(mesh(**sizes)), zoo.tuned_kernels():
         found = eqx.filter_jit(derivatives)(loss, model, x)
     with using("reference"):
         assert_close(found, eqx.filter_jit(derivatives)(loss, model, x), rtol=1e-3, atol=1e-4)
@@ -128,10 +129,12 @@ def test_a_compiled_function_follows_the_selector():
     for form in FORMS:
         with using(form):
             assert FORMS[traced()] == form
-    assert FORMS[traced()] == "cpu"
+    assert FORMS[traced()] == "plain"
+    with zoo.tuned_kernels():
+        assert FORMS[traced()] == "cpu"
 
 
-@pytest.mark.parametrize("form", ["reference", "accelerator"])
+@pytest.mark.parametrize("form", ["reference", "plain", "accelerator"])
 @pytest.mark.parametrize("name", ["mistral", "vit"])
 def test_the_other_forms_match_transformers(name, form):
     inputs, options, record = recorded(TINY / name / "io.npz")

@@ -5,8 +5,16 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import TINY, assert_close, assert_equal, cross_entropy, mesh, recorded, start
-from zoo._generation.cached import can_cache
+from tests.helpers import (
+    TINY,
+    assert_close,
+    assert_equal,
+    cross_entropy,
+    mesh,
+    recorded,
+    start,
+    uses_a_cache,
+)
 
 INPUTS, OPTIONS, RECORD = recorded(TINY / "bart/io.npz")
 TEXTS = [row[kept].tolist() for row, kept in zip(INPUTS, OPTIONS["mask"], strict=True)]
@@ -21,7 +29,7 @@ def model():
 @pytest.mark.slow
 def test_texts_of_different_lengths_and_a_prompt(name):
     model, expected = zoo.from_pretrained(TINY / name), recorded(TINY / name / "io.npz")[2]
-    assert can_cache(model)
+    assert uses_a_cache(model, TEXTS)
     assert_equal(zoo.generate(model, TEXTS, 16), expected["generated"])
     # Prompts of other tokens than the model's own, with and without the start token.
     given, lengths = expected["decoder_tokens"], [12, 5, 2]
@@ -40,7 +48,7 @@ def test_a_subclass_generates_through_its_own_call(model):
 
     own = object.__new__(WithoutFavourite)
     vars(own).update(vars(model))
-    assert not can_cache(own)
+    assert not uses_a_cache(own, TEXTS)
     found = np.array(zoo.generate(own, TEXTS, 2))
     assert found[0, 0] == np.argsort(RECORD["outputs"][0, 0])[-2]
 

@@ -153,7 +153,7 @@ def test_a_sum_in_chunks(count, monkeypatch, rows, groups):
         return jnp.where(data[1], losses, 0).sum()
 
     def kernel(x, weight):
-        return cross_entropy.sum_in_chunks(total, weight, x, (labels, labels != 1))
+        return cross_entropy.sum_in_chunks(total, weight, x, (labels, labels != 1), weight.shape[1])
 
     assert_forms_agree(kernel, (1, groups, rows, 3), (groups, 8, 3))
     count()

@@ -59,12 +59,6 @@ def test_foreign_meshes_are_refused_with_the_remedy(use):
         use(Mesh(np.reshape(jax.devices(), (4, 2)), ("batch", "features")))
 
 
-def test_layers_refuse_a_foreign_ambient_mesh():
-    model = mlp()
-    with jax.set_mesh(jax.make_mesh((8,), ("x",))), pytest.raises(ValueError, match="adopt_mesh"):
-        model(np.ones(12))
-
-
 def test_an_adopted_mesh_keeps_positions_and_trains():
     theirs = jax.make_mesh((2, 4), ("features", "batch"))
     ours = zoo.adopt_mesh(theirs, data="batch", tensor="features")

@@ -6,6 +6,7 @@ import pytest
 import zoo
 from tests.helpers import (
     assert_close,
+    assert_equal,
     cross_entropy,
     examples,
     loss_fn,
@@ -23,6 +24,7 @@ ON = mesh(data=2, tensor=2)
 def test_fit_equals_a_loop_of_steps(room, monkeypatch):
     if room:
         monkeypatch.setattr(Program, "capacity", lambda *_: room)
+    monkeypatch.setattr("zoo._train.pace._SECONDS", 1e6)
     batches = zoo.data.batches(examples(8 * 70 + 5), 8, epochs=2)
     options = {"model": mlp(dropout=0.2), "optimizer": optax.sgd(0.05, momentum=0.5)}
     (trainer, looped), losses, reports, seen = start(ON, **options), [], [], []
@@ -38,7 +40,7 @@ def test_fit_equals_a_loop_of_steps(room, monkeypatch):
     assert_close(fitted, looped)
     assert [report["step"] for report in reports] == [71, 142]
     assert reports[1]["train_loss"] == pytest.approx(np.mean(losses[71:]), rel=1e-5)
-    assert seen == (list(range(1, 143)) if room else [64, 70, 71, 135, 141, 142])
+    assert seen == (list(range(1, 143)) if room else [1, 2, 66, 70, 71, 135, 141, 142])
 
 
 def test_steps_takes_no_more_batches_than_it_needs():
@@ -108,3 +110,14 @@ def test_evaluation_counts_every_example_once_without_dropout(parts):
         trainer.evaluate(state, [])
     with pytest.raises(ValueError, match=r"pass \[batch\]"):
         trainer.evaluate(state, data)
+
+
+def test_slow_steps_go_one_to_a_dispatch_with_the_same_result(monkeypatch):
+    found = {}
+    for seconds, expected in ((1e-9, list(range(1, 9))), (1e6, [1, 2, 8])):
+        monkeypatch.setattr("zoo._train.pace._SECONDS", seconds)
+        (trainer, state), seen = start(ON), []
+        batches = [examples(seed=seed) for seed in range(8)]
+        found[seconds] = trainer.fit(state, batches, progress=lambda n, _, s=seen: s.append(n))
+        assert seen == expected
+    assert_equal(*found.values())

@@ -1,44 +1,23 @@
-"""Generating in a compiled loop, with a cache of keys and values."""
+"""Generating in a compiled loop, with whatever cache the model keeps."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
-from zoo._generation.blocks import can_keep_caches, laid_out_for, through, unrolled
+from zoo._generation.decoding import Decoder, Memory, Place
 from zoo._generation.request import Request, Source
+from zoo._generation.route import has_only_our_caches
+from zoo._generation.rows import Rows, differs_by_row, map_rows
 from zoo._generation.sampling import Callback, Sampling
-from zoo._inspection import inherits
-from zoo._parallel.batched import batched
+from zoo._generation.unrolling import unrolled, unrolled_cache
 from zoo._sharding.constraints import constrain
 from zoo._sharding.split import REPLICATED
-from zoo.models import AbstractEncoderDecoder
-from zoo.nn import Block, KVCache
-from zoo.nn._language_model import has_standard_shape
-from zoo.nn._parts import call_part, is_tokenwise
-from zoo.nn._positions import default_positions
 
 _SHORTEST = 16  # of the sizes that lengths are rounded up to
-
-
-def _decoder_of(model: Any) -> tuple[Any, Any]:
-    """The causal blocks, and the norm after them."""
-    if isinstance(model, AbstractEncoderDecoder):
-        return model.decoder, model.decoder_norm
-    return model.blocks, model.norm
-
-
-def can_cache(model: Any) -> bool:
-    """Whether a model's logits come from its parts just as the loop here computes them."""
-    if not has_standard_shape(model) and not inherits(
-        model, AbstractEncoderDecoder, "__call__", "decode"
-    ):
-        return False
-    blocks, norm = _decoder_of(model)
-    return can_keep_caches(blocks) and all(map(is_tokenwise, (model.embedding, norm, model.head)))
 
 
 def rounded_up(length: int) -> int:
@@ -48,34 +27,38 @@ def rounded_up(length: int) -> int:
     return between if power > 128 and length <= between else power
 
 
+class _Read(NamedTuple):
+    """What the prompts have left."""
+
+    logits: Float[Array, "batch vocab"]
+    memory: Memory | None
+    places: Rows
+
+
 class _Job(NamedTuple):
     """What stays the same from token to token."""
 
-    model: Any
-    blocks: Any  # its decoder's, perhaps unrolled
-    mask: Any  # (batch, capacity)
+    decoder: Decoder
+    memory: Memory | None
     sampling: Sampling
-    memory_mask: Any
-    memories: PyTree = None  # each block's keys and values of the encoder's output
 
 
 class _Progress(NamedTuple):
     made: Int[Array, ""]
     out: Int[Array, "batch room"]
-    buffers: PyTree  # each block's own keys and values
+    places: Rows
 
 
 def generate_cached(
-    model: Any, request: Request, sampling: Sampling, callback: Callback | None
+    model: object, request: Request, sampling: Sampling, callback: Callback | None
 ) -> Int[Array, "batch count"]:
-    prompts, mask, count, source = request
-    before = rounded_up(prompts.shape[1]) - prompts.shape[1]
-    prompts, mask = (np.pad(x, [(0, 0), (before, 0)]) for x in (prompts, mask))
-    mask = np.pad(mask, [(0, 0), (0, rounded_up(count))], constant_values=True)
-    inputs, memory_mask = _rounded_source(source, model.config.max_length)
-    job = _Job(model, unrolled(_decoder_of(model)[0], count), mask, sampling, memory_mask)
-    progress, memories = _read_prompts(job, prompts, inputs)
-    job = job._replace(memories=memories)
+    count, room = request.new_tokens, rounded_up(request.new_tokens)
+    stacked = Decoder.of(model, capacity=rounded_up(request.prompts.shape[1]) + room)
+    decoder = stacked._replace(blocks=unrolled(stacked.blocks, count))
+    read_all = _read_with_padding if has_only_our_caches(stacked) else _read_without_padding
+    read = read_all(stacked, decoder, request)
+    job = _Job(decoder, read.memory, sampling)
+    progress = _Progress(jnp.int32(1), _first_tokens(sampling, read.logits, room), read.places)
     if callback is None:
         return _continue((job, np.array(count)), progress).out[:, :count]
     for i in range(count):
@@ -87,77 +70,81 @@ def generate_cached(
     return progress.out[:, :count]
 
 
-def _rounded_source(source: Source | None, limit: int | None) -> Source:
-    if source is None or source.mask is None:
-        return source or Source(None, None)
-    length = source.mask.shape[1]
-    after = max(min(rounded_up(length), limit or rounded_up(length)) - length, 0)
-    return Source(*(np.pad(x, [(0, 0), (0, after)]) for x in source))
+def _read_with_padding(stacked: Decoder, decoder: Decoder, request: Request) -> _Read:
+    before = rounded_up(request.prompts.shape[1]) - request.prompts.shape[1]
+    prompts, mask = (np.pad(x, [(0, 0), (before, 0)]) for x in (request.prompts, request.mask))
+    source = request.source
+    if source is not None and source.mask is not None:
+        length, limit = source.mask.shape[1], stacked.model.config.max_length
+        after = max(min(rounded_up(length), limit or rounded_up(length)) - length, 0)
+        source = Source(*(np.pad(x, [(0, 0), (0, after)]) for x in source))
+    return _read_prompts(stacked, decoder, prompts, mask, source, True)
 
 
-def _advance(job: _Job, tokens: Array, buffers: PyTree, start: Array) -> tuple[Array, PyTree]:
-    """The logits after `tokens`. Every row has one `start`, so updates need no scatter."""
-    model, norm = job.model, _decoder_of(job.model)[1]
+def _read_without_padding(stacked: Decoder, decoder: Decoder, request: Request) -> _Read:
+    """Padding would enter the cache of a layer that pays no heed to the mask."""
+    prompts, lengths, source = request.prompts, request.mask.sum(1), request.source
+    if len(set(lengths)) == 1:
+        return _read_prompts(stacked, decoder, prompts[:, -lengths[0] :], None, source, True)
 
-    def one_row(
-        tokens: Array, mask: Array, buffers: PyTree, memories: PyTree, memory_mask: Any
-    ) -> tuple[Array, PyTree]:
-        positions = default_positions(len(mask), mask, None)
-        positions = jax.lax.dynamic_slice_in_dim(positions, start, len(tokens))
-        options: dict[str, Any] = {"mask": mask, "positions": positions}
-        if isinstance(model, AbstractEncoderDecoder):
-            bias = model.score_bias(start + jnp.arange(len(tokens)), jnp.arange(len(mask)))
-            options |= {"score_bias": bias, "memory_mask": memory_mask}
+    def read_row(i: int) -> _Read:
+        prompt, own_source = jax.tree.map(lambda x: x[i : i + 1], (prompts, source))
+        return _read_prompts(stacked, decoder, prompt[:, -lengths[i] :], None, own_source, False)
 
-        def apply(
-            block: Block, x: Array, own: Any, memory: Any, **options: Any
-        ) -> tuple[Array, PyTree]:
-            cache = (
-                block.attention.init_cache(len(mask))
-                if own is None
-                else KVCache(own[0], own[1], start)
-            )
-            x, cache = block(x, cache=cache, memory=memory, **options)
-            return x, (cache.keys, cache.values)
-
-        x = model.embed_rows(call_part(model.embedding, tokens), positions)
-        x, buffers = through(job.blocks, apply, x, buffers, memories, **options)
-        return model.read_out(x[-1:] if norm is None else call_part(norm, x[-1:]))[0], buffers
-
-    return batched(one_row)(tokens, job.mask, buffers, job.memories, job.memory_mask)
-
-
-def _memories(model: AbstractEncoderDecoder, inputs: Array, mask: Any) -> PyTree:
-    def project(block: Block, memory: Array) -> tuple[Array, KVCache]:
-        return memory, block.cross_attention.cache_for(memory)
-
-    return through(model.decoder, project, model.encode(inputs, mask))[1]
+    return jax.tree.map(lambda *rows: jnp.concatenate(rows), *map(read_row, range(len(prompts))))
 
 
 @eqx.filter_jit
-def _read_prompts(job: _Job, prompts: Any, inputs: Any) -> tuple[_Progress, PyTree]:
-    """Through the stacks as they are, which compile faster than unrolled ones."""
-    stacked, memories = _decoder_of(job.model)[0], None
-    if inputs is not None:
-        memories = batched(lambda *source: _memories(job.model, *source))(inputs, job.memory_mask)
-    first = job._replace(blocks=stacked, memories=memories)
-    logits, buffers = _advance(first, prompts, None, jnp.int32(0))
-    blank = jnp.zeros((len(prompts), job.mask.shape[1] - prompts.shape[1]), jnp.int32)
-    out = constrain(job.sampling.extend(blank, 0, logits), REPLICATED)
-    progress = _Progress(jnp.int32(1), out, laid_out_for(job.blocks, stacked, buffers))
-    return progress, None if memories is None else laid_out_for(job.blocks, stacked, memories)
+def _read_prompts(
+    stacked: Decoder,
+    decoder: Decoder,
+    prompts: Int[Array, "batch time"],
+    mask: Bool[Array, "batch time"] | None,
+    source: Source | None,
+    is_whole_batch: bool,
+) -> _Read:
+    """Through the stacks as they are, which compile faster. The caches are for `decoder`."""
+
+    def for_decoding(half: Place) -> Place:
+        return half._replace(cache=unrolled_cache(decoder.blocks, stacked.blocks, half.cache))
+
+    def read_row(prompt: Array, mask: Array | None, source: Source | None) -> tuple[tuple, Rows]:
+        place, memory = stacked.start(source)
+        logits, place = stacked.advance(place, memory, prompt, mask)
+
+        def step(place: Place) -> Place:
+            return stacked.advance(place, memory, prompt[-1:])[1]
+
+        is_own = differs_by_row(place, step, prompt) if is_whole_batch else True
+        return (logits, memory), Rows(*map(for_decoding, eqx.partition(place, is_own)))
+
+    (logits, memory), places = map_rows(read_row, prompts, mask, source)
+    return _Read(logits, memory, places)
+
+
+@eqx.filter_jit
+def _first_tokens(
+    sampling: Sampling, logits: Float[Array, "batch vocab"], room: int
+) -> Int[Array, "batch room"]:
+    blank = jnp.zeros((len(logits), room), jnp.int32)
+    return constrain(sampling.extend(blank, 0, logits), REPLICATED)
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _continue(job_and_count: tuple[_Job, Any], progress: _Progress) -> _Progress:
+def _continue(job_and_count: tuple[_Job, Array], progress: _Progress) -> _Progress:
     """Until there are `count` tokens, or every row has stopped."""
     job, count = job_and_count
-    time = job.mask.shape[1] - progress.out.shape[1]
 
     def step(progress: _Progress) -> _Progress:
-        made, out, buffers = progress
-        logits, buffers = _advance(job, out[:, -1:], buffers, time + made - 1)
-        return _Progress(made + 1, job.sampling.extend(out, made, logits), buffers)
+        made, out, places = progress
+
+        def advance_row(own: Place, memory: Memory | None, token: Array) -> tuple[Array, Rows]:
+            before = places._replace(own=own)
+            logits, place = job.decoder.advance(before.tree(), memory, token)
+            return logits, before.replaced(place)
+
+        logits, places = map_rows(advance_row, places.own, job.memory, out[:, -1:])
+        return _Progress(made + 1, job.sampling.extend(out, made, logits), places)
 
     def unfinished(progress: _Progress) -> Array:
         return (progress.made < count) & ~job.sampling.finished(progress.out).all()

@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from zoo._errors import UsageError, check_count, warn
-from zoo._generation.cached import can_cache, generate_cached
+from zoo._generation.cached import generate_cached
 from zoo._generation.request import Request, make_request
+from zoo._generation.route import can_cache
 from zoo._generation.sampling import Callback, Sampling
 from zoo._generation.uncached import generate_uncached
 from zoo._kernels.selector import tuned_kernels
@@ -38,9 +39,10 @@ def generate(
     """Continues each prompt, on the mesh that the model's weights are on.
 
     Args:
-        model: any callable from one sequence of tokens to its logits. An `AbstractLanguageModel`
-            of zoo's layers runs in one compiled loop with a cache. Any other is called on the
-            whole text for each new token. An `AbstractEncoderDecoder` keeps a cache too.
+        model: any callable from one sequence of tokens to its logits. It runs in one
+            compiled loop if it has `init_cache` and takes a `cache`, or is an
+            `AbstractLanguageModel` or `AbstractEncoderDecoder` whose layers do. Any other is
+            called on the whole text for each new token.
         tokens: the prompts, as lists of any lengths, or as an array that is padded on the left.
             For an encoder-decoder, the encoder's texts or spectrograms.
         max_new_tokens: how many tokens to add to each.
@@ -87,8 +89,8 @@ def fulfil(
 ) -> Int[Array, "batch count"]:
     model, mesh = eqx.nn.inference_mode(model), mesh_of(model)
     sampling = sampling._replace(key=shard(sampling.key, mesh))
-    route = generate_cached if can_cache(model) else generate_uncached
     with jax.set_mesh(mesh), tuned_kernels():
+        route = generate_cached if can_cache(model, request) else generate_uncached
         return route(model, request, sampling, callback)
 
 

@@ -26,13 +26,14 @@ class Request(NamedTuple):
     mask: Bool[np.ndarray, "batch time"]
     new_tokens: int
     source: Source | None
+    vocab_size: int
 
 
 def logits_of(model: Any, tokens: Any, source: Source | None = None) -> Any:
     """For one text, by the model's own call."""
     if source is not None:
         return model(source.inputs, tokens, source.mask)
-    names = ("mask", "positions", "segment_ids", "key")
+    names = ("mask", "positions", "segment_ids", "cache", "key")
     return model(tokens, **{name: None for name in names if needs(model, name)})
 
 
@@ -63,7 +64,7 @@ def make_request(model: Any, tokens: Any, mask: Any, prompt: Any, count: int) ->
             f"A prompt of {longest} tokens and {count} new ones exceed the model's context length, "
             f"{limit}. Shorten the prompt, or ask for at most {max(limit - longest, 0)}."
         )
-    return Request(_in_vocabulary(tokens, mask, vocab), mask, count, source)
+    return Request(_in_vocabulary(tokens, mask, vocab), mask, count, source, vocab)
 
 
 def _source(model: AbstractEncoderDecoder, inputs: Any, mask: Any) -> Source:

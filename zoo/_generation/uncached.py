@@ -49,7 +49,7 @@ def _ignores_padding(model: Model, texts: Array, lengths: Any, source: Any) -> b
 def generate_uncached(
     model: Model, request: Request, sampling: Sampling, callback: Callback | None
 ) -> Int[Array, "batch count"]:
-    prompts, mask, count, source = request
+    prompts, mask, count, source, _ = request
     lengths, rows = mask.sum(1), np.arange(len(prompts))
     # A token that the first prompt lacks, so that a model which looks at the padding shows it.
     unused = np.setdiff1d(np.arange(prompts.max() + 1), prompts[0][mask[0]])

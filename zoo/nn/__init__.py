@@ -6,7 +6,7 @@ from zoo.nn._conv import Conv1d, Conv2d
 from zoo.nn._cross_attention import CrossAttention
 from zoo.nn._experts import MixtureOfExperts
 from zoo.nn._feed_forward import FeedForward
-from zoo.nn._heads import KVCache
+from zoo.nn._kv_cache import KVCache
 from zoo.nn._latent_attention import LatentAttention
 from zoo.nn._linear import Linear
 from zoo.nn._norm import BatchNorm, LayerNorm, RMSNorm, store_statistics

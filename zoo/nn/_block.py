@@ -1,19 +1,25 @@
 """The transformer block."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
-from jaxtyping import Array, Float, PRNGKeyArray
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._errors import UsageError
 from zoo._inspection import inherits, takes
 from zoo._sharding.constraints import constrain_to
 from zoo._sharding.mesh import ambient_sizes
-from zoo.nn._heads import KVCache
+from zoo.nn._caching import call_cached, check_tokenwise, new_cache
 from zoo.nn._keys import split_key
 from zoo.nn._parts import HasAuxiliaryLoss, call_part, call_with_loss, check_takes_sequences
 from zoo.nn._residual import dropped_at_random
+
+
+class _Cache(NamedTuple):
+    attention: PyTree
+    feed_forward: PyTree
+    memory: PyTree  # the cross-attention's `cache_for`
 
 
 class Block(eqx.Module):
@@ -86,11 +92,26 @@ class Block(eqx.Module):
         self.after_attention, self.after_feed_forward = after_attention, after_feed_forward
         self.cross_attention, self.cross_attention_norm = cross_attention, cross_attention_norm
 
+    def init_cache(self, capacity: int, *, memory: Array | None = None) -> PyTree:
+        """An empty cache for each of its parts that keeps one. The others must be `tokenwise`.
+
+        Args:
+            capacity: how many tokens it must have room for.
+            memory: the cross-attention's. Its keys and values are then computed only once.
+        """
+        for part in self._per_token_parts:
+            check_tokenwise(part)
+        projected = None
+        if memory is not None and hasattr(self.cross_attention, "cache_for"):
+            projected = self.cross_attention.cache_for(memory)
+        attention, feed_forward = (new_cache(part, capacity) for part in self._cached_parts)
+        return _Cache(attention, feed_forward, projected)
+
     def __call__(
         self,
         x: Float[Array, "time dim"],
         *,
-        cache: KVCache | None = None,
+        cache: PyTree = None,
         key: PRNGKeyArray | None = None,
         **kwargs: Any,
     ) -> Any:
@@ -98,7 +119,7 @@ class Block(eqx.Module):
 
         Args:
             x: the tokens.
-            cache: the attention's, from its `init_cache`.
+            cache: from `init_cache`; or from the attention's, if no other part keeps one.
             key: for dropout, and for parts that take one.
             kwargs: go to the attention, but for a cross-attention's two.
 
@@ -119,20 +140,25 @@ class Block(eqx.Module):
         return x, loss
 
     def _run(
-        self, x: Array, cache: KVCache | None, key: PRNGKeyArray | None, **kwargs: Any
-    ) -> tuple[Array, KVCache | None, Array]:
-        for part in self._per_token_parts:
+        self, x: Array, cache: PyTree, key: PRNGKeyArray | None, **kwargs: Any
+    ) -> tuple[Array, PyTree, Array]:
+        for part in (*self._around_parts, self.feed_forward):
             check_takes_sequences(part, x)
-        keys, block_input = split_key(key, 6), x
+        keys, block_input, is_whole = split_key(key, 6), x, isinstance(cache, _Cache)
         memory = {}
         if self.cross_attention is not None:
             memory = {name: kwargs.pop(name, None) for name in ("memory", "memory_mask")}
+            if is_whole and cache.memory is not None:
+                memory["memory"] = cache.memory
 
         y = self._input(self.attention_norm, x)
-        if cache is None:
-            y = call_part(self.attention, y, key=keys[0], **kwargs)
-        else:
+        if is_whole:
+            y, kept = call_cached(self.attention, y, cache.attention, key=keys[0], **kwargs)
+            cache = cache._replace(attention=kept)
+        elif cache is not None:
             y, cache = call_part(self.attention, y, key=keys[0], cache=cache, **kwargs)
+        else:
+            y = call_part(self.attention, y, key=keys[0], **kwargs)
         x = self._add(x, y, self.attention_norm, self.after_attention, keys[1])
 
         if self.cross_attention is not None:
@@ -140,19 +166,30 @@ class Block(eqx.Module):
             y = call_part(self.cross_attention, y, key=keys[4], **memory)
             x = self._add(x, y, self.cross_attention_norm, None, keys[5])
 
-        mask = kwargs.get("mask") if _counts_tokens(self.feed_forward) else None
-        if cache is not None and mask is not None:
-            mask = jax.lax.dynamic_slice_in_dim(mask, cache.length - len(x), len(x))
         y = self._input(self.feed_forward_norm, block_input if self.parallel else x)
-        y, loss = call_with_loss(self.feed_forward, y, key=keys[2], mask=mask)
+        mask = kwargs.get("mask") if _counts_tokens(self.feed_forward) else None
+        if mask is not None and len(mask) > len(x):
+            mask = None  # a longer one is for the attention's cache
+        if is_whole:
+            y, kept = call_cached(self.feed_forward, y, cache.feed_forward, key=keys[2], mask=mask)
+            cache, loss = cache._replace(feed_forward=kept), jnp.zeros(())
+        else:
+            y, loss = call_with_loss(self.feed_forward, y, key=keys[2], mask=mask)
         x = self._add(x, y, self.feed_forward_norm, self.after_feed_forward, keys[3])
         return x, cache, loss
 
     @property
-    def _per_token_parts(self) -> list[Any]:
-        """All but the attention layers, which are meant to mix the tokens."""
+    def _cached_parts(self) -> list[Any]:
+        return [self.attention, self.feed_forward]
+
+    @property
+    def _around_parts(self) -> list[Any]:
         norms = [self.attention_norm, self.cross_attention_norm, self.feed_forward_norm]
-        return [*norms, self.after_attention, self.feed_forward, self.after_feed_forward]
+        return [*norms, self.after_attention, self.after_feed_forward]
+
+    @property
+    def _per_token_parts(self) -> list[Any]:
+        return [*self._around_parts, self.cross_attention]
 
     def _input(self, norm: Any, x: Array) -> Array:
         """What a part reads of the residual stream."""

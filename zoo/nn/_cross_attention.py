@@ -11,15 +11,15 @@ from zoo._errors import UsageError, check_count
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo.nn._heads import (
     AbstractAttention,
-    KVCache,
     as_heads,
     head_size_for,
     into_heads,
     merged_heads,
     out_of_heads,
 )
+from zoo.nn._kv_cache import KVCache
 from zoo.nn._linear import Linear
-from zoo.nn._parts import call_part
+from zoo.nn._parts import call_part, is_tokenwise
 
 
 class CrossAttention(AbstractAttention):
@@ -73,6 +73,10 @@ class CrossAttention(AbstractAttention):
         self.dropout = eqx.nn.Dropout(dropout) if dropout else None
         self.num_heads, self.num_kv_heads, self.head_size = num_heads, num_heads, size
         self.scale, self.soft_cap, self.implementation = scale, None, None
+
+    @property
+    def tokenwise(self) -> bool:
+        return all(map(is_tokenwise, self._per_token_parts))
 
     def cache_for(self, memory: Float[Array, "keys memory_dim"]) -> KVCache:
         """The keys and values of `memory`, which can stand for it in any number of calls."""

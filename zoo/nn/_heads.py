@@ -1,4 +1,4 @@
-"""What the attention layers share: projections in whole heads, a cache, the choice of kernel."""
+"""What the attention layers share: projections in whole heads, and the choice of kernel."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import UsageError
 from zoo._kernels.attention import Implementation, attend, attend_densely, is_fused
@@ -15,23 +15,8 @@ from zoo._parallel.ring import attend_in_ring
 from zoo._sharding.constraints import constrain
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import REPLICATED, Split
+from zoo.nn._kv_cache import BY_HEADS
 from zoo.nn._linear import Linear
-
-BY_HEADS = Split("tensor", None)  # of (..., heads, size)
-
-
-class KVCache(eqx.Module):
-    """What attention keeps of earlier tokens. `Attention.init_cache` makes an empty one.
-
-    Args:
-        keys: of shape `(capacity, kv_heads, size)`.
-        values: of the same shape.
-        length: how many of their rows are filled.
-    """
-
-    keys: Float[Array, "capacity kv_heads size"]
-    values: Float[Array, "capacity kv_heads size"]
-    length: Int[Array, ""]
 
 
 def head_size_for(dim: int, heads: int, given: int | None) -> int:
@@ -70,7 +55,7 @@ class AbstractAttention(eqx.Module):
     dropout: eqx.AbstractVar[eqx.nn.Dropout | None]
 
     @property
-    def _layers(self) -> list[Any]:
+    def _per_token_parts(self) -> list[Any]:
         """Its projections and norms."""
         parts = (part for name, part in vars(self).items() if name != "dropout")
         return [part for part in parts if isinstance(part, eqx.Module)]

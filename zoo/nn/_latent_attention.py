@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._errors import check_count
-from zoo._kernels.attention import Implementation, check_implementation
+from zoo._inspection import inherits
+from zoo._kernels.attention import Implementation, check_implementation, softmax_over
 from zoo._kernels.padding import pad_to_multiple
+from zoo._kernels.visibility import Visibility
+from zoo._sharding.constraints import gathered
 from zoo.nn._heads import as_heads, into_heads, out_of_heads
 from zoo.nn._linear import Linear
 from zoo.nn._norm import RMSNorm
@@ -22,7 +25,7 @@ class LatentAttention(AbstractSelfAttention):
     """Causal self-attention whose keys and values come from one small vector for each token.
 
     The projections into those vectors are replicated, and the others split by heads. It is called
-    as `Attention` is, and its cache holds whole keys and values.
+    as `Attention` is, and its cache holds only those vectors, and the rotated part of each key.
 
     Args:
         dim: the size of the input's and the output's last dimension.
@@ -53,6 +56,7 @@ class LatentAttention(AbstractSelfAttention):
     dropout: eqx.nn.Dropout | None
     rotary: Rotary = eqx.field(static=True)
     interleaved: bool = eqx.field(static=True)
+    kv_rank: int = eqx.field(static=True)
     content_size: int = eqx.field(static=True)
     rotary_size: int = eqx.field(static=True)
     value_size: int = eqx.field(static=True)
@@ -92,7 +96,7 @@ class LatentAttention(AbstractSelfAttention):
         self.key_value = into_heads(kv_rank, num_heads, both, False, **options, key=keys[3])
         self.output = out_of_heads(dim, num_heads, value_size, use_bias, **options, key=keys[4])
         self.dropout = eqx.nn.Dropout(dropout) if dropout else None
-        self.rotary, self.interleaved = rotary or Rotary(), interleaved
+        self.rotary, self.interleaved, self.kv_rank = rotary or Rotary(), interleaved, kv_rank
         self.content_size, self.rotary_size, self.value_size = content_size, rotary_size, value_size
         # The kernels take queries, keys and values of one size, so the shorter get zeros.
         self.num_heads, self.num_kv_heads, self.head_size = (
@@ -103,7 +107,13 @@ class LatentAttention(AbstractSelfAttention):
         self.scale, self.soft_cap = size**-0.5 if scale is None else scale, None
         self.causal, self.window, self.implementation = True, None, implementation
 
+    @property
+    def _row_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (1, self.rotary_size), (1, self.kv_rank)
+
     def _queries_keys_values(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
+        """In place of keys and values: the part of a key that all heads share, and the latent."""
+
         def rotated(part: Float[Array, "time heads rotary_size"]) -> Array:
             if self.interleaved:  # reordering queries and keys alike changes no score
                 part = jnp.concatenate([part[..., 0::2], part[..., 1::2]], axis=-1)
@@ -117,12 +127,36 @@ class LatentAttention(AbstractSelfAttention):
 
         down = call_part(self.key_value_down, x)
         latent, shared = down[:, : -self.rotary_size], down[:, None, -self.rotary_size :]
-        both = call_part(self.key_value, call_part(self.key_value_norm, latent))
-        both = as_heads(both, content + self.value_size)
-        shared = jnp.broadcast_to(rotated(shared), (*q.shape[:2], self.rotary_size))
-        k, v = jnp.concatenate([both[..., :content], shared], axis=-1), both[..., content:]
-        q, k, v = (pad_to_multiple(a, self.head_size, axis=2) for a in (q, k, v))
-        return q, k, v
+        return q, rotated(shared), call_part(self.key_value_norm, latent)[:, None]
 
-    def _read_out(self, y: Array) -> Array:
-        return super()._read_out(y[..., : self.value_size])
+    def _attend(  # type: ignore[override]
+        self, q: Array, shared: Array, latent: Array, visibility: Visibility, **options: Any
+    ) -> Float[Array, "time heads value_size"]:
+        content, both = self.content_size, self.content_size + self.value_size
+        is_plain = inherits(self.key_value, Linear, "__call__") and self.key_value.bias is None
+        drops = self.dropout is not None and not self.dropout.inference
+        is_cheaper = not options["own_keys"] and 2 * len(q) <= both
+        if is_cheaper and is_plain and not drops and options["bias"] is None:
+            return self._attend_to_latents(q, shared[:, 0], latent[:, 0], visibility)
+        expanded = as_heads(call_part(self.key_value, latent[:, 0]), both)
+        shared = jnp.broadcast_to(shared, (*expanded.shape[:2], self.rotary_size))
+        k, v = jnp.concatenate([expanded[..., :content], shared], axis=-1), expanded[..., content:]
+        q, k, v = (pad_to_multiple(a, self.head_size, axis=2) for a in (q, k, v))
+        return super()._attend(q, k, v, visibility, **options)[..., : self.value_size]
+
+    def _attend_to_latents(
+        self,
+        q: Float[Array, "time heads size"],
+        shared: Float[Array, "keys rotary_size"],
+        latent: Float[Array, "keys kv_rank"],
+        visibility: Visibility,
+    ) -> Float[Array, "time heads value_size"]:
+        """For a few queries: they and their results go through `key_value`, and no key does."""
+        content, wide = self.content_size, jnp.promote_types(q.dtype, jnp.float32)
+        weight = gathered(self.key_value).weight.reshape(self.num_heads, -1, self.kv_rank)
+        absorbed = jnp.einsum("qhc,hcr->qhr", q[..., :content], weight[:, :content])
+        scores = jnp.einsum("qhr,kr->hqk", absorbed, latent, preferred_element_type=wide)
+        scores += jnp.einsum("qhr,kr->hqk", q[..., content:], shared, preferred_element_type=wide)
+        weights = softmax_over(visibility.matrix(len(q), len(latent))[None], scores * self.scale)
+        mixed = jnp.einsum("hqk,kr->qhr", weights.astype(latent.dtype), latent)
+        return jnp.einsum("qhr,hvr->qhv", mixed, weight[:, content:])

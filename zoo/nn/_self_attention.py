@@ -11,7 +11,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from zoo._errors import UsageError
 from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._sharding.constraints import constrain, constrain_sequence
-from zoo.nn._heads import BY_HEADS, AbstractAttention, KVCache, merged_heads
+from zoo.nn._heads import AbstractAttention, merged_heads
+from zoo.nn._kv_cache import (
+    BY_HEADS,
+    History,
+    Keys,
+    KVCache,
+    appended,
+    next_origin,
+    next_positions,
+    tokens_in,
+)
 from zoo.nn._linear import Linear
 from zoo.nn._parts import call_part
 from zoo.nn._positions import default_positions
@@ -24,25 +34,31 @@ class AbstractSelfAttention(AbstractAttention):
     window: int | None = eqx.field(static=True)
     output: eqx.AbstractVar[Linear]
     _mesh_axes = ("context",)
+    _cached_parts = ()
 
     @abc.abstractmethod
     def _queries_keys_values(
         self, x: Float[Array, "time dim"], positions: Int[Array, " time"]
     ) -> tuple[Array, Array, Array]:
-        """Each of shape (time, heads, head_size)."""
+        """As `_attend` takes them, and as the cache keeps the last two."""
 
-    def _read_out(self, y: Float[Array, "time heads size"]) -> Float[Array, "time dim"]:
-        return call_part(self.output, merged_heads(y))
+    @property
+    def _row_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Of one token's key and value."""
+        return (self.num_kv_heads, self.head_size), (self.num_kv_heads, self.head_size)
 
     def init_cache(self, capacity: int) -> KVCache:
         """An empty cache.
 
         Args:
-            capacity: how many tokens it has room for. Tokens past that give NaN.
+            capacity: how many tokens it has room for. Tokens past that give NaN. A causal layer
+                whose window is no longer keeps only the window, and then takes any number.
         """
-        shape = (capacity, self.num_kv_heads, self.head_size)
+        rows = min(capacity, self.window) if self.causal and self.window else capacity
         dtype = jax.tree.leaves(self.output)[0].dtype
-        keys, values = (constrain(jnp.zeros(shape, dtype), BY_HEADS) for _ in range(2))
+        keys, values = (
+            constrain(jnp.zeros((rows, *shape), dtype), BY_HEADS) for shape in self._row_shapes
+        )
         return KVCache(keys, values, jnp.zeros((), jnp.int32))
 
     def __call__(
@@ -60,65 +76,123 @@ class AbstractSelfAttention(AbstractAttention):
 
         Args:
             x: the tokens; with a `cache`, those that follow the cached ones.
-            mask: False at padding, which nothing sees. With a `cache`, it covers its capacity.
+            mask: False at padding, which nothing sees. A `cache` remembers it. A longer one covers
+                the cache's capacity, from the first token on, and so can hide earlier tokens too.
             positions: for `rotary`. By default they count from the first unmasked token, and
                 anew in each segment.
             segment_ids: a token sees only its own segment. As long as `mask`.
             cache: the keys and values of earlier tokens.
-            score_bias: is added to the scores, which are then all held at once.
+            score_bias: is added to the scores, which are then all held at once. With a `cache`,
+                it covers the capacity.
             key: for dropout.
 
         Returns:
             The output; with a `cache`, that and the new cache.
         """
-        time, start = len(x), 0 if cache is None else cache.length
-        total = time if cache is None else len(cache.keys)
-        _check_shapes(x, total, mask, positions, segment_ids)
-        if positions is None:
-            positions = default_positions(total, mask, segment_ids)
-            positions = jax.lax.dynamic_slice_in_dim(positions, start, time)
-        q, k, v = self._queries_keys_values(
-            constrain_sequence(x) if cache is None else x, positions
-        )
+        _check_shapes(x, mask, positions, segment_ids, cache is not None)
         if cache is not None:
-            cache = _append(cache, k, v)
-            q, k, v = jnp.where(cache.length <= total, q, jnp.nan), cache.keys, cache.values
-            if not self.causal:  # nothing else would hide the empty slots
-                filled = jnp.arange(total) < cache.length
-                mask = filled if mask is None else filled & mask.astype(bool)
-        segments = _segments(mask, segment_ids, start, time)
+            return self._continue(x, cache, mask, positions, segment_ids, score_bias, key)
+        if positions is None:
+            positions = default_positions(len(x), mask, segment_ids)
+        q, k, v = self._queries_keys_values(constrain_sequence(x), positions)
+        segments = None
+        if mask is not None or segment_ids is not None:
+            segments = _segments(*_filled_in(len(x), mask, segment_ids))
+        visibility = Visibility(Pattern(self.causal, self.window), segments)
+        y = self._attend(q, k, v, visibility, own_keys=True, bias=score_bias, key=key)
+        return call_part(self.output, merged_heads(y))
+
+    def _continue(
+        self,
+        x: Array,
+        cache: KVCache,
+        mask: Any,
+        positions: Any,
+        segment_ids: Any,
+        bias: Array | None,
+        key: PRNGKeyArray | None,
+    ) -> tuple[Array, KVCache]:
+        time, rows = len(x), len(cache.keys)
+        is_ring = self.causal and self.window == rows
+        capacity = None if is_ring else rows
+        covered = max(len(given) for given in (x, mask, segment_ids) if given is not None)
+        if capacity is not None and time > capacity:
+            raise UsageError(f"{time} tokens do not fit in a cache for {rows}. Make a larger one.")
+        if covered > time:
+            if capacity not in (None, covered):
+                raise UsageError(
+                    f"mask and segment_ids must cover the {time} tokens, or the cache's capacity "
+                    f"of {capacity}, but cover {covered}."
+                )
+            cache, mask, positions, segment_ids = _of_the_whole_text(
+                cache, time, *_filled_in(covered, mask, segment_ids), positions
+            )
+            capacity = covered
+        mask, segment_ids = _filled_in(time, mask, segment_ids)
+        if positions is None:
+            positions = next_positions(cache, mask, segment_ids)
+
+        q, k, v = self._queries_keys_values(x, positions)
+        length = cache.length + time
+        if capacity is not None:
+            q = jnp.where(length <= capacity, q, jnp.nan)
+        new = Keys(k, v, _segments(mask, segment_ids).keys, cache.length + jnp.arange(time))
+        kept, seen, start = appended(cache, new, is_ring)
+        if bias is not None and is_ring:
+            bias = jnp.take(bias, jnp.maximum(seen.tokens, 0), axis=-1)
+        segments = Segments(segment_ids, seen.segments)
         visibility = Visibility(Pattern(self.causal, self.window), segments, start)
-        y = self._attend(q, k, v, visibility, own_keys=cache is None, bias=score_bias, key=key)
-        return self._read_out(y) if cache is None else (self._read_out(y), cache)
+        y = self._attend(q, seen.keys, seen.values, visibility, own_keys=False, bias=bias, key=key)
+
+        history = History(kept.segments, segment_ids[-1], next_origin(cache, mask, positions))
+        cache = KVCache(kept.keys, kept.values, length, history)
+        return call_part(self.output, merged_heads(y)), cache
 
 
-def _append(cache: KVCache, keys: Array, values: Array) -> KVCache:
-    def write(old: Array, new: Array) -> Array:
-        return constrain(jax.lax.dynamic_update_slice_in_dim(old, new, cache.length, 0), BY_HEADS)
+def _filled_in(length: int, mask: Any, segment_ids: Any) -> tuple[Array, Array]:
+    return (
+        jnp.ones(length, bool) if mask is None else jnp.asarray(mask, bool),
+        jnp.zeros(length, jnp.int32)
+        if segment_ids is None
+        else jnp.asarray(segment_ids, jnp.int32),
+    )
 
-    return KVCache(write(cache.keys, keys), write(cache.values, values), cache.length + len(keys))
 
-
-def _segments(mask: Any, segment_ids: Any, start: Any, time: int) -> Segments | None:
+def _segments(mask: Array, segment_ids: Array) -> Segments:
     """Padding is a segment of keys that no query is in."""
-    if mask is None and segment_ids is None:
-        return None
-    ids = jnp.zeros(len(mask), jnp.int32) if segment_ids is None else segment_ids.astype(jnp.int32)
-    of_keys = ids if mask is None else jnp.where(mask, ids, PADDING)
-    return Segments(jax.lax.dynamic_slice_in_dim(ids, start, time), of_keys)
+    return Segments(segment_ids, jnp.where(mask, segment_ids, PADDING))
 
 
-def _check_shapes(x: Array, total: int, mask: Any, positions: Any, segment_ids: Any) -> None:
+def _of_the_whole_text(
+    cache: KVCache, time: int, mask: Array, segment_ids: Array, positions: Array | None
+) -> tuple[KVCache, Array, Array, Array]:
+    """The cache as a mask of all tokens has it, and the next tokens' mask, positions and ids."""
+
+    def upcoming(a: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(a, cache.length, time)
+
+    tokens = tokens_in(cache)
+    segments = jnp.where(tokens < 0, PADDING, _segments(mask, segment_ids).keys[tokens])
+    cache = KVCache(
+        cache.keys, cache.values, cache.length, cache.history._replace(segments=segments)
+    )
+    if positions is None:
+        positions = upcoming(default_positions(len(mask), mask, segment_ids))
+    return cache, upcoming(mask), positions, upcoming(segment_ids)
+
+
+def _check_shapes(x: Array, mask: Any, positions: Any, segment_ids: Any, is_cached: bool) -> None:
     if x.ndim != 2:
         raise UsageError(
             f"Attention takes one sequence of shape (time, dim), but got {x.shape}. "
             "Map over a batch with zoo.batched."
         )
-    if len(x) > total:
-        raise UsageError(f"{len(x)} tokens do not fit in a cache for {total}. Make a larger one.")
+    covered = len(x)
+    if is_cached:
+        covered = max(covered, *(0 if a is None else a.size for a in (mask, segment_ids)))
     for name, given, length in (
-        ("mask", mask, total),
-        ("segment_ids", segment_ids, total),
+        ("mask", mask, covered),
+        ("segment_ids", segment_ids, covered),
         ("positions", positions, len(x)),
     ):
         if given is not None and given.shape != (length,):

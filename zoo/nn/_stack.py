@@ -17,6 +17,7 @@ from zoo._sharding.constraints import gathered
 from zoo._sharding.layout import arrays_in, count_of
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import BATCH_AXES
+from zoo.nn._caching import call_cached, new_cache
 from zoo.nn._parts import call_with_loss
 
 
@@ -37,8 +38,10 @@ class Stack(eqx.nn.StatefulLayer):
     """
 
     layers: Any = stacked_field()
-    depth: int = eqx.field(static=True)
     remat: bool = eqx.field(static=True)
+    _depth_without_arrays: int = eqx.field(static=True)
+
+    _per_token_parts = ()
 
     def __init__(
         self,
@@ -50,7 +53,13 @@ class Stack(eqx.nn.StatefulLayer):
     ):
         check_count("depth", depth)
         self.layers = eqx.filter_vmap(lambda key: make_layer(key))(jax.random.split(key, depth))
-        self.depth, self.remat = depth, remat
+        self.remat, self._depth_without_arrays = remat, depth
+
+    @property
+    def depth(self) -> int:
+        """The number of layers, also after their arrays have been cut."""
+        arrays = arrays_in(self.layers)
+        return arrays[0].shape[0] if arrays else self._depth_without_arrays
 
     def __len__(self) -> int:
         return self.depth
@@ -59,11 +68,19 @@ class Stack(eqx.nn.StatefulLayer):
         index = range(self.depth)[index]
         return jax.tree.map(lambda x: x[index] if eqx.is_array(x) else x, self.layers)
 
+    def init_cache(self, capacity: int, *, memory: Array | None = None) -> PyTree:
+        """The layers' caches, stacked. `capacity` and `memory` are as in `Block.init_cache`."""
+        each = eqx.filter_vmap(
+            lambda layer: new_cache(layer, capacity, memory), axis_size=len(self)
+        )
+        return each(self.layers)
+
     def __call__(
         self,
         x: PyTree,
         state: eqx.nn.State | None = None,
         *,
+        cache: PyTree = None,
         key: PRNGKeyArray | None = None,
         **kwargs: Any,
     ) -> Any:
@@ -72,12 +89,17 @@ class Stack(eqx.nn.StatefulLayer):
         Args:
             x: the first layer's input.
             state: the layers' state, if they have one.
+            cache: from `init_cache`, for layers without a state.
             key: is split among the layers.
             kwargs: go to every layer.
 
         Returns:
-            The output; with a `state`, that and the new state.
+            The output; with a `state` or a `cache`, that and the new one.
         """
+        if cache is not None:
+            if state is not None:
+                raise UsageError("A Stack takes a state or a cache, but not both.")
+            return self.scan(_continue_layer, x, each=cache, key=key, **kwargs)
 
         def apply(layer: Any, x: PyTree, key: Any, each: Any = None, **kwargs: Any) -> Any:
             if key is not None and takes(layer, "key"):
@@ -164,6 +186,10 @@ class Stack(eqx.nn.StatefulLayer):
         return any(map(is_index, jax.tree.leaves(self.layers, is_leaf=is_index)))
 
     @property
+    def _cached_parts(self) -> list[Any]:
+        return [self.layers]
+
+    @property
     def _mesh_axes(self) -> tuple[str, ...]:
         """Layers with state need the whole batch at once, which a pipeline never has."""
         return () if self.is_stateful() else ("pipeline",)
@@ -181,6 +207,10 @@ class Stack(eqx.nn.StatefulLayer):
         if 12 * inputs / count_of((*BATCH_AXES, "context"), sizes) >= weights:
             return body
         return jax.checkpoint(body, prevent_cse=False, policy=_all_but_constraints)
+
+
+def _continue_layer(layer: Any, x: Array, each: PyTree, **options: Any) -> tuple[Array, PyTree]:
+    return call_cached(layer, x, each, **options)
 
 
 def _check_shapes(y: PyTree, x: PyTree) -> None:

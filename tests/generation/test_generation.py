@@ -120,7 +120,8 @@ def test_mistakes(model, prompts, options, message):
 def test_unrolled_layers_share_the_stacks_memory(model, sizes):
     model = model if sizes is None else zoo.shard(model, mesh(**sizes))
     whole = model.blocks.layers.feed_forward.up.weight
-    second = unstack_for_decoding(model.blocks.layers, 16)[1].feed_forward.up.weight
+    with zoo.tuned_kernels():
+        second = unstack_for_decoding(model.blocks.layers, 16)[1].feed_forward.up.weight
     assert_equal(second, np.array(whole)[1])
     for a, b in zip(second.addressable_shards, whole.addressable_shards, strict=True):
         assert np.shares_memory(np.asarray(a.data), np.asarray(b.data))
