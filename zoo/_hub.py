@@ -1,9 +1,10 @@
 """Files from a folder or from the Hugging Face hub."""
 
 import contextlib
+import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,16 @@ class Repository:
             if status in (401, 403, 404):
                 remedy = f"{self.name} is not a folder either. Check the name and `hf auth login`."
             raise UnavailableError(f"{message}\n{remedy}") from error
+
+    def need_all(self, files: Sequence[str]) -> list[Path]:
+        """From the hub, several at a time."""
+        if not self.local:
+            from huggingface_hub import errors, snapshot_download
+
+            patterns = [glob.escape(file) for file in files]
+            with contextlib.suppress(OSError, errors.HfHubHTTPError):  # `need` says what is wrong
+                snapshot_download(self.name, revision=self.revision, allow_patterns=patterns)
+        return [self.need(file) for file in files]
 
     def find_if_fetched(self, file: str) -> Path | None:
         """As `find`, but asks the hub nothing more."""

@@ -83,11 +83,10 @@ def test_kaggles_csvs_hold_out_part_of_train(tmp_path):
 
 def test_large_arrays_are_read_from_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.data._spool.IN_MEMORY", 100)
-    monkeypatch.setattr("zoo.data._arrays.IN_MEMORY", 100)
     write(tmp_path / "labels-idx1-ubyte", idx(LABELS))
     for name, contents in (("images-idx3-ubyte", idx(PIXELS)), ("a.csv", csv())):
         source = zoo.data.load(write(tmp_path / name, contents))
-        assert not source.in_memory
+        assert isinstance(source.records.images.base.base, np.memmap)
         assert_clean(source)
 
 

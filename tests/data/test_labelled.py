@@ -39,8 +39,11 @@ def test_labels_are_words_or_numbers(tokenizer):
         (["a", "a"], "single-label", "has 1 label in 2 rows"),
         ([i / 7 for i in range(30)], "single-label", "--task regression"),
         ([[1, 0, 0], [0, 1, 1]], "multi-label", "Every row has 3 zeros and ones"),
-        (["[1. 0.]", "[0. 1.]"], "multi-label", "Every row has 2 zeros and ones"),
-        ([[True, False], "[False  True]"], "multi-label", "Every row has 2 zeros and ones"),
+        (["[1. 0.]", "[0. 1.]"], "multi-label", "Row 1 .* no list in JSON or Python"),
+        (["a", "['a'\n 'b']"], "multi-label", "(?s)Row 2 .* no list in JSON or Python"),
+        (["[np.str_('a')]"], "multi-label", "no list in JSON or Python.*tolist"),
+        (["(" * 300 + ")" * 300], "multi-label", "no list in JSON or Python"),
+        ([[True, False], "[False, True]"], "multi-label", "Every row has 2 zeros and ones"),
         (["a", {"a": 1, "b": 0}], "multi-label", "Row 2 has a mapping"),
         (["a", "{'a': True, 'b': False}"], "multi-label", "Row 2 has a mapping"),
         ([1, "high"], "regression", "Row 2 has the label 'high'"),
@@ -50,18 +53,6 @@ def test_labels_are_words_or_numbers(tokenizer):
 def test_a_bad_label_is_named(tokenizer, labels, task, message):
     with pytest.raises(zoo.UsageError, match=message):
         labels_of(tokenizer, labels, task)
-
-
-@pytest.mark.parametrize("slip", ["pay.", "\uff50\uff41\uff59"])
-def test_labels_that_look_alike_are_pointed_out(tokenizer, slip):
-    with pytest.warns(UserWarning, match=f"separate classes: 'pay' and '{slip}'"):
-        assert labels_of(tokenizer, ["pay", slip])[1] == [0, 1]
-
-
-def test_a_row_of_totals_is_pointed_out(tokenizer):
-    rows = [{"text": "who", "label": 1}, {"text": "Total:", "label": 1}]
-    with pytest.warns(UserWarning, match="Row 2 has the text 'Total:'"):
-        zoo.data.labelled_texts(rows, tokenizer, TextFormat(task="regression"))
 
 
 def test_a_long_pair_loses_the_end_of_its_longer_text(tokenizer):
@@ -85,7 +76,7 @@ def test_batches_have_few_lengths_and_the_same_on_every_host(tokenizer):
 
 @pytest.mark.parametrize(
     "written",
-    [json.dumps, repr, tuple, set, np.array, lambda labels: repr(list(np.array(labels)))],
+    [json.dumps, repr, tuple, set],
 )
 @pytest.mark.parametrize("names", [("bill, late", "it's a bug", "é"), (3, 10, 200)])
 def test_a_list_of_labels_as_programs_write_it(tokenizer, written, names):

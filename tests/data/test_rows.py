@@ -63,7 +63,6 @@ def test_every_format_gives_the_same_rows(tmp_path):
     ("text", "expected"),
     [
         ("Export;;\nFrage;Art;Wer\na, b, c;d;e\n", {"frage": "a, b, c", "art": "d", "wer": "e"}),
-        ("Tickets\ntext\nyes, no\n", {"text": "yes, no"}),
         ("body\nplain\n", {"body": "plain"}),
         (",text\n0,a\n", {"text": "a"}),
     ],
@@ -71,6 +70,35 @@ def test_every_format_gives_the_same_rows(tmp_path):
 def test_other_headers_are_found(tmp_path, text, expected):
     (tmp_path / "t.csv").write_text(text)
     assert list(zoo.data.rows(tmp_path / "t.csv")) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Tickets\ntext\nyes, no\nso, so\n", [{"text": "yes, no"}, {"text": "so, so"}]),
+        ("Tickets, March\ntext,label\na,b\n", [{"text": "a", "label": "b"}]),
+        ("text;label\na, b;c, d\n", [{"text": "a, b", "label": "c, d"}]),
+        ("text,label\na,\nb,\n", [{"text": "a", "label": ""}, {"text": "b", "label": ""}]),
+        ("text,kind\na,label\n", [{"text": "a", "kind": "label"}]),
+        ('label,text\na,"So:\ntext,label"\n', [{"label": "a", "text": "So:\ntext,label"}]),
+    ],
+)
+def test_the_header_has_the_columns_asked_for(tmp_path, text, expected):
+    (tmp_path / "t.csv").write_text(text)
+    assert list(zoo.data.rows(tmp_path / "t.csv", ["text", "label"])) == expected
+
+
+@pytest.mark.parametrize("cell", ["id", "text"])
+def test_a_cell_never_becomes_the_header(tmp_path, cell):
+    (tmp_path / "t.csv").write_text(f"sentence,kind\nGood morning,en\nSelamat pagi,{cell}\nHi,fr\n")
+    for asked in ([], ["sentence"], ["kind", cell]):
+        assert [row["kind"] for row in zoo.data.rows(tmp_path / "t.csv", asked)] == [
+            "en",
+            cell,
+            "fr",
+        ]
+    with pytest.raises(zoo.UsageError, match=f"two readings.*line 1.*no column '{cell}'.*line 3"):
+        zoo.data.rows(tmp_path / "t.csv", [cell])
 
 
 @pytest.mark.parametrize(

@@ -52,17 +52,21 @@ def test_a_callback_gets_each_token_until_all_rows_stop(model, cached):
     assert np.array(found)[0].tolist() == [*expected[0, :stop], *[eos] * (8 - stop)]
 
 
-def test_a_stream_writes_only_whole_characters():
-    class Bytes:
-        def decode(self, tokens):
-            return bytes(tokens).decode(errors="replace")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [(b" \xc3\xa9\r\n\0", ["a ", "\xe9", "\r\n"]), (b"b\xc3", ["ab", "\ufffd"])],
+)
+def test_a_stream_writes_only_whole_characters(text, expected):
+    from tokenizers import Tokenizer, decoders, models
 
-    written = []
-    stream = TextStream(Bytes(), written.append, b"a", stops=[0])
-    for token in b" \xc3\xa9 b \0":
+    vocabulary = {chr(n) if n < 128 else f"<0x{n:02X}>": n for n in range(256)}
+    by_bytes = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    by_bytes.decoder, written = decoders.ByteFallback(), []
+    stream = TextStream(zoo.data.Tokenizer(by_bytes.to_str()), written.append, b"a", stops=[0])
+    for token in text:
         stream.add([token])
     stream.close()
-    assert written == ["a", " \xe9", " b", " "]
+    assert written == expected
 
 
 def test_a_row_stops_at_eos():

@@ -45,7 +45,7 @@ def weight_files(repository: Repository) -> list[Path]:
         raise UsageError(
             f"{INDEX} in {repository.name} points outside its folder, to {outside[0]}."
         )
-    return [repository.need(name) for name in names]
+    return repository.need_all(names)
 
 
 @contextlib.contextmanager

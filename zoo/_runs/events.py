@@ -38,6 +38,7 @@ class Events:
         if in_bucket(folder) or jax.process_index() != 0:
             self._local = Path(tempfile.mkdtemp(dir=scratch().name))
         self._local.mkdir(parents=True, exist_ok=True)
+        # Not its SummaryWriter, whose thread dies on a full disk, after which every call blocks.
         self._writer = EventsWriter(str(self._local / "events"), f".{os.getpid()}.{first}")
         # This hides what a killed run logged after its last checkpoint.
         start = SessionLog(status=SessionLog.START)
@@ -107,10 +108,11 @@ class Events:
 
     def _write(self, step: int, values: Mapping[str, float]) -> None:
         from tensorboardX.proto.event_pb2 import Event
-        from tensorboardX.proto.summary_pb2 import Summary
+        from tensorboardX.summary import scalar
 
-        summary = Summary(value=[Summary.Value(tag=k, simple_value=x) for k, x in values.items()])
-        self._writer.write_event(Event(wall_time=time.time(), step=step, summary=summary))
+        for tag, value in values.items():
+            event = Event(wall_time=time.time(), step=step, summary=scalar(tag, value))
+            self._writer.write_event(event)
 
     def _flush(self) -> None:
         self._writer.flush()

@@ -1,26 +1,26 @@
 """IDX and npz files."""
 
 import contextlib
-import io
+import itertools
 import math
 import re
+import shutil
+import tempfile
 import tokenize
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from zoo._errors import UsageError, warn
-from zoo._storage import is_gzipped, naming_damage, open_bytes
+from zoo._storage import naming_damage, open_bytes
 from zoo.data._images import ArrayRecords
 from zoo.data._photos import MAX_PIXELS
-from zoo.data._spool import IN_MEMORY, FileRows, Rows, collect
+from zoo.data._spool import collect
 
 IDX_IMAGES = re.compile(r"(.*)images[-.]idx[34]-ubyte(\.gz)?", re.I)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_MOST_DEFLATED = 1032  # no deflate stream expands by more
 
 
 def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
@@ -42,105 +42,82 @@ def warn_of_interleaving(name: object) -> None:
     )
 
 
-class _Stream:
-    """An array whose header has been read. Nothing is allocated on the header's word alone."""
-
-    def __init__(self, file: Any, name: str, shape: tuple[int, ...], dtype: Any, room: int):
-        self.file, self.name, self.shape, self.dtype = file, name, shape, np.dtype(dtype)
-        if not shape or min(shape) < 1:
-            raise UsageError(f"{name} holds no examples: its shape is {shape}.")
-        if self.dtype.kind not in "uifb":
-            raise UsageError(f"{name} holds {self.dtype}, not numbers. Pickles are never opened.")
-        self.row_bytes = math.prod(shape[1:]) * self.dtype.itemsize
-        if shape[0] * self.row_bytes > room:
-            raise self._truncated(room // self.row_bytes)
-        if math.prod(shape[1:]) > MAX_PIXELS:
-            raise UsageError(f"{name} has images past the limit of {MAX_PIXELS:,} pixels.")
-
-    def _truncated(self, record: int) -> UsageError:
-        return UsageError(
-            f"{self.name} is truncated or corrupt: its header claims the shape {self.shape}, but "
-            f"it ends by record {record}. Fetch it again."
-        )
-
-    def blocks(self, most: int, what: str) -> Iterator[np.ndarray]:
-        rows = max(2**20 // self.row_bytes, 1)
-        for start in range(0, self.shape[0], rows):
-            data = self.file.read(size := min(rows, self.shape[0] - start) * self.row_bytes)
-            if len(data) < size:
-                raise self._truncated(start + len(data) // self.row_bytes)
-            block = np.frombuffer(data, self.dtype).reshape(-1, *self.shape[1:])
-            if self.dtype != np.uint8 and self.dtype.kind != "b":
-                with np.errstate(all="ignore"):
-                    bad = ~((block >= 0) & (block <= np.int64(most)) & (block == np.floor(block)))
-                if bad.any():
-                    at = np.argwhere(bad)[0]
-                    raise UsageError(
-                        f"{self.name}, record {start + at[0]}, has the {what} {block[tuple(at)]}, "
-                        f"but {what}s must be whole numbers from 0 to {most}."
-                    )
-            yield block
-        if self.file.read(1):  # reaching the end also checks a compressed file's checksum
-            raise UsageError(f"{self.name} holds more than its header's shape, {self.shape}.")
-
-    def image_shape(self) -> tuple[int, int, int]:
-        if (shape := image_shape(self.shape[1:])) is None:
-            raise UsageError(
-                f"{self.name} has shape {self.shape}, not (count, height, width[, 3])."
-            )
-        return shape
-
-    def images(self) -> Rows:
-        shape, blocks = self.image_shape(), self.blocks(255, "pixel")
-        if len(self.shape) == 2 and shape[2] == 3:
-            warn_of_interleaving(self.name)
-        if len(self.shape) == 4 and self.shape[1:] != shape:
-            blocks = (block.transpose(0, 2, 3, 1) for block in blocks)
-        return collect(blocks, shape, np.uint8)
-
-    def labels(self) -> np.ndarray:
-        labels = np.concatenate(list(self.blocks(2**31 - 1, "label"))).reshape(self.shape[0], -1)
-        if labels.shape[1] == 1:
-            return labels[:, 0].astype(np.int64)
-        if len(self.shape) > 2 or (labels.sum(1) != 1).any():
-            raise UsageError(
-                f"{self.name} has shape {self.shape}: neither labels nor one-hot rows."
-            )
-        return labels.argmax(1)
+def _checked_blocks(stored: np.ndarray, name: str, most: int, what: str) -> Iterator[np.ndarray]:
+    if not stored.ndim or not stored.size:
+        raise UsageError(f"{name} holds no examples: its shape is {stored.shape}.")
+    if stored.dtype.kind not in "uifb":
+        raise UsageError(f"{name} holds {stored.dtype}, not numbers.")
+    if stored[0].size > MAX_PIXELS:
+        raise UsageError(f"{name} has images past the limit of {MAX_PIXELS:,} pixels.")
+    rows = max(2**20 // stored[0].nbytes, 1)
+    for start in range(0, len(stored), rows):
+        block = np.asarray(stored[start : start + rows])
+        if stored.dtype != np.uint8 and stored.dtype.kind != "b":
+            with np.errstate(all="ignore"):
+                bad = ~((block >= 0) & (block <= np.int64(most)) & (block == np.floor(block)))
+            if bad.any():
+                at = np.argwhere(bad)[0]
+                raise UsageError(
+                    f"{name}, record {start + at[0]}, has the {what} {block[tuple(at)]}, "
+                    f"but {what}s must be whole numbers from 0 to {most}."
+                )
+        yield block
 
 
-@contextlib.contextmanager
-def _idx(path: Path) -> Iterator[_Stream]:
+def _images(stored: np.ndarray, name: str) -> np.ndarray:
+    blocks = _checked_blocks(stored, name, 255, "pixel")
+    if (shape := image_shape(stored.shape[1:])) is None:
+        raise UsageError(f"{name} has shape {stored.shape}, not (count, height, width[, 3]).")
+    if stored.ndim == 2 and shape[2] == 3:
+        warn_of_interleaving(name)
+    if stored.ndim == 4 and stored.shape[1:] != shape:
+        blocks = (block.transpose(0, 2, 3, 1) for block in blocks)
+    return collect(blocks, shape, np.uint8)
+
+
+def _labels(stored: np.ndarray, name: str) -> np.ndarray:
+    blocks = list(_checked_blocks(stored, name, 2**31 - 1, "label"))
+    labels = np.concatenate(blocks).reshape(len(stored), -1)
+    if labels.shape[1] == 1:
+        return labels[:, 0].astype(np.int64)
+    if stored.ndim > 2 or (labels.sum(1) != 1).any():
+        raise UsageError(f"{name} has shape {stored.shape}: neither labels nor one-hot rows.")
+    return labels.argmax(1)
+
+
+def _idx(path: Path) -> np.ndarray:
+    """Nothing is allocated on the header's word alone."""
     with open_bytes(path) as file:
         magic = file.read(4)
-        if len(magic) < 4 or any(magic[:2]) or magic[2] not in _IDX_TYPES:
+        if len(magic) < 4 or any(magic[:2]) or magic[2] not in _IDX_TYPES or magic[3] > 4:
             raise UsageError(f"{path} is empty or not an IDX file: it starts with {magic!r}.")
         if len(sizes := file.read(4 * magic[3])) < 4 * magic[3]:
             raise EOFError("it ends inside its header")
-        size = path.stat().st_size
-        room = size * _MOST_DEFLATED if is_gzipped(path) else size - file.tell()
-        shape = tuple(np.frombuffer(sizes, ">u4").tolist())
-        yield _Stream(file, str(path), shape, _IDX_TYPES[magic[2]], room)
+        shape, dtype = tuple(np.frombuffer(sizes, ">u4").tolist()), np.dtype(_IDX_TYPES[magic[2]])
+        size = math.prod(shape) * dtype.itemsize
+        parts = (file.read(2**20) for _ in range(size // 2**20 + 1))
+        data = collect(
+            (np.frombuffer(x, np.uint8) for x in itertools.takewhile(len, parts)), (), "u1"
+        )
+    if len(data) < size:
+        record = len(data) // (math.prod(shape[1:]) * dtype.itemsize)
+        raise UsageError(
+            f"{path} is truncated or corrupt: its header claims the shape {shape}, but it ends by "
+            f"record {record}. Fetch it again."
+        )
+    if len(data) > size or not size:
+        raise UsageError(f"{path} holds more than its header's shape, {shape}, or no examples.")
+    return data.view(dtype).reshape(shape)
 
 
 def read_idx(path: Path) -> ArrayRecords:
     """The labels are in the file beside it, if there is one."""
-    with _idx(path) as stream:
-        shape, start = (stream.shape[0], *stream.image_shape()), stream.file.tell()
-        direct = stream.dtype == np.uint8 and len(stream.shape) == 3 and not is_gzipped(path)
-        if direct and IN_MEMORY < math.prod(shape) == path.stat().st_size - start:
-            images: Rows = FileRows(path.open("rb"), start, shape, np.uint8)
-        else:
-            images = stream.images()
+    images = _images(_idx(path), str(path))
     prefix = re.escape(match[1]) if (match := IDX_IMAGES.fullmatch(path.name)) else "(?!)"
     for other in sorted(path.parent.iterdir()):
-        if (
-            re.fullmatch(prefix + r"labels[-.]idx1-ubyte(\.gz)?", other.name, re.I)
-            and other.is_file()
-        ):
-            with _idx(other) as stream:
-                labels = stream.labels()
-            return ArrayRecords(other, images, labels)
+        is_labels = re.fullmatch(prefix + r"labels[-.]idx1-ubyte(\.gz)?", other.name, re.I)
+        if is_labels and other.is_file():
+            return ArrayRecords(other, images, _labels(_idx(other), str(other)))
     return ArrayRecords(path, images, None)
 
 
@@ -176,21 +153,28 @@ def npz_splits(path: Path) -> list[str]:
     return splits
 
 
-def read_npz(path: Path, split: str) -> ArrayRecords:
-    def stream(member: str) -> _Stream:
-        file = stack.enter_context(archive.open(member))
-        formats = np.lib.format
-        old = formats.read_magic(file) == (1, 0)
-        header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0
-        shape, fortran, dtype = header(file)
-        room = min(archive.getinfo(member).file_size, path.stat().st_size * _MOST_DEFLATED)
-        found = _Stream(file, f"{member} in {path}", shape, dtype, room - file.tell())
-        if fortran:  # a row's values lie far apart, so the array is read whole
-            whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F")
-            found.file = io.BytesIO(whole.tobytes())
-        return found
+def _mapped(archive: zipfile.ZipFile, member: str, name: str) -> np.ndarray:
+    """From an unpacked copy. Inside an archive, NumPy would allocate what the header claims."""
+    with archive.open(member) as packed, tempfile.NamedTemporaryFile(suffix=".npy") as copy:
+        shutil.copyfileobj(packed, copy)
+        copy.flush()
+        try:
+            return np.load(copy.name, mmap_mode="r", allow_pickle=False)
+        except (ValueError, OverflowError, EOFError) as error:
+            raise UsageError(
+                f"{name} does not hold the numbers that its header claims ({error}). Pickles are "
+                "never opened."
+            ) from error
 
-    with _archive(path) as archive, contextlib.ExitStack() as stack:
+
+def read_npz(path: Path, split: str) -> ArrayRecords:
+    def read(member: str, convert: Callable[[np.ndarray, str], np.ndarray]) -> np.ndarray:
+        name = f"{member} in {path}"
+        with _archive(path) as archive:
+            stored = _mapped(archive, member, name)
+        return convert(stored, name)
+
+    with _archive(path) as archive:
         members = _members(archive)[split]
-        images = stream(members["x"]).images()
-        return ArrayRecords(path, images, stream(members["y"]).labels() if "y" in members else None)
+    images = read(members["x"], _images)
+    return ArrayRecords(path, images, read(members["y"], _labels) if "y" in members else None)

@@ -14,7 +14,7 @@ from zoo.data._messages import Columns, conversation_in
 from zoo.data._rows import Row, as_rows
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spellings import point_out
-from zoo.data._spool import Rows, collect
+from zoo.data._spool import collect
 from zoo.data._tokenizer import Tokenizer
 
 _OPEN = 16  # examples that are being filled at one time
@@ -33,7 +33,7 @@ class Conversations(AbstractSource):
         dropped: how many of those were left out, since no answer began before the cut.
     """
 
-    examples: Rows
+    examples: np.ndarray
     count: int
     cut: int
     dropped: int

@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import csv
 import itertools
 import re
 from collections.abc import Iterator
@@ -11,39 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from zoo._errors import UsageError
-from zoo._text import text_lines
 from zoo.data._arrays import image_shape, warn_of_interleaving
 from zoo.data._images import MAX_CLASSES, ArrayRecords
 from zoo.data._spool import collect
+from zoo.data._table import Record, Table, open_table
 
 _LABEL_NAMES = {"label", "labels", "class", "target", "y", "digit", "category"}
 _ID_NAMES = {"", "id", "index", "imageid", "image_id", "unnamed: 0"}
 _COLOURS = {"r", "g", "b", "red", "green", "blue"}
-_PREAMBLE = 20  # lines of titles and notes that may come before the table
-
-Row = tuple[int, list[str]]
-
-
-def _rows(path: Path) -> Iterator[Row]:
-    """Rows that are not blank, with their line numbers, less trailing empty cells."""
-    # Only names can be other than ASCII, so a byte that is not UTF-8 changes no number.
-    with contextlib.closing(text_lines(path, errors="replace")) as lines:  # type: ignore[type-var]
-        head = list(itertools.islice(lines, _PREAMBLE + 5))
-        last = next((line for line in reversed(head) if line.strip(" \t\n,;|")), "")
-        delimiter = max(";\t|", key=last.count)
-        if 2 * last.count(delimiter) <= last.count(","):  # else the commas are decimal
-            delimiter = ","
-        reader = csv.reader(
-            itertools.chain(head, lines), delimiter=delimiter, skipinitialspace=True
-        )
-        try:
-            for cells in reader:
-                while cells and not cells[-1].strip(" \t\x1a\xa0"):
-                    cells.pop()
-                if cells and not (len(cells) < 3 and cells[0].startswith("#")):
-                    yield reader.line_num, cells
-        except csv.Error as error:
-            raise UsageError(f"{path}, line {reader.line_num}, is not CSV: {error}.") from error
 
 
 def _number(cell: str) -> float:
@@ -57,19 +31,24 @@ def _is_numeric(cells: list[str]) -> bool:
     return sum(not np.isnan(_number(cell)) for cell in cells) > len(cells) / 2
 
 
-def _is_header(cells: list[str]) -> bool:
+def _is_header(record: Record) -> bool:
     """pandas numbers its columns 0, 1, 2, ..., which no row of pixels does."""
-    names = [cell.strip().lower() for cell in cells]
-    numbered = len(cells) > 8 and names[1:-1] in (
-        [str(i + first) for i in range(len(cells) - 2)] for first in (0, 1)
+    names = record.names[: record.width]
+    numbered = len(names) > 8 and names[1:-1] in (
+        [str(i + first) for i in range(len(names) - 2)] for first in (0, 1)
     )
-    return numbered or not _is_numeric(cells) or bool(_LABEL_NAMES & set(names))
+    return numbered or not _is_numeric(names) or not _LABEL_NAMES.isdisjoint(names)
 
 
-def _values(path: Path, rows: list[Row], width: int, columns: list[int]) -> np.ndarray:
-    for line, cells in rows:
-        if len(cells) != width:
-            raise UsageError(f"{path}, line {line}, has {len(cells)} values instead of {width}.")
+def _open(path: Path) -> contextlib.AbstractContextManager[Table]:
+    # Only names can be other than ASCII, so a byte that is not UTF-8 changes no number.
+    return open_table(path, errors="replace")
+
+
+def _values(path: Path, rows: list[Record], width: int, columns: list[int]) -> np.ndarray:
+    for row in rows:
+        if row.width != width:
+            raise UsageError(f"{path}, line {row.line}, has {row.width} values instead of {width}.")
     table = [[cells[column] for column in columns] for _, cells in rows]
     try:
         return np.array(table, np.float64)
@@ -80,12 +59,11 @@ def _values(path: Path, rows: list[Row], width: int, columns: list[int]) -> np.n
 def _label_column(path: Path, start: int, width: int) -> int:
     """Without a header: the end whose values are not those of a corner pixel."""
     ends = np.zeros((2, 257), int)  # how often each takes each value, over the whole file
-    for line, cells in _rows(path):
-        if line >= start and len(cells) == width:
-            ends[
-                [0, 1],
-                np.nan_to_num([_number(cells[0]), _number(cells[-1])]).clip(0, 256).astype(int),
-            ] += 1
+    with _open(path) as table:
+        for row in itertools.chain([table.header], table.rows):
+            if row.line >= start and row.width == width:
+                values = np.nan_to_num([_number(row.cells[0]), _number(row.cells[width - 1])])
+                ends[[0, 1], values.clip(0, 256).astype(int)] += 1
 
     def is_pixel(this: np.ndarray, other: np.ndarray) -> bool:
         constant = bool(max(this[0], this[255]) >= 0.9 * this.sum())
@@ -101,10 +79,10 @@ def _label_column(path: Path, start: int, width: int) -> int:
 
 
 def _columns(
-    path: Path, header: list[str] | None, sample: list[Row]
+    path: Path, header: list[str] | None, first: Record
 ) -> tuple[int, int | None, int | None]:
     """The number of columns, and which hold the label and the id."""
-    width = len(header or sample[0][1])
+    width = len(header) if header else first.width
     names = [name.strip().lower() for name in header or []]
     labels = [i for i, name in enumerate(names) if name in _LABEL_NAMES]
     if len(labels) > 1:
@@ -113,7 +91,7 @@ def _columns(
         )
     id_column = next((i for i, name in enumerate(names) if name in _ID_NAMES), None)
     if not labels and id_column is None and not image_shape((width,)) and image_shape((width - 1,)):
-        labels = [_label_column(path, sample[0][0], width)]
+        labels = [_label_column(path, first.line, width)]
     return width, labels[0] if labels else None, id_column
 
 
@@ -140,34 +118,38 @@ def _in_image_order(pixels: list[int], header: list[str]) -> list[int]:
 
 
 def read_csv(path: Path) -> ArrayRecords:
-    rows = _rows(path)
-    try:
-        return _read(path, rows)
-    finally:
-        rows.close()  # type: ignore[attr-defined]
+    with _open(path) as table:
+        return _read(path, table)
 
 
-def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
-    head = list(itertools.islice(rows, _PREAMBLE + 1))
-    if len(head) > 1 and not any(_is_numeric(cells) for _, cells in head):
+def _header_and_rows(path: Path, table: Table) -> tuple[list[str] | None, Record, Iterator[Record]]:
+    """The header if there is one, the first row, and all rows."""
+    has_header = _is_header(table.header)
+    first = next(table.rows, None) if has_header else table.header
+    if first is None:
+        raise UsageError(f"{path} holds no examples.")
+    if not _is_numeric(first.cells[: first.width]):
         raise UsageError(
-            f"{path} holds text, such as {head[-1][1][0][:40]!r} in line {head[-1][0]}, but zoo "
+            f"{path} holds text, such as {first.cells[0][:40]!r} in line {first.line}, but zoo "
             "reads only pixels here. Texts are for the recipes classify and chat, or zoo.data.rows."
         )
-    widest = max((len(cells) for _, cells in head), default=0)
-    header = None
-    while head and head[0][0] <= _PREAMBLE and _is_header(cells := head[0][1]):
-        header = cells if 2 * len(cells) > widest else header  # a title is short
-        del head[0]
-    if not head:
-        raise UsageError(f"{path} holds no examples.")
-    width, label, id_column = _columns(path, header, head)
+    cut_short = [row for row in table.title if row.width > 2 and not _is_header(row)]
+    rows = itertools.chain(cut_short, [first], table.rows)
+    if not has_header:
+        return None, first, rows
+    header = table.header.cells[: table.header.width]
+    return header, first, (row for row in rows if row.cells != table.header.cells)  # joined files
+
+
+def _read(path: Path, table: Table) -> ArrayRecords:
+    header, first, rows = _header_and_rows(path, table)
+    width, label, id_column = _columns(path, header, first)
     pixels = [column for column in range(width) if column not in (label, id_column)]
     if header:
         pixels = _in_image_order(pixels, header)
     if (shape := image_shape((len(pixels),))) is None:
         raise UsageError(
-            f"{path}, line {head[0][0]}, has {len(pixels)} pixel columns, which make no square "
+            f"{path}, line {first.line}, has {len(pixels)} pixel columns, which make no square "
             'image. Keep only the pixels, a column "label" and perhaps a column "id".'
         )
     if shape[2] == 3 and not (header and _by_colour(pixels, header)):
@@ -178,17 +160,16 @@ def _read(path: Path, rows: Iterator[Row]) -> ArrayRecords:
     most = np.array([255] * len(pixels) + [MAX_CLASSES - 1])[None, : len(columns)]
 
     def blocks() -> Iterator[np.ndarray]:
-        every = (row for row in itertools.chain(head, rows) if row[1] != header)
-        while block := list(itertools.islice(every, max(2**17 // width, 1))):
+        while block := list(itertools.islice(rows, max(2**17 // width, 1))):
             values = _values(path, block, width, columns)
             valid = (values >= 0) & (values <= most) & (values == np.floor(values))
             if not valid.all():
                 row, at = np.argwhere(~valid)[0]
                 what = "pixel" if at < len(pixels) else "label"
                 raise UsageError(
-                    f"{path}, line {block[row][0]}, has the {what} "
-                    f"{block[row][1][columns[at]]!r} in column {columns[at] + 1}, but it must be "
-                    f"a whole number from 0 to {most[0, at]}."
+                    f"{path}, line {block[row].line}, has the {what} "
+                    f"{block[row].cells[columns[at]]!r} in column {columns[at] + 1}, but it must "
+                    f"be a whole number from 0 to {most[0, at]}."
                 )
             labels.extend(values[:, -1].astype(int))
             lines.extend(line for line, _ in block)

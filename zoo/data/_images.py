@@ -11,7 +11,6 @@ import numpy as np
 from zoo._errors import UsageError, first_few, plural
 from zoo.data._photos import Resizing, decode
 from zoo.data._source import AbstractSource, blocks_of, checksum, evenly_spaced
-from zoo.data._spool import Rows
 
 MAX_CLASSES = 100_000
 
@@ -73,7 +72,7 @@ class ArrayRecords(Records):
     def __init__(
         self,
         path: Path,
-        images: Rows,
+        images: np.ndarray,
         labels: np.ndarray | None,
         ids: list[str] | None = None,
         lines: np.ndarray | None = None,
@@ -154,7 +153,7 @@ class ImageSource(AbstractSource):
     @property
     def in_memory(self) -> bool:
         records = self.records
-        ready = isinstance(records, ArrayRecords) and isinstance(records.images, np.ndarray)
+        ready = isinstance(records, ArrayRecords)
         return (
             ready and self.labelled and self.shape == records.shape and self.resizing.crop_pct == 1
         )

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count, first_few, plural, warn
+from zoo._errors import UsageError, check_count, first_few, plural
 from zoo.data._labels import classes_among, index_of, names_in, number_in
 from zoo.data._rows import Row, as_rows, missing_column, whole_text
 from zoo.data._source import AbstractSource, blocks_of, checksum
@@ -18,7 +18,6 @@ from zoo.data._tokenizer import Tokenizer
 Task = Literal["single-label", "multi-label", "regression"]
 _SHORTEST = 32  # tokens in a padded batch
 _SWITCHES = {"0", "1", "false", "true"}
-_TOTALS = ("total", "grand total", "subtotal", "sum", "average")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,8 +164,6 @@ def labelled_texts(
         nonlocal cut
         for row in as_rows(rows):
             first, second = texts.texts_in(row)
-            if texts.task == "regression" and texts.label is not None:
-                _warn_of_total(row, first)
             if spelled := tokenizer._spellings.first_in(f"{first} {second or ''}"):
                 spellings.setdefault(spelled, row.place)
             tokens, types = tokenizer.encode_pair(first, second)
@@ -184,16 +181,6 @@ def labelled_texts(
     if found is not None and texts.task == "multi-label":
         found = found.astype(bool).reshape(len(tokens), len(classes))
     return LabelledTexts(tokens, found, texts.length, cut)
-
-
-def _warn_of_total(row: Row, text: str) -> None:
-    """A spreadsheet's last row has a text and a number, just as an example has."""
-    if text.strip(" :").casefold() in _TOTALS:
-        warn(
-            f"{row.place} has the text {text!r}, and is taken for an example. If it only sums up "
-            "the others, delete it.",
-            stacklevel=2,
-        )
 
 
 def _label(row: Row, column: str, task: Task, indices: Mapping[str, int]) -> list[Any]:

@@ -1,17 +1,18 @@
 """The labels in a row of the user's table."""
 
+import ast
 import collections
+import io
+import itertools
 import math
 import re
+import tokenize
 import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from zoo._errors import UsageError, first_few, warn
 from zoo.data._rows import Row, json_in, missing_column
-
-# A text in quotes, a number or a truth value, in a list that Python or NumPy printed.
-_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d+\.?\d*|True|False|None"""
 
 
 def _cell(row: Row, column: str) -> Any:
@@ -26,23 +27,32 @@ def _name(value: Any) -> str:
     return text.partition(".")[0] if re.fullmatch(r"-?\d+\.0?", text) else text
 
 
-def _unquoted(item: str) -> str | None:
-    if item[0] in "'\"":
-        return re.sub(r"\\(.)", r"\1", item[1:-1])
-    return None if item == "None" else item
-
-
 def _labels_in_text(text: str, row: Row) -> list[Any] | dict[str, Any]:
-    """A cell holds a list as JSON, Python or NumPy write one, or labels with separators."""
-    if text.startswith(("[", "{")) and (listed := json_in(text, row)) is not None:
+    """A cell holds a list as JSON or Python write one, or labels with separators."""
+    if not re.fullmatch(r"\[.*\]|\(.*\)|\{.*\}|set\(\)", text, re.S):
+        return [part.strip(" '\"") for part in re.split("[,;|]", text)]
+    if (listed := json_in(text, row)) is not None:
         return listed
-    plain = re.sub(rf"np\.\w+\(({_ITEM})\)", r"\1", text).replace("set()", "[]")
-    items, punctuation = re.findall(_ITEM, plain), re.sub(_ITEM, "", plain)
-    if re.fullmatch(r"[\[({][\s,]*[\])}]", punctuation):
-        return [_unquoted(item) for item in items]
-    if re.fullmatch(r"\{[\s,:]*\}", punctuation):
-        return dict.fromkeys(items)
-    return [part.strip(" []'\"") for part in re.split("[,;|]", text)]
+    try:
+        if _joins_texts(text):
+            raise ValueError
+        value = ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, tokenize.TokenError):
+        raise UsageError(
+            f"{row.place} has the labels {text[:60]}, which is no list in JSON or Python. Write "
+            'them as ["billing", "urgent"], or as billing; urgent. For a NumPy array, save its '
+            "tolist()."
+        ) from None
+    if isinstance(value, dict):
+        return value
+    return list(value) if isinstance(value, list | tuple | set) else [value]
+
+
+def _joins_texts(literal: str) -> bool:
+    """Python would read ['a' 'b'], as NumPy prints it, as ['ab']."""
+    tokens = tokenize.generate_tokens(io.StringIO(literal).readline)
+    kinds = [token.type for token in tokens if token.type != tokenize.NL]
+    return (tokenize.STRING, tokenize.STRING) in itertools.pairwise(kinds)
 
 
 def names_in(row: Row, column: str, several: bool) -> list[str]:
@@ -52,7 +62,7 @@ def names_in(row: Row, column: str, several: bool) -> list[str]:
     if not several and isinstance(value, list | dict):
         raise UsageError(f"{row.place} has several labels. For those, use --task multi-label.")
     labels = value if isinstance(value, list) else [value]
-    if any(isinstance(label, list | dict) for label in labels):
+    if any(isinstance(label, list | tuple | dict) for label in labels):
         raise UsageError(
             f"{row.place} has a mapping or nested lists under {column!r}. List only the labels "
             'that apply, as in ["billing", "urgent"].'
@@ -90,22 +100,8 @@ def classes_among(names: Iterable[str]) -> tuple[str, ...]:
         spellings[name.casefold()].append(name)
     if mixed := [" and ".join(found) for found in spellings.values() if len(found) > 1]:
         warn(f"Labels that differ only in case count as one: {first_few(mixed)}.", stacklevel=3)
-    _warn_of_near_twins(spellings)
     numbered = all(re.fullmatch(r"-?\d{1,18}", name) for name in spellings)
     return tuple(spellings[name][0] for name in sorted(spellings, key=int if numbered else None))
-
-
-def _warn_of_near_twins(names: Iterable[str]) -> None:
-    """A full stop or full-width letters are more likely a slip than a class of their own."""
-    alike = collections.defaultdict(list)
-    for name in names:
-        alike[unicodedata.normalize("NFKC", name).rstrip(".")].append(repr(name))
-    if twins := [" and ".join(found) for found in alike.values() if len(found) > 1]:
-        warn(
-            f"These labels look alike, but are separate classes: {first_few(twins)}. If they mean "
-            "the same, spell them the same.",
-            stacklevel=4,
-        )
 
 
 def index_of(name: str, classes: Mapping[str, int], row: Row) -> int:

@@ -16,11 +16,10 @@ from zoo._errors import UsageError, first_few, plural
 from zoo._json import BeyondLimitsError, parse_json
 from zoo._storage import as_named, readable
 from zoo._text import LONGEST_ROW, read_text, row_too_long, text_blocks, text_lines
-from zoo.data._delimited import column_name, delimited_rows
+from zoo.data._csv_rows import csv_rows
 from zoo.data._source import AbstractSource, checksum, evenly_spaced
 from zoo.data._spool import Ragged
-
-_USUAL_COLUMNS = ("id", "text", "label", "messages", "prompt", "completion")
+from zoo.data._table import column_name
 
 Found = tuple[str, Iterable[tuple[str, Any]]]  # where a row is in its file, and its cells
 
@@ -114,14 +113,14 @@ def rows(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> RowSource
     Args:
         path: a .jsonl, .csv, .tsv or .parquet file, or a glob of them, here or at a gs:// URL.
             Text may be gzipped. A .json file may also hold one list, which is read whole.
-        columns: names that the header of a CSV file is expected to have. They help to find it
-            below a title.
+        columns: names that the header of a CSV file is expected to have. It is the first record
+            with any of them, or else the first that is as wide as the table.
     """
     local = readable(path)
     files = [local] if local.exists() else sorted(map(Path, glob.glob(str(local))))
     if not files or any(file.is_dir() for file in files):
         raise UsageError(f"{path} is no file. Give a .jsonl, .csv or .parquet file, or a glob.")
-    expected = {column_name(name) for name in (*columns, *_USUAL_COLUMNS)}
+    expected = {column_name(name) for name in columns}
 
     def encoded() -> Iterator[np.ndarray]:
         for file in files:
@@ -181,7 +180,7 @@ def _read(path: Path, expected: Collection[str]) -> Iterator[Found]:
     if kind in (".jsonl", ".ndjson", ".json"):
         return _json_lines(path)
     if kind in (".csv", ".tsv", ".txt"):
-        return ((f"line {line}", cells) for line, cells in delimited_rows(path, expected))
+        return csv_rows(path, expected)
     raise UsageError(f"{path} is not a .jsonl, .csv, .tsv or .parquet file. Save it as one.")
 
 

@@ -1,5 +1,6 @@
 """Which folders and files are splits, by their names."""
 
+import collections
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -73,35 +74,37 @@ def _only_folders(splits: dict[str, Path]) -> bool:
 
 def splits_of_files(files: Sequence[str], kind: str) -> dict[str, str | None]:
     """Each file's split: that of its folder, or else that of its name."""
-    found = {file: split_in(Path(file).name) for file in files}
-    if kind == "text":
-        found = _without_titles(found)
+    by_folder: dict[str, str | None] = dict.fromkeys(files)
     if len({Path(file).parent for file in files}) > 1:
-        return {file: _SPLITS.get(Path(file).parent.name.lower()) or found[file] for file in files}
-    return found
+        by_folder = {file: _SPLITS.get(Path(file).parent.name.lower()) for file in files}
+    rest = [file for file in files if by_folder[file] is None]
+    if kind == "text":
+        found = _splits_of_texts(rest)
+    else:
+        found = {file: split_in(Path(file).name) for file in rest}
+    return by_folder | found
 
 
-def _without_titles(found: dict[str, str | None]) -> dict[str, str | None]:
-    """In "The Acid Test.txt", the word is part of a title.
-
-    It names a split only if the name is nothing else, if another file's is the same but for that
-    word, or if every file names a split.
-    """
-    names = {file: Path(file).name.removesuffix(".gz").rpartition(".")[0] for file in found}
-    if None not in found.values() and not any(" " in name for name in names.values()):
-        return found
-    rest = {
-        file: [word for word in _words(name) if word not in _SPLITS] for file, name in names.items()
+def _splits_of_texts(files: Sequence[str]) -> dict[str, str | None]:
+    """A split's word is the whole of a text's name, or all that sets it apart from another's."""
+    stems = {file: Path(file).name.removesuffix(".gz").rpartition(".")[0] for file in files}
+    rests = {
+        file: tuple(w for w in _words(stem) if w not in _SPLITS) for file, stem in stems.items()
     }
-    kept = dict(found)
-    for file, split in found.items():
-        twins = [other for other in found if rest[other] == rest[file] and found[other] != split]
-        if split and rest[file] and not twins:
-            kept[file] = None
-            if " " not in names[file] and len(found) > 1:
-                warn(
-                    f"{file} is read as training text. If it is the {split} split, name it "
-                    f"{split}.txt.",
-                    stacklevel=6,
-                )
-    return kept
+    splits_by_rest = collections.defaultdict(set)
+    for file, stem in stems.items():
+        splits_by_rest[rests[file]].add(split_in(stem))
+    are_unlike = len(set(map(split_in, stems.values()))) > 1
+    found: dict[str, str | None] = {}
+    for file, stem in stems.items():
+        split = split_in(stem)
+        if not rests[file] or len(splits_by_rest[rests[file]]) > 1:
+            found[file] = split
+        elif split and " " not in stem and are_unlike:
+            raise UsageError(
+                f"{file} has two readings: it may be the {split} split, or one more text. Put the "
+                "files into folders train and val, or name only some of them with a glob."
+            )
+        else:
+            found[file] = None
+    return found

@@ -13,7 +13,7 @@ from zoo._errors import UsageError, check_count, plural
 from zoo._text import text_blocks
 from zoo.data._source import AbstractSource, Source, blocks_of, checksum
 from zoo.data._spellings import point_out
-from zoo.data._spool import Rows, collect
+from zoo.data._spool import collect
 from zoo.data._tokenizer import Tokenizer
 
 _PASSAGE = 2**16  # characters
@@ -34,7 +34,7 @@ class TextSource(AbstractSource):
         characters: the set of those that occur.
     """
 
-    points: Rows
+    points: np.ndarray
     start: int
     stop: int
 
@@ -71,7 +71,7 @@ def read_texts(files: Sequence[Path]) -> TextSource:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Windows(AbstractSource):
-    tokens: Rows
+    tokens: np.ndarray
     length: int
     stride: int
     in_memory = True  # a window is one small read, which threads would only slow down

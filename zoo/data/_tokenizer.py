@@ -276,3 +276,12 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones."""
         return self._compiled.decode([int(token) for token in tokens])
+
+    def _decoding_step(self) -> Callable[[int], str | None]:
+        """From each token of a text in turn to the characters that it completes."""
+        from tokenizers.decoders import DecodeStream
+
+        if hasattr(self._compiled, "decode_stream"):  # from 1.0 on
+            return self._compiled.decode_stream(skip_special_tokens=True).step
+        stream: Any = DecodeStream(skip_special_tokens=True)  # type: ignore[call-arg]
+        return functools.partial(stream.step, self._compiled)
