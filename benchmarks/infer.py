@@ -20,7 +20,7 @@ import optax
 import zoo
 from benchmarks import stock_models as stock
 from zoo import COLUMN, ROW, Split
-from zoo.models._registry import family_for
+from zoo.models._formats.registry import family_for
 
 MOST_FLOPS, MOST_BYTES = 1.1, 1.25
 

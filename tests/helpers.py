@@ -16,7 +16,7 @@ import zoo
 from zoo._cli.main import zoo as _commands
 from zoo._generation.request import make_request
 from zoo._generation.route import can_cache
-from zoo.models._registry import families
+from zoo.models._formats.registry import families
 
 KEY = jax.random.key(0)
 

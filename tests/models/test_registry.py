@@ -13,8 +13,8 @@ from tests.helpers import CHECKPOINTS, KEY, TINY, cli, each_structure, mesh
 from zoo import nn
 from zoo._runs.description import describe_model, model_from
 from zoo._sharding.annotations import parts_of, weights_in
+from zoo.models._formats.registry import families
 from zoo.models._layering import runs_in
-from zoo.models._registry import families
 from zoo.testing._family import example_task
 
 EVERY = pytest.mark.parametrize("family", families(), ids=lambda family: family.model.__name__)

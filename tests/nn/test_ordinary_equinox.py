@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import zoo
 from tests.helpers import KEY, assert_close, each_structure, mesh, random_model, script
 from zoo import nn
-from zoo.models._inputs import image_side, inputs_of
+from zoo.models._formats.inputs import image_side, inputs_of
 
 X = np.random.default_rng(0).standard_normal((4, 8, 8), "f4")
 LAYERS = {

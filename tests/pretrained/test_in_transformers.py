@@ -23,7 +23,7 @@ from tests.helpers import (
 )
 from tests.pretrained.test_meanings import CHECKPOINTS as MEANINGS
 from tests.pretrained.test_meanings import RECIPE
-from zoo.models._registry import families
+from zoo.models._formats.registry import families
 
 pytestmark = [pytest.mark.slow, needs_transformers]
 

@@ -23,7 +23,7 @@ from tests.helpers import (
     slow,
     unpadded,
 )
-from zoo.models._registry import families
+from zoo.models._formats.registry import families
 
 HUB = sorted(path.stem.replace("--", "/") for path in (TINY.parent / "hub").iterdir())
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import zoo
 from tests.helpers import assert_close, draws, forward, tokens
-from zoo.models._registry import families
+from zoo.models._formats.registry import families
 from zoo.testing import strategies
 
 pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")

@@ -21,7 +21,7 @@ from tests.plain_training import (
     plainly_trained,
     trained,
 )
-from zoo.models._registry import families
+from zoo.models._formats.registry import families
 from zoo.testing._family import example_task
 
 

@@ -17,7 +17,7 @@ from zoo._cli.trained import chat, export, generate, predict
 from zoo._errors import plural, printable
 from zoo._runs.recipe import abstract_model, import_file
 from zoo._storage import as_named
-from zoo.models._registry import families
+from zoo.models._formats.registry import families
 from zoo.testing._equivalence import every_mesh
 from zoo.testing._recipe import check_recipe
 

@@ -19,7 +19,7 @@ from zoo._generation.uncached import generate_uncached
 from zoo._kernels.selector import tuned_kernels
 from zoo._sharding.placement import is_tracing, mesh_of, shard
 from zoo.models import AbstractEncoderDecoder, AbstractLanguageModel
-from zoo.models._extras import Extras
+from zoo.models._formats.extras import Extras
 
 
 def generate(

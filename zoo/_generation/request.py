@@ -11,7 +11,7 @@ from zoo._errors import UsageError, check_count
 from zoo._inspection import needs
 from zoo._sharding.placement import to_host
 from zoo.models import AbstractEncoderDecoder, AbstractLanguageModel
-from zoo.models._registry import family_of
+from zoo.models._formats.registry import family_of
 
 
 class Source(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 from zoo._errors import UsageError
 from zoo._pretrained.table import Entry
-from zoo.models._family import Family
+from zoo.models._formats.family import Family
 
 # By the name of a setting, in transformers' configs or in ours.
 _MOST = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from zoo._errors import UsageError
 from zoo._hub import Repository
-from zoo.models._family import Family
+from zoo.models._formats.family import Family
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PREPARING_INPUT = (

@@ -23,8 +23,8 @@ from zoo._pretrained.table import Entry, entries
 from zoo._sharding.annotations import weights_in
 from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
 from zoo._sharding.placement import is_tracing, put
-from zoo.models._family import Family
-from zoo.models._registry import is_ours
+from zoo.models._formats.family import Family
+from zoo.models._formats.registry import is_ours
 from zoo.nn import store_statistics
 
 

@@ -18,8 +18,8 @@ from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding.annotations import parts_of, path_name
 from zoo.lora import Adapted
-from zoo.models._family import Family
-from zoo.models._hugging_face import read_labels
+from zoo.models._formats.family import Family
+from zoo.models._formats.keys import read_labels
 from zoo.nn import Linear
 
 # Settings that make an adapter compute something other than `scale * B @ A`.

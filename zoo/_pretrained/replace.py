@@ -14,7 +14,7 @@ from zoo._pretrained.files import INDEX, PREPARING_INPUT
 from zoo._pretrained.settings import CONFIG
 from zoo._staging import staged
 from zoo._storage import absolute
-from zoo.models._registry import families
+from zoo.models._formats.registry import families
 
 # The files that make a checkpoint, by its key file. Replacing it means deleting them.
 _PARTS = {

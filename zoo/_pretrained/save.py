@@ -27,8 +27,8 @@ from zoo._pretrained.write_adapter import adapter_files
 from zoo._sharding.annotations import parts_of
 from zoo._sharding.hosts import on_first_host
 from zoo._storage import path_of
-from zoo.models._family import Family
-from zoo.models._registry import family_of
+from zoo.models._formats.family import Family
+from zoo.models._formats.registry import family_of
 
 
 def save_pretrained(

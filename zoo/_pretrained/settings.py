@@ -10,10 +10,10 @@ from typing import Any
 from zoo._errors import MALFORMED, UsageError, first_few, interpreting, warn
 from zoo._hub import Repository, UnavailableError
 from zoo._pretrained.counts import check_counts
-from zoo.models._extras import NEUTRAL_GENERATION, Extras
-from zoo.models._family import Family
-from zoo.models._hugging_face import require
-from zoo.models._registry import family_for, is_ours
+from zoo.models._formats.extras import Extras
+from zoo.models._formats.family import Family
+from zoo.models._formats.keys import OF_ANY_CONFIG, require
+from zoo.models._formats.registry import family_for, is_ours
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 _MOST_SUSPECTS = 200  # keys that are tried, to find the one that a config fails on
@@ -25,17 +25,6 @@ _TOKEN_IDS = {
 
 # Keys that any config may have. These describe the file, or a head's classes, and are not kept.
 _OF_THE_FILE = r"_.*|transformers.*|(torch_)?dtype|id2label|label2id|num_labels"
-# These are checked below, or do not change what a model computes.
-_COMMON = "|".join(
-    [
-        r"auto_map|pruned_heads|add_cross_attention|is_(encoder_decoder|decoder|causal)",
-        r"\w+_token_id|tie_\w+|use_(cache|bfloat16)|output_\w+|return_dict\w*|torchscript",
-        r"chunk_size_feed_forward|gradient_checkpointing|attn_implementation|tokenizer_class",
-        r"problem_type|finetuning_task|task_specific_params|prefix",
-        r"max_length|length_penalty|early_stopping|num_return_sequences",
-        *NEUTRAL_GENERATION,
-    ]
-)
 
 
 class Settings:
@@ -65,7 +54,7 @@ class Settings:
             if key not in written and not re.fullmatch(_OF_THE_FILE, key)
         }
         if self.family.other_settings is not None:
-            known = f"{_COMMON}|{self.family.other_settings}"
+            known = f"{OF_ANY_CONFIG}|{self.family.other_settings}"
             if unknown := [key for key in self.others if not re.fullmatch(known, key)]:
                 warn(
                     f"The config.json of {repository.name} has {first_few(unknown)}, which is no "

@@ -10,7 +10,7 @@ import numpy as np
 from zoo._errors import UsageError
 from zoo._sharding.annotations import Leaf, parts_of, weights_in
 from zoo._sharding.placement import to_host
-from zoo.models._family import Family, StoredWeight
+from zoo.models._formats.family import Family, StoredWeight
 from zoo.nn._vocabulary import AbstractVocabulary
 
 Index = tuple[slice, ...]

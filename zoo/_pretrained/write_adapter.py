@@ -16,7 +16,7 @@ from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
 from zoo._sharding.annotations import parts_of, path_name
 from zoo._sharding.placement import to_host
-from zoo.models._family import Family
+from zoo.models._formats.family import Family
 
 _TASKS = {
     "ForSequenceClassification": "SEQ_CLS",

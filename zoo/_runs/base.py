@@ -16,7 +16,7 @@ from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.load import from_pretrained
 from zoo._pretrained.settings import CONFIG
 from zoo._sharding.annotations import weights_in
-from zoo.models._registry import family_for
+from zoo.models._formats.registry import family_for
 
 COPY = "base"  # the folder in a run, and the name that stands for it
 

@@ -14,7 +14,7 @@ from zoo._errors import interpreting
 from zoo._pretrained.counts import check_counts
 from zoo._sharding.annotations import parts_of
 from zoo.models._config import ACTIVATIONS
-from zoo.models._extras import Extras
+from zoo.models._formats.extras import Extras
 from zoo.nn._linear import NewLinear, mark_as_new
 
 

@@ -15,8 +15,8 @@ from zoo._parallel.batched import batched
 from zoo._pretrained.load import from_pretrained
 from zoo._runs.recipe import Recipe
 from zoo._sharding.annotations import parts_of
-from zoo.models._inputs import image_side, inputs_of
-from zoo.models._registry import family_of
+from zoo.models._formats.inputs import image_side, inputs_of
+from zoo.models._formats.registry import family_of
 
 MESH = "fsdp=-1"
 

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from zoo._errors import UsageError
-from zoo.models._extras import Extras
-from zoo.models._registry import family_of
+from zoo.models._formats.extras import Extras
+from zoo.models._formats.registry import family_of
 
 
 def problem_type_of(model: Any) -> str | None:

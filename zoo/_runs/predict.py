@@ -22,7 +22,7 @@ from zoo.data._find import find_splits
 from zoo.data._folders import Photos, files_under, photos_in
 from zoo.data._images import ImageSource
 from zoo.data._load import open_source
-from zoo.models._registry import family_of
+from zoo.models._formats.registry import family_of
 
 _BATCH = 32
 

@@ -26,7 +26,7 @@ from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
 from zoo._staging import staged
 from zoo._storage import in_bucket, readable, scratch
 from zoo.data._processors import PROCESSOR
-from zoo.models._registry import family_for, family_of
+from zoo.models._formats.registry import family_for, family_of
 from zoo.nn import store_statistics
 
 _KEPT = "base-settings"  # the folder in a run

@@ -23,7 +23,7 @@ from zoo._train.precision import cast_weights
 from zoo._train.state import TrainState
 from zoo.data import ImageFormat, TextFormat, Tokenizer
 from zoo.data._spellings import point_out
-from zoo.models._registry import family_of
+from zoo.models._formats.registry import family_of
 
 READING = "zoo_read_special_tokens"  # in the tokenizer_config.json of a classifier's export
 

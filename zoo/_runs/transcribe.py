@@ -13,7 +13,7 @@ from zoo._generation.sampling import Sampling
 from zoo._runs.trained import Trained
 from zoo._sharding.placement import to_host
 from zoo.data import SoundFormat
-from zoo.models._extras import Extras
+from zoo.models._formats.extras import Extras
 
 
 def transcribe(

@@ -20,10 +20,10 @@ from zoo.models._encoders.modernbert import ModernBERT, ModernBERTConfig
 from zoo.models._encoders.mpnet import MPNet, MPNetConfig
 from zoo.models._encoders.roberta import RoBERTa, RoBERTaConfig
 from zoo.models._encoders.xlm_roberta import XLMRoBERTa
-from zoo.models._family import Family, StoredWeight
+from zoo.models._formats.family import Family, StoredWeight
+from zoo.models._formats.registry import register_family
 from zoo.models._heads import with_classes
 from zoo.models._mlp import MLP
-from zoo.models._registry import register_family
 from zoo.models._vision.clip import CLIP, CLIPConfig, CLIPTower
 from zoo.models._vision.cnn import CNN, CNNConfig
 from zoo.models._vision.convnext import ConvNeXt, ConvNeXtConfig

@@ -105,3 +105,13 @@ def refuse_fused_attention(config: Any) -> None:
             f'implementation="{config.implementation}" cannot add the bias on scores that a '
             f"{type(config).__name__} describes. Leave it out."
         )
+
+
+def layer_options(config: Any) -> dict[str, Any]:
+    """What a config says of all its layers, and changes no mathematics."""
+    return {"init_std": config.init_std, "split_bias": config.split_bias}
+
+
+def attention_options(config: Any) -> dict[str, Any]:
+    kernel = {"dropout": config.attention_dropout, "implementation": config.implementation}
+    return layer_options(config) | kernel

@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 from zoo._errors import UsageError
 from zoo._sharding.annotations import annotate, splits_of
 from zoo._sharding.layout import arrays_in
-from zoo.models._extras import Extras
+from zoo.models._formats.extras import Extras
 from zoo.nn._linear import Linear, mark_as_new
 
 _PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")

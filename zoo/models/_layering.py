@@ -1,16 +1,12 @@
 """Stacking layers that are not all alike. A layer's kind is any value that says how it differs."""
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._family import StoredWeight
-
-Names = Mapping[str, str | StoredWeight]
 
 
 class Run(NamedTuple):
@@ -53,24 +49,6 @@ def stacked(
         )
 
     return in_series(runs_in(kinds), stack, key)
-
-
-def names_in_stacks(
-    kinds: Sequence[Any], theirs: str, names_of: Callable[[Any], Names]
-) -> dict[str, str | StoredWeight]:
-    """Rows of a table for `blocks`, as `stacked` makes it. `theirs` starts each layer's names."""
-    table: dict[str, str | StoredWeight] = {}
-    runs = runs_in(kinds)
-    for i, run in enumerate(runs):
-        stack = "blocks.layers" if len(runs) == 1 else f"blocks.parts.{i}.layers"
-        for j, kind in enumerate(run.pattern):
-            layer = stack if len(run.pattern) == 1 else f"{stack}.parts.{j}"
-            for path, name in names_of(kind).items():
-                stored = StoredWeight(name=name) if isinstance(name, str) else name
-                table[f"{layer}.{path}"] = dataclasses.replace(
-                    stored, name=theirs + stored.name, first=run.start + j, step=len(run.pattern)
-                )
-    return table
 
 
 def repeated(pattern: Sequence[Any], depth: int) -> list[Any]:

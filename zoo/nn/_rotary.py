@@ -87,3 +87,8 @@ class Rotary:
     def _index_with(self, turns: float, count: int) -> float:
         """Of the frequency that turns so often in the original length."""
         return count * math.log(self.original_length / (2 * math.pi * turns), self.theta)
+
+
+def yarn_scale(factor: float, strength: float = 1.0) -> float:
+    """How much YaRN enlarges queries and keys, for a context that is `factor` times as long."""
+    return 1.0 if factor <= 1 else 1 + 0.1 * strength * math.log(factor)

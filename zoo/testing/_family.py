@@ -20,8 +20,8 @@ from zoo._sharding.annotations import parts_of, weights_in
 from zoo._sharding.mesh import mesh_from
 from zoo._sharding.placement import to_host
 from zoo.models import Family
-from zoo.models._inputs import image_side, inputs_of
-from zoo.models._registry import families
+from zoo.models._formats.inputs import image_side, inputs_of
+from zoo.models._formats.registry import families
 from zoo.testing._equivalence import Meshes, assert_same_training
 from zoo.testing._shards import check_shards
 from zoo.testing._weights import with_random_weights

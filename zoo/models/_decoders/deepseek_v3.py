@@ -1,24 +1,20 @@
 """DeepSeek-V3."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _hugging_face as hf
-from zoo.models import _rope
-from zoo.models._config import ACTIVATIONS
-from zoo.models._decoders import rotary_decoder as decoder
-from zoo.models._family import Family
-from zoo.models._layering import Names
+from zoo.models._config import ACTIVATIONS, layer_options
+from zoo.models._decoders.config import DecoderConfig
+from zoo.models._layering import stacked
 from zoo.nn._language_model import AbstractLanguageModel
+from zoo.nn._rotary import yarn_scale
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DeepSeekV3Config(decoder.DecoderConfig):
+class DeepSeekV3Config(DecoderConfig):
     """The sizes of a `DeepSeekV3`.
 
     Args:
@@ -73,16 +69,62 @@ class DeepSeekV3(AbstractLanguageModel):
     """
 
     def __init__(self, config: DeepSeekV3Config, *, key: PRNGKeyArray):
-        def block(dense: bool, k1: PRNGKeyArray, k2: PRNGKeyArray) -> nn.Block:
-            feed_forward = decoder.feed_forward(config, k2) if dense else _experts(config, k2)
-            return decoder.block(config, _attention(config, k1), feed_forward)
+        c, dim, keys = config, config.hidden_size, jax.random.split(key, 3)
 
-        self.embedding, self.blocks, self.head = decoder.parts(config, block, key, _kinds(config))
-        self.norm, self.config = decoder.norm(config), config
+        def norm(size: int = dim) -> nn.RMSNorm:
+            return nn.RMSNorm(size, c.norm_eps)
+
+        def dense(width: int, key: PRNGKeyArray) -> nn.FeedForward:
+            return nn.FeedForward(
+                dim,
+                width,
+                ACTIVATIONS[c.activation],
+                gated=True,
+                use_bias=False,
+                **layer_options(c),
+                key=key,
+            )
+
+        def experts(key: PRNGKeyArray) -> nn.MixtureOfExperts:
+            k1, k2 = jax.random.split(key)
+            routing = nn.Routing(
+                scoring="sigmoid",
+                normalise=c.normalise_top_k,
+                scale=c.routed_scale,
+                groups=c.num_groups,
+                top_groups=c.top_groups,
+                selection_bias=True,
+            )
+            return nn.MixtureOfExperts(
+                dim,
+                c.expert_size,
+                c.num_experts,
+                c.top_k,
+                ACTIVATIONS[c.activation],
+                capacity_factor=c.capacity_factor,
+                routing=routing,
+                shared=dense(c.num_shared_experts * c.expert_size, k1),
+                init_std=c.init_std,
+                key=k2,
+            )
+
+        def block(is_dense: bool, key: PRNGKeyArray) -> nn.Block:
+            k1, k2 = jax.random.split(key)
+            attention = _attention(c, k1)
+            feed_forward = dense(c.intermediate_size, k2) if is_dense else experts(k2)
+            return nn.Block(
+                attention, feed_forward, norm(), norm(), sequence_parallel=c.sequence_parallel
+            )
+
+        self.embedding = nn.Embedding(c.vocab_size, dim, init_std=c.init_std, key=keys[0])
+        self.blocks = stacked(dense_layers(c), block, c.remat, keys[1])
+        self.norm, self.head, self.config = norm(), None, config
+        if not c.tie_embeddings:
+            self.head = nn.OutputHead(dim, c.vocab_size, init_std=c.init_std, key=keys[2])
 
 
 def _attention(c: DeepSeekV3Config, key: PRNGKeyArray) -> nn.LatentAttention:
-    growth = _rope.yarn_scale(c.rotary.factor, c.yarn_strength) ** 2
+    growth = yarn_scale(c.rotary.factor, c.yarn_strength) ** 2
     return nn.LatentAttention(
         c.hidden_size,
         c.num_heads,
@@ -102,121 +144,5 @@ def _attention(c: DeepSeekV3Config, key: PRNGKeyArray) -> nn.LatentAttention:
     )
 
 
-def _experts(c: DeepSeekV3Config, key: PRNGKeyArray) -> nn.MixtureOfExperts:
-    k1, k2 = jax.random.split(key)
-    routing = nn.Routing(
-        scoring="sigmoid",
-        normalise=c.normalise_top_k,
-        scale=c.routed_scale,
-        groups=c.num_groups,
-        top_groups=c.top_groups,
-        selection_bias=True,
-    )
-    return nn.MixtureOfExperts(
-        c.hidden_size,
-        c.expert_size,
-        c.num_experts,
-        c.top_k,
-        ACTIVATIONS[c.activation],
-        capacity_factor=c.capacity_factor,
-        routing=routing,
-        shared=decoder.feed_forward(c, k1, hidden=c.num_shared_experts * c.expert_size),
-        init_std=c.init_std,
-        key=k2,
-    )
-
-
-def _kinds(c: DeepSeekV3Config) -> list[bool]:
+def dense_layers(c: DeepSeekV3Config) -> list[bool]:
     return [i < c.num_dense_layers for i in range(c.num_layers)]
-
-
-_KEYS = decoder.KEYS | {
-    "query_rank": "q_lora_rank",
-    "kv_rank": "kv_lora_rank",
-    "content_size": "qk_nope_head_dim",
-    "rotary_size": "qk_rope_head_dim",
-    "value_size": "v_head_dim",
-    "interleaved": "rope_interleave",
-    "attention_bias": "attention_bias",
-    "num_dense_layers": "first_k_dense_replace",
-    "num_experts": "n_routed_experts",
-    "top_k": "num_experts_per_tok",
-    "expert_size": "moe_intermediate_size",
-    "num_shared_experts": "n_shared_experts",
-    "num_groups": "n_group",
-    "top_groups": "topk_group",
-    "normalise_top_k": "norm_topk_prob",
-    "routed_scale": "routed_scaling_factor",
-}
-_DEFAULTS = {
-    "vocab_size": 129280,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "num_hidden_layers": 61,
-    "num_attention_heads": 128,
-    "max_position_embeddings": 4096,
-    "bos_token_id": 0,
-    "eos_token_id": 1,
-}
-_OTHER_SETTINGS = (
-    "auto_map|(qk_)?head_dim|scoring_func|topk_method|moe_layer_freq|ep_size|seq_aux"
-    "|aux_loss_alpha|num_(nextn_predict|mtp)_layers"
-)
-_ATTENTION = decoder.ATTENTION_NAMES | {
-    "attention.query_down": "self_attn.q_a_proj",
-    "attention.query_norm": "self_attn.q_a_layernorm",
-    "attention.key_value_down": "self_attn.kv_a_proj_with_mqa",
-    "attention.key_value_norm": "self_attn.kv_a_layernorm",
-    "attention.key_value": "self_attn.kv_b_proj",
-}
-_EXPERTS = decoder.EXPERT_NAMES | {
-    "feed_forward.selection_bias": "mlp.gate.e_score_correction_bias",
-    "feed_forward.shared.gate": "mlp.shared_experts.gate_proj",
-    "feed_forward.shared.up": "mlp.shared_experts.up_proj",
-    "feed_forward.shared.down": "mlp.shared_experts.down_proj",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> DeepSeekV3Config:
-    stored = {**_DEFAULTS, **stored}
-    hf.require(stored, scoring_func=("sigmoid",), topk_method=("noaux_tc",), moe_layer_freq=(1,))
-    hf.require(stored, num_key_value_heads=(stored["num_attention_heads"],))
-    strength = _rope.settings_in(stored).get("mscale_all_dim") or 0.0
-    return DeepSeekV3Config(**decoder.read(stored, "DeepseekV3", _KEYS), yarn_strength=strength)
-
-
-def _write(c: DeepSeekV3Config) -> dict[str, Any]:
-    stored = decoder.write(c, "deepseek_v3", "DeepseekV3", _KEYS)
-    if stored["rope_scaling"] and c.yarn_strength:
-        stored["rope_scaling"]["mscale_all_dim"] = c.yarn_strength
-    return stored | {"num_key_value_heads": c.num_heads}
-
-
-def _names(c: DeepSeekV3Config) -> Names:
-    query = {"attention.query": "self_attn.q_b_proj" if c.query_rank else "self_attn.q_proj"}
-
-    def in_block(dense: bool) -> Names:
-        return _ATTENTION | query | (decoder.DENSE_NAMES if dense else _EXPERTS)
-
-    return decoder.names(c, in_block, _kinds(c))
-
-
-def _example(n: int) -> DeepSeekV3Config:
-    sizes: dict[str, Any] = decoder.example_sizes(n, grouped=False) | {"num_dense_layers": 0}
-    sizes |= {"query_rank": 6, "kv_rank": 5, "content_size": 3, "rotary_size": 2, "value_size": 4}
-    sizes |= {"num_experts": 4 * n, "top_k": 2, "expert_size": 2 * n}
-    return DeepSeekV3Config(**sizes, num_groups=2, top_groups=1)
-
-
-FAMILY = Family(
-    model=DeepSeekV3,
-    model_types=("deepseek_v3",),
-    read_config=_read,
-    write_config=_write,
-    names=_names,
-    example=_example,
-    dropped=r"layers\.61\..*",  # predicts a second token
-    other_settings=f"{decoder.OTHER_SETTINGS}|{_OTHER_SETTINGS}",
-    checkpoints={"deepseek_v3": "moonshotai/Moonlight-16B-A3B"},
-    **decoder.FAMILY_OPTIONS,
-)

@@ -1,20 +1,20 @@
 """The text model of Gemma 3."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
-from jaxtyping import PRNGKeyArray
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _hugging_face as hf
-from zoo.models import _rope
-from zoo.models._decoders import gemma2
-from zoo.models._decoders import rotary_decoder as decoder
+from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._decoders.gemma2 import Gemma2Config
+from zoo.models._layering import repeated, stacked
+from zoo.nn._language_model import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gemma3Config(gemma2.Gemma2Config):
+class Gemma3Config(Gemma2Config):
     """The sizes of a `Gemma3`: those of a `Gemma2Config`, by default without caps, and this.
 
     Args:
@@ -28,7 +28,7 @@ class Gemma3Config(gemma2.Gemma2Config):
     logit_cap: float | None = None
 
 
-class Gemma3(gemma2.AbstractGemma):
+class Gemma3(AbstractLanguageModel):
     """Gemma 2 with norms on queries and keys, and other rotations in its local layers.
 
     Args:
@@ -37,55 +37,58 @@ class Gemma3(gemma2.AbstractGemma):
     """
 
     def __init__(self, config: Gemma3Config, *, key: PRNGKeyArray):
-        super().__init__(config, key=key)
+        c, dim, keys = config, config.hidden_size, jax.random.split(key, 3)
 
-    @staticmethod
-    def _attention_options(config: Gemma3Config, local: bool, norm: Any) -> dict[str, Any]:
-        return {"qk_norm": norm, "rotary": config.local_rotary if local else config.rotary}
+        def norm(size: int = dim) -> nn.RMSNorm:
+            return nn.RMSNorm(size, c.norm_eps, zero_centred=True)
 
+        def block(is_local: bool, key: PRNGKeyArray) -> nn.Block:
+            k1, k2 = jax.random.split(key)
+            attention = nn.Attention(
+                dim,
+                c.num_heads,
+                c.num_kv_heads,
+                c.head_size,
+                causal=True,
+                rotary=c.local_rotary if is_local else c.rotary,
+                window=c.sliding_window if is_local else None,
+                qk_norm=norm,
+                scale=c.query_scalar**-0.5,
+                soft_cap=c.score_cap,
+                use_bias=c.attention_bias,
+                **attention_options(c),
+                key=k1,
+            )
+            feed_forward = nn.FeedForward(
+                dim,
+                c.intermediate_size,
+                ACTIVATIONS[c.activation],
+                gated=True,
+                use_bias=False,
+                **layer_options(c),
+                key=k2,
+            )
+            return nn.Block(
+                attention,
+                feed_forward,
+                norm(),
+                norm(),
+                after_attention=norm(),
+                after_feed_forward=norm(),
+                sequence_parallel=c.sequence_parallel,
+            )
 
-_DEFAULTS = gemma2.DEFAULTS | {"vocab_size": 262208, "max_position_embeddings": 131072}
+        self.embedding = nn.Embedding(c.vocab_size, dim, init_std=c.init_std, key=keys[0])
+        self.blocks = stacked(repeated(c.local_layers, c.num_layers), block, c.remat, keys[1])
+        self.norm, self.head, self.config = norm(), None, config
+        if not c.tie_embeddings:
+            self.head = nn.OutputHead(dim, c.vocab_size, init_std=c.init_std, key=keys[2])
 
+    def embed_rows(
+        self, rows: Array, positions: Array, *, key: PRNGKeyArray | None = None
+    ) -> Array:
+        return rows * jnp.asarray(self.config.hidden_size**0.5, rows.dtype)
 
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> Gemma3Config:
-    stored = {**_DEFAULTS, **stored}
-    hf.architecture(stored, "Gemma3ForCausalLM")
-    hf.require(stored, use_bidirectional_attention=(False,), is_causal=(True,))
-    hf.require(stored, attn_logit_softcapping=())  # transformers reads it, and does not apply it
-    everywhere = _rope.settings_by_layer(stored, "full_attention", stored.get("rope_theta", 1e6))
-    local = _rope.settings_by_layer(
-        stored, "sliding_attention", stored.get("rope_local_base_freq", 1e4)
-    )
-    pattern = [True] * (stored.get("sliding_window_pattern", 6) - 1) + [False]
-    length = stored["max_position_embeddings"]
-    return Gemma3Config(
-        **hf.read_keys(stored, gemma2.KEYS),
-        rotary=_rope.read(everywhere | (stored.get("rope_scaling") or {}), length),
-        local_rotary=_rope.read(local, length),
-        local_layers=hf.read_local_layers(stored, pattern),
-    )
-
-
-def _write(c: Gemma3Config) -> dict[str, Any]:
-    return {
-        **decoder.write(c, "gemma3_text", "Gemma3", gemma2.KEYS),
-        **hf.write_local_layers(gemma2.kinds(c)),
-        **_rope.write_by_layer(everywhere=c.rotary, local=c.local_rotary),
-        "rope_local_base_freq": c.local_rotary.theta,
-    }
-
-
-def _example(n: int) -> Gemma3Config:
-    sizes: dict[str, Any] = decoder.example_sizes(n) | {"num_layers": 2 * n}
-    return Gemma3Config(**sizes, sliding_window=3, local_layers=(True, False), query_scalar=8)
-
-
-FAMILY = dataclasses.replace(
-    gemma2.FAMILY,
-    model=Gemma3,
-    model_types=("gemma3_text",),
-    read_config=_read,
-    write_config=_write,
-    example=_example,
-    checkpoints={"gemma3_text": "google/gemma-3-1b-pt"},
-)
+    @property
+    def _logit_cap(self) -> float | None:
+        return self.config.logit_cap

@@ -1,7 +1,6 @@
 """GPT-2."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -9,9 +8,7 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _hugging_face as hf
 from zoo.models._config import ACTIVATIONS, TransformerConfig
-from zoo.models._family import Family, StoredWeight
 from zoo.nn._language_model import AbstractLanguageModel
 from zoo.nn._positions import add_rows
 from zoo.nn._weights import scaled_normal
@@ -119,91 +116,3 @@ class GPT2(AbstractLanguageModel):
         self, rows: Array, positions: Array, *, key: PRNGKeyArray | None = None
     ) -> Array:
         return self.dropout(add_rows(rows, self.position_embedding, positions), key=key)
-
-
-_KEYS = {
-    "vocab_size": "vocab_size",
-    "hidden_size": "n_embd",
-    "num_layers": "n_layer",
-    "num_heads": "n_head",
-    "intermediate_size": "n_inner",
-    "max_length": "n_positions",
-    "activation": "activation_function",
-    "norm_eps": "layer_norm_epsilon",
-    "dropout": "resid_pdrop",
-    "attention_dropout": "attn_pdrop",
-    "tie_embeddings": "tie_word_embeddings",
-    "init_std": "initializer_range",
-    "bos_id": "bos_token_id",
-    "eos_id": "eos_token_id",
-}
-# Where transformers' defaults differ from ours.
-_DEFAULTS = dict.fromkeys(["resid_pdrop", "attn_pdrop", "embd_pdrop"], 0.1)
-_DEFAULTS |= dict.fromkeys(["bos_token_id", "eos_token_id"], 50256)
-# Other models' names, which transformers takes for GPT-2's.
-_ALIASES = {
-    "hidden_size": "n_embd",
-    "num_hidden_layers": "n_layer",
-    "num_attention_heads": "n_head",
-    "max_position_embeddings": "n_positions",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> GPT2Config:
-    hf.architecture(stored, "GPT2LMHeadModel", "GPT2Model")
-    hf.require(stored, scale_attn_weights=(True,), scale_attn_by_inverse_layer_idx=(False,))
-    hf.require(stored, is_causal=(True,))
-    aliased = {key: stored[alias] for alias, key in _ALIASES.items() if alias in stored}
-    stored = {**_DEFAULTS, **stored, **aliased}
-    own_dropout = None if stored["embd_pdrop"] == stored["resid_pdrop"] else stored["embd_pdrop"]
-    return GPT2Config(**hf.read_keys(stored, _KEYS), embedding_dropout=own_dropout)
-
-
-def _write(c: GPT2Config) -> dict[str, Any]:
-    return {
-        "model_type": "gpt2",
-        "architectures": ["GPT2LMHeadModel"],
-        "embd_pdrop": c.dropout if c.embedding_dropout is None else c.embedding_dropout,
-        **hf.write_keys(c, _KEYS),
-    }
-
-
-def _names(config: GPT2Config) -> dict[str, str | StoredWeight]:
-    # The checkpoints' matrices are (in, out), with queries, keys and values side by side.
-    block: dict[str, str | StoredWeight] = {
-        "attention_norm": "ln_1",
-        **hf.fused("attn.c_attn", hf.QKV, transposed=True),
-        "attention.output": StoredWeight(name="attn.c_proj", transposed=True),
-        "feed_forward_norm": "ln_2",
-        "feed_forward.up": StoredWeight(name="mlp.c_fc", transposed=True),
-        "feed_forward.down": StoredWeight(name="mlp.c_proj", transposed=True),
-    }
-    return {
-        "embedding": "transformer.wte",
-        "position_embedding": "transformer.wpe.weight",
-        **hf.in_blocks("transformer.h.{}.", block),
-        "norm": "transformer.ln_f",
-        "head": "lm_head",
-    }
-
-
-def _example(n: int) -> GPT2Config:
-    sizes: dict[str, Any] = {"hidden_size": 4 * n, "num_layers": n, "num_heads": n}
-    return GPT2Config(**sizes, vocab_size=53, max_length=64, dropout=0.1)
-
-
-FAMILY = Family(
-    model=GPT2,
-    model_types=("gpt2",),
-    read_config=_read,
-    write_config=_write,
-    names=_names,
-    example=_example,
-    prefix="transformer.",
-    tied={"lm_head.weight": "transformer.wte.weight"},
-    other_settings="|".join(
-        [r"n_ctx|summary_\w+|scale_attn_\w+|reorder_and_upcast_attn", *_ALIASES]
-    ),
-    ignored=r".*\.attn\.(masked_)?bias",
-    checkpoints={"gpt2": "openai-community/gpt2"},
-)

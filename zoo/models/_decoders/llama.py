@@ -1,21 +1,18 @@
 """Llama, and with it Mistral, Qwen2 and Qwen3."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
+import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
-from zoo.models import _hugging_face as hf
-from zoo.models._decoders import rotary_decoder as decoder
-from zoo.models._family import Family
+from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._decoders.config import GroupedConfig
 from zoo.nn._language_model import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LlamaConfig(decoder.GroupedConfig):
+class LlamaConfig(GroupedConfig):
     """The sizes of a `Llama`. Mistral adds a `sliding_window`, Qwen2 `qkv_bias`, Qwen3 `qk_norm`.
 
     Args:
@@ -33,17 +30,6 @@ class LlamaConfig(decoder.GroupedConfig):
     feed_forward_bias: bool = False
 
 
-def attention(c: LlamaConfig, key: PRNGKeyArray) -> nn.Attention:
-    return decoder.attention(
-        c,
-        key,
-        window=c.sliding_window,
-        qk_norm_eps=c.norm_eps if c.qk_norm else None,
-        use_bias=c.qkv_bias,
-        output_bias=c.output_bias,
-    )
-
-
 class Llama(AbstractLanguageModel):
     """A causal language model with rotary positions, RMSNorm and gated feed-forward layers.
 
@@ -53,101 +39,42 @@ class Llama(AbstractLanguageModel):
     """
 
     def __init__(self, config: LlamaConfig, *, key: PRNGKeyArray):
-        def block(_: None, k1: PRNGKeyArray, k2: PRNGKeyArray) -> nn.Block:
-            feed_forward = decoder.feed_forward(config, k2, use_bias=config.feed_forward_bias)
-            return decoder.block(config, attention(config, k1), feed_forward)
+        c, dim, keys = config, config.hidden_size, jax.random.split(key, 3)
 
-        self.embedding, self.blocks, self.head = decoder.parts(config, block, key)
-        self.norm, self.config = decoder.norm(config), config
+        def norm(size: int = dim) -> nn.RMSNorm:
+            return nn.RMSNorm(size, c.norm_eps)
 
+        def block(key: PRNGKeyArray) -> nn.Block:
+            k1, k2 = jax.random.split(key)
+            attention = nn.Attention(
+                dim,
+                c.num_heads,
+                c.num_kv_heads,
+                c.head_size,
+                causal=True,
+                rotary=c.rotary,
+                window=c.sliding_window,
+                qk_norm=norm if c.qk_norm else None,
+                use_bias=c.qkv_bias,
+                output_bias=c.output_bias,
+                **attention_options(c),
+                key=k1,
+            )
+            feed_forward = nn.FeedForward(
+                dim,
+                c.intermediate_size,
+                ACTIVATIONS[c.activation],
+                gated=True,
+                use_bias=c.feed_forward_bias,
+                **layer_options(c),
+                key=k2,
+            )
+            return nn.Block(
+                attention, feed_forward, norm(), norm(), sequence_parallel=c.sequence_parallel
+            )
 
-# Where transformers' defaults for a model type differ from those of LlamaConfig.
-_SPECIAL_TOKENS = {"bos_token_id": 1, "eos_token_id": 2}
-MISTRAL_DEFAULTS = _SPECIAL_TOKENS | {
-    "intermediate_size": 14336,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-}
-_QWEN_DEFAULTS = {
-    "vocab_size": 151936,
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32768,
-}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "llama": _SPECIAL_TOKENS,
-    "mistral": MISTRAL_DEFAULTS | {"sliding_window": 4096},
-    "qwen2": _QWEN_DEFAULTS,
-    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
-}
-OTHER_SETTINGS = (
-    f"{decoder.OTHER_SETTINGS}|layer_types|use_sliding_window|max_window_layers|is_llama_config"
-    "|use_mrope"
-)
-
-
-def _qwen_window(stored: Mapping[str, Any]) -> int | None:
-    if not stored.get("use_sliding_window") or stored.get("sliding_window", 4096) is None:
-        return None
-    first, depth = stored.get("max_window_layers", 28), stored.get("num_hidden_layers", 32)
-    sliding = {i >= first for i in range(depth)}
-    if kinds := stored.get("layer_types"):
-        sliding = {kind == "sliding_attention" for kind in kinds}
-    if len(sliding) > 1:
-        raise UsageError(
-            "config.json gives a sliding_window to only some layers (layer_types, "
-            "max_window_layers), which zoo does not implement."
-        )
-    return stored.get("sliding_window", 4096) if sliding == {True} else None
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> LlamaConfig:
-    kind = stored["model_type"]
-    stored = {**_DEFAULTS.get(kind, {}), **stored}
-    biased = kind in ("llama", "qwen3") and stored.get("attention_bias", False)
-    window = stored["sliding_window"] if kind == "mistral" else None
-    if kind == "mistral":
-        hf.require(
-            stored, layer_types=(["sliding_attention"] * stored.get("num_hidden_layers", 32),)
-        )
-    return LlamaConfig(
-        **decoder.read(stored, kind.capitalize(), decoder.GROUPED_KEYS),
-        sliding_window=_qwen_window(stored) if kind.startswith("qwen") else window,
-        qk_norm=kind == "qwen3",
-        qkv_bias=biased or kind == "qwen2",
-        output_bias=biased,
-        feed_forward_bias=kind == "llama" and stored.get("mlp_bias", False),
-    )
-
-
-def _write(c: LlamaConfig) -> dict[str, Any]:
-    if c.qk_norm:
-        kind = "qwen3"
-    elif c.qkv_bias and not c.output_bias:
-        kind = "qwen2"
-    else:
-        kind = "mistral" if c.sliding_window else "llama"
-    stored = decoder.write(c, kind, kind.capitalize(), decoder.GROUPED_KEYS)
-    stored["sliding_window"] = c.sliding_window
-    stored |= {"attention_bias": c.output_bias, "mlp_bias": c.feed_forward_bias}
-    if kind.startswith("qwen"):
-        stored |= {"use_sliding_window": c.sliding_window is not None, "max_window_layers": 0}
-    return stored
-
-
-FAMILY = Family(
-    model=Llama,
-    model_types=("llama", "mistral", "qwen2", "qwen3"),
-    read_config=_read,
-    write_config=_write,
-    names=lambda c: decoder.names(c, lambda _: decoder.ATTENTION_NAMES | decoder.DENSE_NAMES),
-    example=lambda n: LlamaConfig(**decoder.example_sizes(n), qk_norm=True, tie_embeddings=True),
-    other_settings=OTHER_SETTINGS,
-    checkpoints={
-        "llama": "HuggingFaceTB/SmolLM2-135M",
-        "mistral": "mistralai/Mistral-7B-v0.1",
-        "qwen2": "Qwen/Qwen2.5-0.5B",
-        "qwen3": "Qwen/Qwen3-0.6B",
-    },
-    **decoder.FAMILY_OPTIONS,
-)
+        self.embedding = nn.Embedding(c.vocab_size, dim, init_std=c.init_std, key=keys[0])
+        self.blocks = nn.Stack(block, c.num_layers, remat=c.remat, key=keys[1])
+        self.norm, self.head, self.config = norm(), None, config
+        if not c.tie_embeddings:
+            self.head = nn.OutputHead(dim, c.vocab_size, init_std=c.init_std, key=keys[2])

@@ -2,16 +2,17 @@
 
 import dataclasses
 
+import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._decoders import rotary_decoder as decoder
-from zoo.models._family import Family
+from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._decoders.config import GroupedConfig
 from zoo.nn._language_model import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OLMo2Config(decoder.GroupedConfig):
+class OLMo2Config(GroupedConfig):
     """The sizes of an `OLMo2`.
 
     Args:
@@ -31,41 +32,47 @@ class OLMo2(AbstractLanguageModel):
     """
 
     def __init__(self, config: OLMo2Config, *, key: PRNGKeyArray):
-        c = config
+        c, dim, keys = config, config.hidden_size, jax.random.split(key, 3)
 
-        def block(_: None, k1: PRNGKeyArray, k2: PRNGKeyArray) -> nn.Block:
-            attention = decoder.attention(
-                c, k1, qk_norm_eps=c.norm_eps, qk_norm_across_heads=True, use_bias=c.attention_bias
+        def norm(size: int = dim) -> nn.RMSNorm:
+            return nn.RMSNorm(size, c.norm_eps)
+
+        def block(key: PRNGKeyArray) -> nn.Block:
+            k1, k2 = jax.random.split(key)
+            attention = nn.Attention(
+                dim,
+                c.num_heads,
+                c.num_kv_heads,
+                c.head_size,
+                causal=True,
+                rotary=c.rotary,
+                qk_norm=norm,
+                qk_norm_across_heads=True,
+                use_bias=c.attention_bias,
+                **attention_options(c),
+                key=k1,
             )
-            before = dict.fromkeys(["attention_norm", "feed_forward_norm"])
-            after = {"after_attention": decoder.norm(c), "after_feed_forward": decoder.norm(c)}
-            return decoder.block(c, attention, decoder.feed_forward(c, k2), **before, **after)
+            feed_forward = nn.FeedForward(
+                dim,
+                c.intermediate_size,
+                ACTIVATIONS[c.activation],
+                gated=True,
+                use_bias=False,
+                **layer_options(c),
+                key=k2,
+            )
+            return nn.Block(
+                attention,
+                feed_forward,
+                None,
+                None,
+                after_attention=norm(),
+                after_feed_forward=norm(),
+                sequence_parallel=c.sequence_parallel,
+            )
 
-        self.embedding, self.blocks, self.head = decoder.parts(c, block, key)
-        self.norm, self.config = decoder.norm(c), config
-
-
-_KEYS = decoder.GROUPED_KEYS | {"attention_bias": "attention_bias"}
-_DEFAULTS = {"vocab_size": 50304, "eos_token_id": 50279}
-_NAMES = (
-    decoder.ATTENTION_NAMES
-    | decoder.DENSE_NAMES
-    | {
-        "after_attention": "post_attention_layernorm",
-        "after_feed_forward": "post_feedforward_layernorm",
-    }
-)
-
-FAMILY = Family(
-    model=OLMo2,
-    model_types=("olmo2",),
-    read_config=lambda stored, _: OLMo2Config(
-        **decoder.read({**_DEFAULTS, **stored}, "Olmo2", _KEYS)
-    ),
-    write_config=lambda c: decoder.write(c, "olmo2", "Olmo2", _KEYS),
-    names=lambda c: decoder.names(c, lambda _: _NAMES),
-    example=lambda n: OLMo2Config(**decoder.example_sizes(n)),
-    other_settings=decoder.OTHER_SETTINGS,
-    checkpoints={"olmo2": "allenai/OLMo-2-0425-1B"},
-    **decoder.FAMILY_OPTIONS,
-)
+        self.embedding = nn.Embedding(c.vocab_size, dim, init_std=c.init_std, key=keys[0])
+        self.blocks = nn.Stack(block, c.num_layers, remat=c.remat, key=keys[1])
+        self.norm, self.head, self.config = norm(), None, config
+        if not c.tie_embeddings:
+            self.head = nn.OutputHead(dim, c.vocab_size, init_std=c.init_std, key=keys[2])

@@ -1,8 +1,6 @@
 """BART."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,10 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo import nn
 from zoo._kernels.broadcast import add_bias
 from zoo._sharding.annotations import statistic_field
-from zoo.models import _hugging_face as hf
 from zoo.models._encoder_decoders import bart_blocks, encoder_decoder
-from zoo.models._family import Family, StoredWeight
-from zoo.models._layering import Names
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 from zoo.nn._positions import add_rows, in_range_where_masked, positions_for
@@ -94,49 +89,3 @@ class BART(encoder_decoder.AbstractEncoderDecoder):
 
     def _scaled(self, rows: Array) -> Array:
         return rows * self.config.hidden_size**0.5 if self.config.scale_embedding else rows
-
-
-_KEYS = bart_blocks.KEYS | {
-    "max_length": "max_position_embeddings",
-    "scale_embedding": "scale_embedding",
-}
-_DEFAULTS = {"dropout": 0.1, "decoder_attention_heads": 16, "decoder_ffn_dim": 4096}
-_OTHER_SETTINGS = (
-    r"classif(ier)?_dropout|add_(final_layer_norm|bias_logits)|normalize_(before|embedding)"
-    r"|static_position_embeddings|extra_pos_embeddings|force_bos_token_to_be_generated"
-)
-_NAMES: Names = {
-    **bart_blocks.NAMES,
-    "embedding": "model.shared",
-    "encoder_input_norm": "model.encoder.layernorm_embedding",
-    "decoder_input_norm": "model.decoder.layernorm_embedding",
-    "logit_bias": StoredWeight(name="final_logits_bias", leading=1),
-}
-_COPIES = (
-    "model.decoder.embed_tokens.weight",
-    "model.encoder.embed_tokens.weight",
-    "lm_head.weight",
-)
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> BARTConfig:
-    hf.require(stored, tie_word_embeddings=(True,), normalize_before=(False,))
-    hf.require(stored, add_final_layer_norm=(False,), normalize_embedding=(True,))
-    return BARTConfig(**bart_blocks.read({**_DEFAULTS, **stored}, "Bart", _KEYS))
-
-
-FAMILY = Family(
-    model=BART,
-    model_types=("bart",),
-    read_config=_read,
-    write_config=lambda c: bart_blocks.write(c, "Bart", _KEYS),
-    names=lambda _: _NAMES,
-    kind="seq2seq",
-    example=lambda n: BARTConfig(**encoder_decoder.example_sizes(n), max_length=32),
-    prefix="model.",
-    tied=dict.fromkeys(_COPIES, "model.shared.weight"),
-    ignored=r"(encoder|decoder)\.version",
-    optional="final_logits_bias",
-    other_settings=f"{bart_blocks.OTHER_SETTINGS}|{_OTHER_SETTINGS}",
-    checkpoints={"bart": "facebook/bart-large-cnn"},
-)

@@ -140,8 +140,3 @@ class AbstractEncoderDecoder(eqx.Module):
         return self.decode(
             self.encode(inputs, mask, key=keys[0]), decoder_tokens, mask, key=keys[1]
         )
-
-
-def example_sizes(n: int) -> dict[str, Any]:
-    widths = {"vocab_size": 53, "hidden_size": 4 * n, "intermediate_size": 6 * n, "dropout": 0.1}
-    return widths | {"num_layers": n, "num_decoder_layers": n, "num_heads": n}

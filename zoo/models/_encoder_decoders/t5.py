@@ -1,7 +1,6 @@
 """T5, and with it T5 1.1 and Flan-T5."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -9,11 +8,8 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _hugging_face as hf
 from zoo.models._config import ACTIVATIONS, refuse_fused_attention
 from zoo.models._encoder_decoders import encoder_decoder
-from zoo.models._family import Family, StoredWeight
-from zoo.models._layering import Names
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 from zoo.nn._positions import in_range_where_masked, positions_for
@@ -131,100 +127,3 @@ class T5(encoder_decoder.AbstractEncoderDecoder):
     def read_out(self, features: Array) -> Array:
         scale = self.config.hidden_size**-0.5 if self.config.scale_features else 1
         return super().read_out(features * scale)
-
-
-_KEYS = {
-    "vocab_size": "vocab_size",
-    "hidden_size": "d_model",
-    "num_layers": "num_layers",
-    "num_decoder_layers": "num_decoder_layers",
-    "num_heads": "num_heads",
-    "head_size": "d_kv",
-    "intermediate_size": "d_ff",
-    "num_buckets": "relative_attention_num_buckets",
-    "max_distance": "relative_attention_max_distance",
-    "norm_eps": "layer_norm_epsilon",
-    "start_id": "decoder_start_token_id",
-    "eos_id": "eos_token_id",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> T5Config:
-    hf.architecture(stored, "T5ForConditionalGeneration", "T5WithLMHeadModel")
-    given = {
-        key: value for key, value in stored.items() if value is not None or key == "eos_token_id"
-    }
-    given.setdefault("num_decoder_layers", given.get("num_layers", 6))
-    kind = given.get("feed_forward_proj", "relu")
-    activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
-    # transformers 5 ties whatever it is told, unless the checkpoint has a head of its own.
-    told_to_tie = given.get("tie_word_embeddings", True)
-    scaled = given.get("scale_decoder_outputs", told_to_tie)
-    has_head = tensors is None or "lm_head.weight" in tensors
-    dropouts = ("dropout", "attention_dropout", "feed_forward_dropout")
-    return T5Config(
-        **hf.read_keys(given, _KEYS),
-        **dict.fromkeys(dropouts, given.get("dropout_rate", 0.1)),
-        activation=given.get("dense_act_fn", activation),
-        gated=given.get("is_gated_act", kind.startswith("gated-")),
-        tie_embeddings=(told_to_tie and scaled) or not has_head,
-        scale_features=scaled,
-    )
-
-
-def _write(c: T5Config) -> dict[str, Any]:
-    gated = "gated-gelu" if c.activation == "gelu_new" else f"gated-{c.activation}"
-    return {
-        "model_type": "t5",
-        "architectures": ["T5ForConditionalGeneration"],
-        **hf.write_keys(c, _KEYS),
-        "dropout_rate": c.dropout,
-        "feed_forward_proj": gated if c.gated else c.activation,
-        "dense_act_fn": c.activation,
-        "is_gated_act": c.gated,
-        "tie_word_embeddings": c.tie_embeddings,
-        "scale_decoder_outputs": c.scale_features,
-    }
-
-
-def _names(c: T5Config) -> Names:
-    def attention(ours: str, layer: int, theirs: str) -> dict[str, str]:
-        parts = ("query", "key", "value", "output")
-        names = {f"{ours}.{part}": f"{layer}.{theirs}.{part[0]}" for part in parts}
-        return names | {f"{ours}_norm": f"{layer}.layer_norm"}
-
-    def feed_forward(layer: int) -> dict[str, str]:
-        parts = {"gate": "wi_0", "up": "wi_1" if c.gated else "wi", "down": "wo"}
-        names = {f"feed_forward.{ours}": f"{layer}.DenseReluDense.{x}" for ours, x in parts.items()}
-        return names | {"feed_forward_norm": f"{layer}.layer_norm"}
-
-    own = attention("attention", 0, "SelfAttention")
-    cross = attention("cross_attention", 1, "EncDecAttention")
-    names: dict[str, str | StoredWeight] = {"embedding": "shared", "head": "lm_head"}
-    for side, block in (
-        ("encoder", own | feed_forward(1)),
-        ("decoder", own | cross | feed_forward(2)),
-    ):
-        names |= hf.in_blocks(side + ".block.{}.layer.", block, side)
-        names[f"{side}_norm"] = f"{side}.final_layer_norm"
-        names[f"{side}_bias"] = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias"
-    return names
-
-
-_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight")
-
-FAMILY = Family(
-    model=T5,
-    model_types=("t5",),
-    read_config=_read,
-    write_config=_write,
-    names=_names,
-    kind="seq2seq",
-    example=lambda n: T5Config(
-        **encoder_decoder.example_sizes(n), head_size=3, num_buckets=8, max_distance=10
-    ),
-    tied=dict.fromkeys(_COPIES, "shared.weight"),
-    ignored=r".*EncDecAttention\.relative_attention_bias\.weight",  # which nothing reads
-    other_settings="n_positions|initializer_factor|classifier_dropout",
-    checkpoints={"t5": "google/flan-t5-small"},
-)

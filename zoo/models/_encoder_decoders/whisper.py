@@ -1,8 +1,6 @@
 """Whisper."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,10 +12,8 @@ from zoo._errors import UsageError
 from zoo._kernels.broadcast import add_shared
 from zoo._sharding.annotations import statistic_field
 from zoo._sharding.split import COLUMN, ROW
-from zoo.models import _hugging_face as hf
 from zoo.models._config import exact_gelu
 from zoo.models._encoder_decoders import bart_blocks, encoder_decoder
-from zoo.models._family import Family
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 from zoo.nn._positions import add_rows
@@ -103,54 +99,3 @@ class Whisper(encoder_decoder.AbstractEncoderDecoder):
 def _sinusoids(length: int, dim: int) -> Float[Array, "length dim"]:
     angles = jnp.outer(jnp.arange(length), 10_000 ** -jnp.linspace(0, 1, dim // 2))
     return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], axis=1)
-
-
-_KEYS = bart_blocks.KEYS | {
-    "max_length": "max_target_positions",
-    "num_mels": "num_mel_bins",
-    "tie_embeddings": "tie_word_embeddings",
-}
-_DEFAULTS = {"decoder_attention_heads": 6, "decoder_ffn_dim": 1536}
-_DEFAULTS |= dict.fromkeys(["pad_token_id", "eos_token_id"], 50256)
-_OTHER_SETTINGS = (
-    r"scale_embedding|apply_spec_augment|mask_(time|feature)_\w+|median_filter_width"
-    r"|classifier_proj_size|use_weighted_layer_sum|forced_decoder_ids"
-)
-_NAMES = bart_blocks.NAMES | {
-    "convolutions.0": "model.encoder.conv1",
-    "convolutions.1": "model.encoder.conv2",
-    "encoder_norm": "model.encoder.layer_norm",
-    "embedding": "model.decoder.embed_tokens",
-    "decoder_norm": "model.decoder.layer_norm",
-    "head": "proj_out",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> WhisperConfig:
-    hf.require(stored, scale_embedding=(False,), apply_spec_augment=(False,))
-    fields = bart_blocks.read({**_DEFAULTS, **stored}, "Whisper", _KEYS)
-    return WhisperConfig(**fields, num_frames=2 * stored.get("max_source_positions", 1500))
-
-
-def _write(c: WhisperConfig) -> dict[str, Any]:
-    return bart_blocks.write(c, "Whisper", _KEYS) | {"max_source_positions": c.num_frames // 2}
-
-
-def _example(n: int) -> WhisperConfig:
-    sizes = encoder_decoder.example_sizes(n)
-    return WhisperConfig(**sizes, max_length=32, start_id=1, num_mels=5, num_frames=12)
-
-
-FAMILY = Family(
-    model=Whisper,
-    model_types=("whisper",),
-    read_config=_read,
-    write_config=_write,
-    names=lambda _: _NAMES,
-    kind="speech",
-    example=_example,
-    prefix="model.",
-    tied={"proj_out.weight": "model.decoder.embed_tokens.weight"},
-    other_settings=f"{bart_blocks.OTHER_SETTINGS}|{_OTHER_SETTINGS}",
-    checkpoints={"whisper": "openai/whisper-tiny"},
-)

@@ -1,7 +1,6 @@
 """BERT, and the shape of its relatives."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -10,10 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _hugging_face as hf
-from zoo.models import _transformer
+from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._encoders import encoder
-from zoo.models._family import Family, StoredWeight
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 from zoo.nn._positions import add_rows, in_range_where_masked, positions_for
@@ -51,11 +48,26 @@ class AbstractBERT(encoder.AbstractTextEncoder):
     ) -> None:
         """`pooler` is whether it has one even without a head."""
         dim, std, keys = c.hidden_size, c.init_std, jax.random.split(key, 6)
+
+        def block(key: PRNGKeyArray) -> nn.Block:
+            k1, k2 = jax.random.split(key)
+            return nn.Block(
+                nn.Attention(dim, c.num_heads, use_bias=True, **attention_options(c), key=k1),
+                nn.FeedForward(
+                    dim, c.intermediate_size, ACTIVATIONS[c.activation], **layer_options(c), key=k2
+                ),
+                nn.LayerNorm(dim, c.norm_eps),
+                nn.LayerNorm(dim, c.norm_eps),
+                post_norm=True,
+                dropout=c.dropout,
+                sequence_parallel=c.sequence_parallel,
+            )
+
         self.embedding = nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0])
         self.position_embedding = scaled_normal(keys[1], (positions, dim), std)
         self.type_embedding = None if types is None else scaled_normal(keys[2], (types, dim), std)
         self.norm, self.dropout = nn.LayerNorm(dim, c.norm_eps), eqx.nn.Dropout(c.dropout)
-        self.blocks = _transformer.blocks(c, keys[3], post_norm=True)
+        self.blocks = nn.Stack(block, c.num_layers, remat=c.remat, key=keys[3])
         pooled = encoder.pools(c) or (pooler and c.num_classes is None)
         self.pooler = nn.Linear(dim, dim, init_std=std, key=keys[4]) if pooled else None
         self.head = (
@@ -102,62 +114,3 @@ class BERT(AbstractBERT):
     def __init__(self, config: BERTConfig, *, key: PRNGKeyArray):
         c = config
         self._build(c, key, positions=c.max_length, types=c.num_token_types, pooler=c.pooler)
-
-
-KEYS = {
-    **_transformer.KEYS,
-    "vocab_size": "vocab_size",
-    "max_length": "max_position_embeddings",
-    "num_token_types": "type_vocab_size",
-    "head_dropout": "classifier_dropout",
-}
-DEFAULTS = {"hidden_dropout_prob": 0.1, "attention_probs_dropout_prob": 0.1}
-
-
-def has_pooler(tensors: set[str] | None) -> bool:
-    return tensors is None or any(name.startswith("pooler.") for name in tensors)
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> BERTConfig:
-    hf.require(stored, position_embedding_type=("absolute",))
-    fields = encoder.read_head(stored, "Bert") | hf.read_keys({**DEFAULTS, **stored}, KEYS)
-    return BERTConfig(**fields, pooler=has_pooler(tensors))
-
-
-def names(
-    c: encoder.TextEncoderConfig, prefix: str, **in_block: str
-) -> dict[str, str | StoredWeight]:
-    """`prefix` starts the encoder's names if it has a head. `in_block` replaces rows of a block."""
-    base = prefix if c.num_classes else ""
-    block = {
-        **_transformer.NAMES,
-        **{f"attention.{name}": f"attention.self.{name}" for name in ("query", "key", "value")},
-        "attention_norm": "attention.output.LayerNorm",
-        "feed_forward_norm": "output.LayerNorm",
-    }
-    return {
-        "embedding": base + "embeddings.word_embeddings",
-        "position_embedding": base + "embeddings.position_embeddings.weight",
-        "type_embedding": base + "embeddings.token_type_embeddings.weight",
-        "norm": base + "embeddings.LayerNorm",
-        **hf.in_blocks(base + "encoder.layer.{}.", block | in_block),
-        "pooler": base + "pooler.dense",
-        "head": "classifier",
-    }
-
-
-FAMILY = Family(
-    model=BERT,
-    model_types=("bert",),
-    read_config=_read,
-    write_config=lambda c: encoder.write_head(c, "bert", "Bert") | hf.write_keys(c, KEYS),
-    names=lambda c: names(c, "bert."),
-    kind="encoder",
-    example=lambda n: BERTConfig(**encoder.example_sizes(n)),
-    prefix="bert.",
-    renamed={"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"},
-    other_settings=r"position_embedding_type|directionality|pooler_\w+|sbert_\w+|sentence_transformers",
-    ignored=r"embeddings\.position_ids|pooler\..*",  # a pooler, beside a head that reads none
-    dropped=r"cls\.(predictions|seq_relationship)\..*",
-    checkpoints={"bert": "dslim/bert-base-NER"},
-)

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import equinox as eqx
@@ -11,14 +10,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
-from zoo.models import _hugging_face as hf
-from zoo.models import _transformer
+from zoo.models._encoder_config import EncoderConfig
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TextEncoderConfig(_transformer.EncoderConfig):
+class TextEncoderConfig(EncoderConfig):
     """What all their configs have.
 
     Args:
@@ -120,28 +118,3 @@ def first_token(x: Float[Array, "time dim"], mask: Any) -> Float[Array, " dim"]:
 
 def pools(c: TextEncoderConfig) -> bool:
     return c.num_classes is not None and c.classify == "sequence"
-
-
-def read_head(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
-    """Fields of the config of a `{name}Model`, or of that with a head."""
-    ends = (
-        "Model",
-        "ForSequenceClassification",
-        "ForTokenClassification",
-        "ForMaskedLM",
-        "ForPreTraining",
-    )
-    kind = hf.architecture(stored, *(name + end for end in ends))
-    hf.require(stored, is_decoder=(False,), is_causal=(False,))
-    classify = "tokens" if kind.endswith("TokenClassification") else "sequence"
-    return hf.read_labels(stored, kind.endswith("Classification")) | {"classify": classify}
-
-
-def write_head(c: TextEncoderConfig, model_type: str, name: str) -> dict[str, Any]:
-    end = "ForSequenceClassification" if pools(c) else "ForTokenClassification"
-    kind = name + (end if c.num_classes else "Model")
-    return {"model_type": model_type, "architectures": [kind], **hf.write_labels(c)}
-
-
-def example_sizes(n: int) -> dict[str, Any]:
-    return _transformer.example_sizes(n) | {"vocab_size": 53, "max_length": 64}

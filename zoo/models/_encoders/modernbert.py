@@ -1,7 +1,6 @@
 """ModernBERT."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import equinox as eqx
@@ -12,12 +11,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo import nn
 from zoo._errors import UsageError
 from zoo._kernels.broadcast import widened
-from zoo.models import _hugging_face as hf
-from zoo.models import _rope, _transformer
-from zoo.models._config import ACTIVATIONS
+from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._encoders import encoder
-from zoo.models._family import Family
-from zoo.models._layering import Names, names_in_stacks, repeated, stacked
+from zoo.models._layering import repeated, stacked
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 from zoo.nn._positions import in_range_where_masked, positions_for
@@ -94,23 +90,31 @@ class ModernBERT(encoder.AbstractTextEncoder):
 
         def block(kind: tuple[bool, bool], key: PRNGKeyArray) -> nn.Block:
             (first, local), (k1, k2) = kind, jax.random.split(key)
-            attention = _transformer.attention(
-                c,
-                k1,
+            attention = nn.Attention(
+                dim,
+                c.num_heads,
                 window=c.reach + 1 if local else None,
                 rotary=c.local_rotary if local else c.rotary,
                 use_bias=c.attention_bias,
-                output_bias=c.attention_bias,
+                **attention_options(c),
+                key=k1,
             )
-            feed_forward = _transformer.feed_forward(
-                c, k2, gated=True, use_bias=c.feed_forward_bias, dropout=c.feed_forward_dropout
+            feed_forward = nn.FeedForward(
+                dim,
+                c.intermediate_size,
+                ACTIVATIONS[c.activation],
+                gated=True,
+                use_bias=c.feed_forward_bias,
+                dropout=c.feed_forward_dropout,
+                **layer_options(c),
+                key=k2,
             )
             norms = None if first else norm(), norm()  # the first has the embedding's
             return nn.Block(attention, feed_forward, *norms, sequence_parallel=c.sequence_parallel)
 
         self.embedding = nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0])
         self.embedding_norm, self.dropout, self.norm = norm(), eqx.nn.Dropout(c.dropout), norm()
-        self.blocks = stacked(_kinds(c), block, c.remat, keys[1])
+        self.blocks = stacked(layer_kinds(c), block, c.remat, keys[1])
         self.pooler, self.pooler_norm, self.head, self.config = None, None, None, config
         if c.num_classes:
             self.pooler = nn.Linear(dim, dim, c.pooler_bias, init_std=std, key=keys[2])
@@ -140,116 +144,6 @@ class ModernBERT(encoder.AbstractTextEncoder):
         return call_part(self.pooler_norm, activation(call_part(self.pooler, x)))
 
 
-def _kinds(c: ModernBERTConfig) -> list[tuple[bool, bool]]:
+def layer_kinds(c: ModernBERTConfig) -> list[tuple[bool, bool]]:
     """Whether each layer is the first, and whether it is local."""
     return [(i == 0, local) for i, local in enumerate(repeated(c.local_layers, c.num_layers))]
-
-
-_KEYS = {
-    "vocab_size": "vocab_size",
-    "max_length": "max_position_embeddings",
-    "hidden_size": "hidden_size",
-    "num_layers": "num_hidden_layers",
-    "num_heads": "num_attention_heads",
-    "intermediate_size": "intermediate_size",
-    "activation": "hidden_activation",
-    "norm_eps": "norm_eps",
-    "init_std": "initializer_range",
-    "dropout": "embedding_dropout",
-    "attention_dropout": "attention_dropout",
-    "feed_forward_dropout": "mlp_dropout",
-    "head_dropout": "classifier_dropout",
-    "norm_bias": "norm_bias",
-    "attention_bias": "attention_bias",
-    "feed_forward_bias": "mlp_bias",
-    "pooler_bias": "classifier_bias",
-    "pooler_activation": "classifier_activation",
-    "pooling": "classifier_pooling",
-    "pad_id": "pad_token_id",
-}
-_DEFAULTS = {"num_hidden_layers": 22, "max_position_embeddings": 8192, "pad_token_id": 50283}
-_OTHER_SETTINGS = (
-    r"rope_scaling|global_attn_every_n_layers|decoder_bias|deterministic_flash_attn|sparse_pred\w+"
-    r"|initializer_cutoff_factor|layer_norm_eps|position_embedding_type|reference_compile|repad_\w+"
-)
-_IN_BLOCK: Names = {
-    "attention_norm": "attn_norm",
-    **hf.fused("attn.Wqkv", hf.QKV),
-    "attention.output": "attn.Wo",
-    "feed_forward_norm": "mlp_norm",
-    **hf.fused("mlp.Wi", {"feed_forward.gate": 1, "feed_forward.up": 1}),
-    "feed_forward.down": "mlp.Wo",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ModernBERTConfig:
-    stored = {**_DEFAULTS, **stored}
-
-    def rotary(layer_type: str, theta: float) -> nn.Rotary:
-        rope = _rope.settings_by_layer(stored, layer_type, theta) | (
-            stored.get("rope_scaling") or {}
-        )
-        return _rope.read(rope, stored["max_position_embeddings"])
-
-    theta = stored.get("global_rope_theta", 160_000)
-    pattern = [False] + [True] * (stored.get("global_attn_every_n_layers", 3) - 1)
-    return ModernBERTConfig(
-        **encoder.read_head(stored, "ModernBert"),
-        **hf.read_keys(stored, _KEYS),
-        reach=stored.get("local_attention", 128) // 2,
-        local_layers=hf.read_local_layers(stored, pattern),
-        rotary=rotary("full_attention", theta),
-        local_rotary=rotary("sliding_attention", stored.get("local_rope_theta", 10_000) or theta),
-    )
-
-
-def _write(c: ModernBERTConfig) -> dict[str, Any]:
-    local = repeated(c.local_layers, c.num_layers)
-    return {
-        **encoder.write_head(c, "modernbert", "ModernBert"),
-        **hf.write_keys(c, _KEYS),
-        **hf.write_local_layers(local),
-        **_rope.write_by_layer(everywhere=c.rotary, local=c.local_rotary),
-        "classifier_dropout": c.dropout if c.head_dropout is None else c.head_dropout,
-        "local_attention": 2 * c.reach,
-        # transformers 4 reads these instead.
-        "global_attn_every_n_layers": [*local[1:], False].index(False) + 1,
-        "global_rope_theta": c.rotary.theta,
-        "local_rope_theta": c.local_rotary.theta,
-    }
-
-
-def _names(c: ModernBERTConfig) -> Names:
-    base = "model." if c.num_classes else ""
-    return {
-        "embedding": base + "embeddings.tok_embeddings",
-        "embedding_norm": base + "embeddings.norm",
-        **names_in_stacks(_kinds(c), base + "layers.{}.", lambda _: _IN_BLOCK),
-        "norm": base + "final_norm",
-        "pooler": "head.dense",
-        "pooler_norm": "head.norm",
-        "head": "classifier",
-    }
-
-
-def _example(n: int) -> ModernBERTConfig:
-    sizes: dict[str, Any] = encoder.example_sizes(n) | {
-        "num_layers": 1 + n,
-        "local_layers": (False,) + (True,) * n,
-    }
-    return ModernBERTConfig(**sizes, reach=2, pooling="mean")
-
-
-FAMILY = Family(
-    model=ModernBERT,
-    model_types=("modernbert",),
-    read_config=_read,
-    write_config=_write,
-    names=_names,
-    kind="encoder",
-    example=_example,
-    prefix="model.",
-    dropped=r"(head|decoder)\..*",
-    other_settings=_OTHER_SETTINGS,
-    checkpoints={"modernbert": "answerdotai/ModernBERT-base"},
-)

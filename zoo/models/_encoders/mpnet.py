@@ -1,7 +1,6 @@
 """MPNet."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -9,11 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _hugging_face as hf
-from zoo.models import _transformer
 from zoo.models._config import refuse_fused_attention
-from zoo.models._encoders import bert, encoder, roberta
-from zoo.models._layering import Names
+from zoo.models._encoders import encoder, roberta
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,44 +47,3 @@ class MPNet(roberta.AbstractRoBERTa):
 
     def _block_options(self, time: int) -> dict[str, Any]:
         return {"score_bias": self.relative_bias(jnp.arange(time), jnp.arange(time))}
-
-
-_KEYS = _transformer.KEYS | {"vocab_size": "vocab_size"}
-_DEFAULTS = bert.DEFAULTS | {"layer_norm_eps": 1e-12}
-_IN_BLOCK = {
-    **{f"attention.{name}": f"attention.attn.{name[0]}" for name in ("query", "key", "value")},
-    "attention.output": "attention.attn.o",
-    "attention_norm": "attention.LayerNorm",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> MPNetConfig:
-    hf.require(stored, relative_attention_num_buckets=(32,))
-    fields = encoder.read_head(stored, "MPNet") | hf.read_keys({**_DEFAULTS, **stored}, _KEYS)
-    length = stored.get("max_position_embeddings", 512) - MPNetConfig.pad_id - 1
-    return MPNetConfig(**fields, max_length=length, pooler=bert.has_pooler(tensors))
-
-
-def _write(c: MPNetConfig) -> dict[str, Any]:
-    stored = encoder.write_head(c, "mpnet", "MPNet") | hf.write_keys(c, _KEYS)
-    return stored | {"max_position_embeddings": roberta.position_rows(c)}
-
-
-def _names(c: MPNetConfig) -> Names:
-    base = "mpnet." if c.num_classes else ""
-    bias = {"relative_bias": base + "encoder.relative_attention_bias"}
-    return bert.names(c, "mpnet.", **_IN_BLOCK) | roberta.head_names(c) | bias
-
-
-FAMILY = dataclasses.replace(
-    roberta.FAMILY,
-    model=MPNet,
-    model_types=("mpnet",),
-    read_config=_read,
-    write_config=_write,
-    names=_names,
-    example=lambda n: MPNetConfig(**encoder.example_sizes(n)),
-    prefix="mpnet.",
-    other_settings="relative_attention_num_buckets",
-    checkpoints={"mpnet": "sentence-transformers/all-mpnet-base-v2"},
-)

@@ -1,15 +1,12 @@
 """RoBERTa."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import check_count
-from zoo.models import _hugging_face as hf
-from zoo.models._encoders import bert, encoder
+from zoo.models._encoders import bert
 from zoo.nn._positions import in_range_where_masked
 
 
@@ -58,43 +55,3 @@ class RoBERTa(AbstractRoBERTa):
 
 def position_rows(c: Any) -> int:
     return c.max_length + c.pad_id + 1
-
-
-_KEYS = bert.KEYS | {"pad_id": "pad_token_id"}
-_DEFAULTS = bert.DEFAULTS | {
-    "max_position_embeddings": 512,
-    "type_vocab_size": 2,
-    "layer_norm_eps": 1e-12,
-    "pad_token_id": 1,
-}
-
-
-def read(stored: Mapping[str, Any], tensors: set[str] | None, name: str) -> RoBERTaConfig:
-    hf.require(stored, position_embedding_type=("absolute",))
-    fields = encoder.read_head(stored, name) | hf.read_keys({**_DEFAULTS, **stored}, _KEYS)
-    check_count("pad_token_id", fields["pad_id"], 0)
-    fields["max_length"] -= fields["pad_id"] + 1
-    return RoBERTaConfig(**fields, pooler=bert.has_pooler(tensors))
-
-
-def write(c: RoBERTaConfig, model_type: str, name: str) -> dict[str, Any]:
-    stored = encoder.write_head(c, model_type, name) | hf.write_keys(c, _KEYS)
-    return stored | {"max_position_embeddings": position_rows(c)}
-
-
-def head_names(c: encoder.TextEncoderConfig) -> dict[str, str]:
-    return {"pooler": "classifier.dense", "head": "classifier.out_proj"} if encoder.pools(c) else {}
-
-
-FAMILY = dataclasses.replace(
-    bert.FAMILY,
-    model=RoBERTa,
-    model_types=("roberta",),
-    read_config=lambda stored, tensors: read(stored, tensors, "Roberta"),
-    write_config=lambda c: write(c, "roberta", "Roberta"),
-    names=lambda c: bert.names(c, "roberta.") | head_names(c),
-    example=lambda n: RoBERTaConfig(**encoder.example_sizes(n)),
-    prefix="roberta.",
-    dropped=r"lm_head\..*",
-    checkpoints={"roberta": "FacebookAI/roberta-base"},
-)

@@ -1,7 +1,5 @@
 """XLM-RoBERTa."""
 
-import dataclasses
-
 from jaxtyping import PRNGKeyArray
 
 from zoo.models._encoders import roberta
@@ -17,15 +15,3 @@ class XLMRoBERTa(roberta.RoBERTa):
 
     def __init__(self, config: roberta.RoBERTaConfig, *, key: PRNGKeyArray):
         super().__init__(config, key=key)
-
-
-FAMILY = dataclasses.replace(
-    roberta.FAMILY,
-    model=XLMRoBERTa,
-    model_types=("xlm-roberta",),
-    read_config=lambda stored, tensors: roberta.read(
-        {"vocab_size": 30522, **stored}, tensors, "XLMRoberta"
-    ),
-    write_config=lambda c: roberta.write(c, "xlm-roberta", "XLMRoberta"),
-    checkpoints={"xlm-roberta": "FacebookAI/xlm-roberta-base"},
-)

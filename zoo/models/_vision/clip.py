@@ -1,7 +1,6 @@
 """CLIP."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -11,10 +10,11 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo import nn
 from zoo._kernels.broadcast import widened
-from zoo.models import _hugging_face as hf
-from zoo.models import _transformer
-from zoo.models._config import TransformerConfig, check_config
-from zoo.models._family import Family
+from zoo.models._config import (
+    ACTIVATIONS,
+    TransformerConfig,
+    check_config,
+)
 from zoo.models._vision import patches
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
@@ -46,6 +46,7 @@ class CLIPTower:
         check_config(self)
 
 
+_STD = 0.02  # of the initial weights
 _VISION = CLIPTower(hidden_size=768, num_heads=12, intermediate_size=3072)
 
 
@@ -80,9 +81,29 @@ class CLIPConfig(TransformerConfig):
 
 
 def _blocks(c: CLIPConfig, tower: CLIPTower, key: PRNGKeyArray, *, causal: bool) -> nn.Stack:
-    shared = ("remat", "sequence_parallel", "split_bias", "attention_dropout", "implementation")
-    sizes = _transformer.EncoderConfig(**vars(tower), **{name: vars(c)[name] for name in shared})
-    return _transformer.blocks(sizes, key, causal=causal)
+    dim, activation = tower.hidden_size, ACTIVATIONS[tower.activation]
+    options: dict[str, Any] = {"init_std": _STD, "split_bias": c.split_bias}
+
+    def block(key: PRNGKeyArray) -> nn.Block:
+        k1, k2 = jax.random.split(key)
+        return nn.Block(
+            nn.Attention(
+                dim,
+                tower.num_heads,
+                causal=causal,
+                use_bias=True,
+                dropout=c.attention_dropout,
+                implementation=c.implementation,
+                **options,
+                key=k1,
+            ),
+            nn.FeedForward(dim, tower.intermediate_size, activation, **options, key=k2),
+            nn.LayerNorm(dim, tower.norm_eps),
+            nn.LayerNorm(dim, tower.norm_eps),
+            sequence_parallel=c.sequence_parallel,
+        )
+
+    return nn.Stack(block, tower.num_layers, remat=c.remat, key=key)
 
 
 class CLIP(eqx.Module):
@@ -109,7 +130,7 @@ class CLIP(eqx.Module):
     config: CLIPConfig = eqx.field(static=True)
 
     def __init__(self, config: CLIPConfig, *, key: PRNGKeyArray):
-        c, keys, size, std = config, jax.random.split(key, 9), config.patch_size, 0.02
+        c, keys, size, std = config, jax.random.split(key, 9), config.patch_size, _STD
         dim, tokens = c.vision.hidden_size, patches.token_count(c.image_size, size)
         self.patches = nn.Conv2d(
             c.in_channels, dim, size, size, 0, False, init_std=std, key=keys[0]
@@ -180,88 +201,3 @@ class CLIP(eqx.Module):
         read = widened(self.text_features(tokens, mask, key=keys[1]))
         cosine = (seen * read).sum() / (jnp.linalg.norm(seen) * jnp.linalg.norm(read))
         return jnp.exp(self.logit_scale) * cosine
-
-
-_TOWER_KEYS = {field.name: _transformer.KEYS[field.name] for field in dataclasses.fields(CLIPTower)}
-_TEXT_KEYS = {
-    "vocab_size": "vocab_size",
-    "max_length": "max_position_embeddings",
-    "eos_id": "eos_token_id",
-    "attention_dropout": "attention_dropout",
-}
-_VISION_KEYS = {
-    "image_size": "image_size",
-    "patch_size": "patch_size",
-    "in_channels": "num_channels",
-    "attention_dropout": "attention_dropout",
-}
-_IN_BLOCK = {
-    "attention_norm": "layer_norm1",
-    **{f"attention.{name}": f"self_attn.{name[0]}_proj" for name in ("query", "key", "value")},
-    "attention.output": "self_attn.out_proj",
-    "feed_forward_norm": "layer_norm2",
-    "feed_forward.up": "mlp.fc1",
-    "feed_forward.down": "mlp.fc2",
-}
-_NAMES = {
-    "patches": "vision_model.embeddings.patch_embedding",
-    "class_token": "vision_model.embeddings.class_embedding",
-    "image_positions": "vision_model.embeddings.position_embedding.weight",
-    "patch_norm": "vision_model.pre_layrnorm",  # so it is spelled
-    **hf.in_blocks("vision_model.encoder.layers.{}.", _IN_BLOCK, "image_blocks"),
-    "image_norm": "vision_model.post_layernorm",
-    "image_projection": "visual_projection",
-    "embedding": "text_model.embeddings.token_embedding",
-    "text_positions": "text_model.embeddings.position_embedding.weight",
-    **hf.in_blocks("text_model.encoder.layers.{}.", _IN_BLOCK, "text_blocks"),
-    "text_norm": "text_model.final_layer_norm",
-    "text_projection": "text_projection",
-    "logit_scale": "logit_scale",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> CLIPConfig:
-    hf.architecture(stored, "CLIPModel")
-
-    def section(name: str) -> Mapping[str, Any]:
-        older = stored.get(f"{name}_config_dict")  # which takes the whole other's place
-        return (stored.get(f"{name}_config") or {}) if older is None else older
-
-    text, vision = section("text"), section("vision")
-    hf.require(vision, attention_dropout=(text.get("attention_dropout", 0),))
-    return CLIPConfig(
-        **hf.read_keys(vision, _VISION_KEYS) | hf.read_keys(text, _TEXT_KEYS),
-        text=CLIPTower(**hf.read_keys(text, _TOWER_KEYS)),
-        vision=dataclasses.replace(_VISION, **hf.read_keys(vision, _TOWER_KEYS)),
-        projection_size=stored.get("projection_dim", 512),
-    )
-
-
-def _write(c: CLIPConfig) -> dict[str, Any]:
-    return {
-        "model_type": "clip",
-        "architectures": ["CLIPModel"],
-        "projection_dim": c.projection_size,
-        "text_config": hf.write_keys(c.text, _TOWER_KEYS) | hf.write_keys(c, _TEXT_KEYS),
-        "vision_config": hf.write_keys(c.vision, _TOWER_KEYS) | hf.write_keys(c, _VISION_KEYS),
-    }
-
-
-def _example(n: int) -> CLIPConfig:
-    tower = CLIPTower(hidden_size=4 * n, num_layers=n, num_heads=n, intermediate_size=8 * n)
-    sizes: dict[str, Any] = {"vocab_size": 53, "max_length": 32, "image_size": 8, "patch_size": 2}
-    return CLIPConfig(text=tower, vision=tower, projection_size=5, eos_id=2, **sizes)
-
-
-FAMILY = Family(
-    model=CLIP,
-    model_types=("clip",),
-    read_config=_read,
-    write_config=_write,
-    names=lambda _: _NAMES,
-    kind="image-text",
-    example=_example,
-    ignored=r".*\.position_ids",
-    other_settings=r"(text|vision)_config_dict|logit_scale_init_value|initializer_factor",
-    checkpoints={"clip": "openai/clip-vit-base-patch32"},
-)

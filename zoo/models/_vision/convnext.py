@@ -1,7 +1,6 @@
 """ConvNeXt."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import equinox as eqx
@@ -12,10 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
-from zoo.models import _hugging_face as hf
 from zoo.models._config import ACTIVATIONS, check_config
-from zoo.models._family import Family, StoredWeight
-from zoo.models._layering import Names
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part
 from zoo.nn._residual import dropped_at_random
@@ -174,69 +170,3 @@ class ConvNeXt(eqx.Module):
     ) -> Float[Array, " classes"]:
         x = self.features(image, key=key)
         return x if self.head is None else call_part(self.head, x)
-
-
-_KEYS = {
-    "in_channels": "num_channels",
-    "patch_size": "patch_size",
-    "hidden_sizes": "hidden_sizes",
-    "depths": "depths",
-    "activation": "hidden_act",
-    "norm_eps": "layer_norm_eps",
-    "layer_scale": "layer_scale_init_value",
-    "drop_path": "drop_path_rate",
-    "init_std": "initializer_range",
-}
-_CLASSIFIER = "ConvNextForImageClassification"
-_IN_BLOCK = {
-    "depthwise": "dwconv",
-    "norm": "layernorm",
-    "feed_forward.up": "pwconv1",
-    "feed_forward.down": "pwconv2",
-    "scale.weight": "layer_scale_parameter",
-}
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ConvNeXtConfig:
-    classifier = hf.architecture(stored, _CLASSIFIER, "ConvNextModel") == _CLASSIFIER
-    config = ConvNeXtConfig(**hf.read_keys(stored, _KEYS), **hf.read_labels(stored, classifier))
-    hf.require(stored, num_stages=(len(config.depths),))
-    return config
-
-
-def _write(c: ConvNeXtConfig) -> dict[str, Any]:
-    kind = _CLASSIFIER if c.num_classes else "ConvNextModel"
-    fixed = {"model_type": "convnext", "architectures": [kind], "num_stages": len(c.depths)}
-    return fixed | hf.write_keys(c, _KEYS) | hf.write_labels(c)
-
-
-def _names(c: ConvNeXtConfig) -> Names:
-    base = "convnext." if c.num_classes else ""
-    names: dict[str, str | StoredWeight] = {
-        "stem": base + "embeddings.patch_embeddings",
-        "stem_norm": base + "embeddings.layernorm",
-        "norm": base + "layernorm",
-        "head": "classifier",
-    }
-    for i in range(len(c.depths)):
-        theirs = f"{base}encoder.stages.{i}."
-        names[f"stages.{i}.norm"] = theirs + "downsampling_layer.0"
-        names[f"stages.{i}.downsample"] = theirs + "downsampling_layer.1"
-        names |= hf.in_blocks(theirs + "layers.{}.", _IN_BLOCK, f"stages.{i}.branches")
-    return names
-
-
-FAMILY = Family(
-    model=ConvNeXt,
-    model_types=("convnext",),
-    read_config=_read,
-    write_config=_write,
-    names=_names,
-    kind="image",
-    example=lambda n: ConvNeXtConfig(
-        num_classes=3, hidden_sizes=(2 * n, 8 * n), depths=(n, n), drop_path=0.2
-    ),
-    prefix="convnext.",
-    other_settings=r"stage_names|out_(features|indices)|image_size",
-    checkpoints={"convnext": "facebook/convnext-tiny-224"},
-)

@@ -2,20 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import equinox as eqx
 import jax
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._errors import UsageError
 from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
-from zoo.models import _hugging_face as hf
 from zoo.models._config import check_config
-from zoo.models._family import Family, StoredWeight
 from zoo.nn._norm import name_statistics
 
 State = eqx.nn.State | None
@@ -173,73 +169,3 @@ class ResNet(eqx.Module):
         x, state = _with_state(self.features, image, state)
         x = x if self.head is None else self.head(x)
         return x if state is None else (x, state)
-
-
-_KEYS = {
-    "in_channels": "num_channels",
-    "stem_size": "embedding_size",
-    "hidden_sizes": "hidden_sizes",
-    "depths": "depths",
-    "block": "layer_type",
-}
-_CLASSIFIER = "ResNetForImageClassification"
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ResNetConfig:
-    classifier = hf.architecture(stored, _CLASSIFIER, "ResNetModel") == _CLASSIFIER
-    hf.require(stored, downsample_in_first_stage=(False,), downsample_in_bottleneck=(False,))
-    hf.require(stored, hidden_act=("relu",))
-    return ResNetConfig(**hf.read_keys(stored, _KEYS), **hf.read_labels(stored, classifier))
-
-
-def _write(config: ResNetConfig) -> dict[str, Any]:
-    kind = _CLASSIFIER if config.num_classes else "ResNetModel"
-    fixed = {"model_type": "resnet", "architectures": [kind], "hidden_act": "relu"}
-    return fixed | hf.write_keys(config, _KEYS) | hf.write_labels(config)
-
-
-def _names(config: ResNetConfig) -> dict[str, str | StoredWeight]:
-    base = "resnet." if config.num_classes else ""
-    units = {"stem": "embedder.embedder"}
-    for i in range(len(config.depths)):
-        for ours, theirs in (("first", "0"), ("rest.layers", "{}")):
-            ours, theirs = f"stages.{i}.{ours}", f"encoder.stages.{i}.layers.{theirs}"
-            units[f"{ours}.shortcut"] = f"{theirs}.shortcut"
-            units |= {f"{ours}.layers.{k}": f"{theirs}.layer.{k}" for k in range(3)}
-    parts = {
-        "convolution": "convolution",
-        "norm": "normalization",
-        "norm.mean": "normalization.running_mean",
-        "norm.variance": "normalization.running_var",
-    }
-    return {"head": "classifier.1"} | {
-        f"{unit}.{ours}": StoredWeight(name=f"{base}{name}.{theirs}", first=1)
-        for unit, name in units.items()
-        for ours, theirs in parts.items()
-    }
-
-
-def _batch_counters(names: Sequence[str]) -> dict[str, np.ndarray]:
-    """PyTorch expects one beside each norm's statistics."""
-    norms = [name.removesuffix("running_mean") for name in names if name.endswith(".running_mean")]
-    return {norm + "num_batches_tracked": np.zeros((), np.int64) for norm in norms}
-
-
-def _example(n: int) -> ResNetConfig:
-    return ResNetConfig(num_classes=3, stem_size=2 * n, hidden_sizes=(8 * n,), depths=(3,))
-
-
-FAMILY = Family(
-    model=ResNet,
-    model_types=("resnet",),
-    read_config=_read,
-    write_config=_write,
-    names=_names,
-    kind="image",
-    example=_example,
-    prefix="resnet.",
-    other_settings=r"stage_names|out_(features|indices)|downsample_in_(first_stage|bottleneck)",
-    ignored=r".*num_batches_tracked",
-    constants=_batch_counters,
-    checkpoints={"resnet": "microsoft/resnet-50"},
-)

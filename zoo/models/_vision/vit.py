@@ -1,24 +1,21 @@
 """The vision transformer."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo.models import _hugging_face as hf
-from zoo.models import _transformer
-from zoo.models._family import Family, StoredWeight
+from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._encoder_config import EncoderConfig
 from zoo.models._vision import patches
 from zoo.nn._keys import split_key
 from zoo.nn._weights import scaled_normal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ViTConfig(_transformer.EncoderConfig):
+class ViTConfig(EncoderConfig):
     """The sizes of a `ViT`. The defaults are ViT-base's.
 
     Args:
@@ -56,11 +53,32 @@ class ViT(eqx.Module):
     def __init__(self, config: ViTConfig, *, key: PRNGKeyArray):
         c, dim, std, keys = config, config.hidden_size, config.init_std, jax.random.split(key, 5)
         size, tokens = c.patch_size, patches.token_count(c.image_size, c.patch_size)
+
+        def block(key: PRNGKeyArray) -> nn.Block:
+            k1, k2 = jax.random.split(key)
+            return nn.Block(
+                nn.Attention(
+                    dim,
+                    c.num_heads,
+                    use_bias=c.qkv_bias,
+                    output_bias=True,
+                    **attention_options(c),
+                    key=k1,
+                ),
+                nn.FeedForward(
+                    dim, c.intermediate_size, ACTIVATIONS[c.activation], **layer_options(c), key=k2
+                ),
+                nn.LayerNorm(dim, c.norm_eps),
+                nn.LayerNorm(dim, c.norm_eps),
+                dropout=c.dropout,
+                sequence_parallel=c.sequence_parallel,
+            )
+
         self.patches = nn.Conv2d(c.in_channels, dim, size, size, init_std=std, key=keys[0])
         self.class_token = scaled_normal(keys[1], (dim,), std)
         self.position_embedding = scaled_normal(keys[2], (tokens, dim), std)
         self.dropout = eqx.nn.Dropout(c.dropout)
-        self.blocks = _transformer.blocks(c, keys[3], use_bias=c.qkv_bias)
+        self.blocks = nn.Stack(block, c.num_layers, remat=c.remat, key=keys[3])
         self.norm = nn.LayerNorm(dim, c.norm_eps)
         self.head = (
             nn.Linear(dim, c.num_classes, init_std=std, key=keys[4]) if c.num_classes else None
@@ -95,62 +113,3 @@ def at_size(model: ViT, image_size: int) -> ViT:
     config = dataclasses.replace(model.config, image_size=image_size)
     object.__setattr__(resized, "config", config)  # tree_at, which copied it, skips static fields
     return resized
-
-
-KEYS = {
-    **_transformer.KEYS,
-    "image_size": "image_size",
-    "patch_size": "patch_size",
-    "in_channels": "num_channels",
-    "qkv_bias": "qkv_bias",
-}
-_CLASSIFIER = "ViTForImageClassification"
-
-
-def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> ViTConfig:
-    classifier = hf.architecture(stored, _CLASSIFIER, "ViTModel") == _CLASSIFIER
-    hf.require(stored, is_causal=(False,))
-    return ViTConfig(**hf.read_keys(stored, KEYS), **hf.read_labels(stored, classifier))
-
-
-def _write(config: ViTConfig) -> dict[str, Any]:
-    fixed = {
-        "model_type": "vit",
-        "architectures": [_CLASSIFIER if config.num_classes else "ViTModel"],
-    }
-    return fixed | hf.write_keys(config, KEYS) | hf.write_labels(config)
-
-
-def names(base: str, **in_block: str | StoredWeight) -> dict[str, str | StoredWeight]:
-    """`base` starts all names but the head's. `in_block` replaces rows of a block."""
-    block: dict[str, str | StoredWeight] = {
-        **_transformer.NAMES,
-        **{
-            f"attention.{name}": f"attention.attention.{name}" for name in ("query", "key", "value")
-        },
-        "attention_norm": "layernorm_before",
-        "feed_forward_norm": "layernorm_after",
-    }
-    return {
-        "patches": base + "embeddings.patch_embeddings.projection",
-        "class_token": StoredWeight(name=base + "embeddings.cls_token", leading=2),
-        "position_embedding": StoredWeight(name=base + "embeddings.position_embeddings", leading=1),
-        **hf.in_blocks(base + "encoder.layer.{}.", block | in_block),
-        "norm": base + "layernorm",
-        "head": "classifier",
-    }
-
-
-FAMILY = Family(
-    model=ViT,
-    model_types=("vit",),
-    read_config=_read,
-    write_config=_write,
-    names=lambda c: names("vit." if c.num_classes else ""),
-    kind="image",
-    example=lambda n: ViTConfig(**_transformer.example_sizes(n), image_size=16, patch_size=4),
-    prefix="vit.",
-    other_settings=r"encoder_stride|pooler_(output_size|act)",
-    dropped=r"pooler\..*",
-    checkpoints={"vit": "google/vit-base-patch16-224"},
-)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from zoo._errors import UsageError
 from zoo._sharding.layout import FSDP_MIN_MATRIX, count_of
 from zoo._sharding.split import BATCH_AXES, COLUMN, REPLICATED, ROW
-from zoo.models._inputs import Input
+from zoo.models._formats.inputs import Input
 from zoo.testing.strategies._case import Code, call
 from zoo.testing.strategies._ingredients import rarely
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from zoo.models._family import Kind
+from zoo.models._formats.family import Kind
 
 
 class Input(NamedTuple):

@@ -3,15 +3,21 @@
 transformers 4 has `rope_theta` and `rope_scaling`; 5 has `rope_parameters`, and reads both.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from zoo import nn
 from zoo._errors import UsageError
-from zoo.models import _hugging_face as hf
+from zoo.models._formats.keys import BY_HAND, require
+from zoo.nn._rotary import yarn_scale
 
-OTHER_SETTINGS = r"rope_(parameters|scaling|interleaved)|partial_rotary_factor|original_max_\w+"
+KEYS = {
+    "rope_parameters": BY_HAND,
+    "rope_scaling": BY_HAND,
+    "rope_interleaved": BY_HAND,
+    "partial_rotary_factor": BY_HAND,
+    r"original_max_\w+": BY_HAND,
+}
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -21,8 +27,8 @@ def settings_in(stored: Mapping[str, Any]) -> dict[str, Any]:
     rope = {name: stored[name] for name in names if stored.get(name) is not None}
     rope |= stored.get("rope_scaling") or stored.get("rope_parameters") or {}
     rope[_ORIGINAL] = stored.get(_ORIGINAL) or rope.get(_ORIGINAL)
-    hf.require(stored, rope_interleaved=(False,))
-    hf.require(rope, full_attention=())
+    require(stored, rope_interleaved=(False,))
+    require(rope, full_attention=())
     return rope
 
 
@@ -37,16 +43,12 @@ def settings_by_layer(stored: Mapping[str, Any], layer_type: str, theta: float) 
     return {"rope_theta": theta} | (by_type.get(layer_type) or {})
 
 
-def yarn_scale(factor: float, strength: float = 1.0) -> float:
-    return 1.0 if factor <= 1 else 1 + 0.1 * strength * math.log(factor)
-
-
 def read(rope: Mapping[str, Any], max_length: int, *, partial: bool = False) -> nn.Rotary:
     """`partial` is whether the model type can rotate only a part of each head."""
     kind = rope.get("rope_type", rope.get("type")) or "default"
-    hf.require({"rope_type": kind}, rope_type=("default", "linear", "llama3", "yarn"))
+    require({"rope_type": kind}, rope_type=("default", "linear", "llama3", "yarn"))
     if not partial:
-        hf.require(rope, partial_rotary_factor=(1,))
+        require(rope, partial_rotary_factor=(1,))
     theta, original = float(rope.get("rope_theta", 10_000)), rope.get(_ORIGINAL) or max_length
     fraction = float(rope.get("partial_rotary_factor", 1))
     if kind == "default":
@@ -59,7 +61,7 @@ def read(rope: Mapping[str, Any], max_length: int, *, partial: bool = False) -> 
     if kind == "llama3":
         low, high = rope.get("low_freq_factor", 1.0), rope.get("high_freq_factor", 4.0)
         return nn.Rotary(theta, factor, low, high, original, fraction=fraction)
-    hf.require(rope, truncate=(True,))
+    require(rope, truncate=(True,))
     amplitude = yarn_scale(factor)
     if rope.get("attention_factor") is not None:
         amplitude = rope["attention_factor"]

@@ -1,50 +1,19 @@
-"""The families that have a Hugging Face form."""
+"""The families that have a Hugging Face form: zoo's own, and those that users register."""
 
+import importlib
+import pkgutil
 from typing import Any
 
 from zoo._errors import UsageError
-from zoo.models._decoders import (
-    deepseek_v3,
-    gemma2,
-    gemma3,
-    gpt2,
-    gpt_neox,
-    llama,
-    mixtral,
-    olmo2,
-    phi3,
-    qwen3_moe,
-)
-from zoo.models._encoder_decoders import bart, t5, whisper
-from zoo.models._encoders import bert, distilbert, modernbert, mpnet, roberta, xlm_roberta
-from zoo.models._family import Family
-from zoo.models._vision import clip, convnext, dinov2, resnet, vit
+from zoo.models import _decoders, _encoder_decoders, _encoders, _vision
+from zoo.models._formats.family import Family
 
-_OURS = [
-    gpt2.FAMILY,
-    llama.FAMILY,
-    mixtral.FAMILY,
-    gemma2.FAMILY,
-    gemma3.FAMILY,
-    phi3.FAMILY,
-    olmo2.FAMILY,
-    gpt_neox.FAMILY,
-    qwen3_moe.FAMILY,
-    deepseek_v3.FAMILY,
-    bert.FAMILY,
-    roberta.FAMILY,
-    xlm_roberta.FAMILY,
-    distilbert.FAMILY,
-    mpnet.FAMILY,
-    modernbert.FAMILY,
-    t5.FAMILY,
-    bart.FAMILY,
-    whisper.FAMILY,
-    resnet.FAMILY,
-    vit.FAMILY,
-    dinov2.FAMILY,
-    convnext.FAMILY,
-    clip.FAMILY,
+# Each of ours is the FAMILY of a file NAME_format.py, beside its model.
+_OURS: list[Family] = [
+    importlib.import_module(module.name).FAMILY
+    for kind in (_decoders, _encoders, _encoder_decoders, _vision)
+    for module in pkgutil.iter_modules(kind.__path__, f"{kind.__name__}.")
+    if module.name.endswith("_format")
 ]
 _by_type: dict[str, Family] = {name: family for family in _OURS for name in family.model_types}
 
@@ -84,6 +53,11 @@ def family_of(model: Any) -> Family | None:
     """That of the model's class, or of the nearest base class that has one."""
     by_class = {family.model: family for family in [*_OURS, *families()]}
     return next((by_class[cls] for cls in type(model).__mro__ if cls in by_class), None)
+
+
+def family_named(name: str) -> Family | None:
+    """By the name of its model's class. zoo's own come first."""
+    return next((f for f in [*_OURS, *families()] if f.model.__name__ == name), None)
 
 
 def is_ours(family: Family) -> bool:

@@ -1,0 +1,1 @@
+"""What the families' Hugging Face formats are made of, and the registry of them."""
