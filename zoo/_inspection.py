@@ -6,8 +6,7 @@ from typing import Any
 
 import equinox as eqx
 
-# Marks a subclass of ours whose methods do just what its base's do.
-OBSERVES_ONLY = "_zoo_observes_only"
+from zoo._variants import is_variant
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
@@ -41,9 +40,9 @@ def position_of(function: Callable[..., Any], name: str) -> int | None:
 
 
 def defining_class(cls: type, name: str) -> type | None:
-    """The class from which `cls` has an attribute. Subclasses that only observe do not count."""
+    """The class from which `cls` has an attribute. One that only carries marks does not count."""
     for base in cls.__mro__:
-        if name in vars(base) and OBSERVES_ONLY not in vars(base):
+        if name in vars(base) and not is_variant(base):
             return base
     return None
 

@@ -15,7 +15,7 @@ from zoo._sharding.annotations import is_shaped, matching, param, parts_of, path
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import Split
 from zoo.nn import Linear
-from zoo.nn._linear import NewLinear
+from zoo.nn._linear import is_new
 from zoo.nn._parts import call_part, is_tokenwise
 
 __all__ = ["apply", "merge", "trainable"]
@@ -140,7 +140,7 @@ def trainable(model: PyTree) -> PyTree[bool]:
             return eqx.tree_at(
                 lambda n: (n.base, n.a, n.b), unmarked, (mark(node.base), True, True)
             )
-        return jax.tree.map(lambda _: isinstance(node, NewLinear), node)
+        return jax.tree.map(lambda _: is_new(node), node)
 
     marks = jax.tree.map(mark, model, is_leaf=_is_linear)
     if not parts_of(model, Adapted):

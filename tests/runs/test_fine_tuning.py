@@ -18,7 +18,6 @@ import zoo
 from tests.files import MEANINGS, chat_model, edit_json, json_lines, talk
 from tests.helpers import KEY, cli, in_peft, needs_transformers
 from zoo._cli.main import zoo as commands
-from zoo._runs.chat import Chat
 from zoo._runs.trained import Trained
 from zoo.recipes import chat
 
@@ -85,14 +84,15 @@ def test_a_chat_run_learns_its_answer_and_keeps_only_what_it_trains(chats):
 def test_chat_streams_and_keeps_the_conversation(chats, monkeypatch):
     result = CliRunner().invoke(commands, ["chat", str(chats / "run")], input="w7\n\nw8\n")
     assert result.stdout.splitlines()[0] == ANSWER and len(result.stdout.splitlines()) == 2
-    conversation = Chat(Trained(str(chats / "run"), zoo.make_mesh(data=1)), "w6", 8, 0)
+    trained = Trained(str(chats / "run"), zoo.make_mesh(data=1))
+    conversation = trained.task.conversation(trained.loaded, system="w6", max_new_tokens=8, seed=0)
     prompts, pieces, notes, generate = [], [], [], zoo.generate
 
     def noting(model, tokens, count, mask, **options):
         prompts.append(np.array(tokens)[mask].tolist())
         return generate(model, tokens, count, mask, **options)
 
-    monkeypatch.setattr("zoo._runs.chat.generate", noting)
+    monkeypatch.setattr("zoo._tasks.conversation.generate", noting)
     for _ in range(7):
         conversation.answer("w7", pieces.append, notes.append)
     said = prompts[1][len(prompts[0]) :]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from zoo._checkpoint.backend import arrays_of, orbax
+from zoo._checkpoint.backend import orbax
 from zoo._checkpoint.checksum import checksum
 from zoo._checkpoint.folder import best_step, steps_in
 from zoo._checkpoint.manifest import (
@@ -20,6 +20,7 @@ from zoo._checkpoint.manifest import (
     named_numbers,
     with_numbers,
 )
+from zoo._checkpoint.older import arrays_of
 from zoo._errors import UsageError, first_few, warn
 from zoo._sharding.layout import array_shardings, with_arrays
 from zoo._sharding.placement import is_key

@@ -11,11 +11,11 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from zoo._checkpoint.older import changed_since_format_1
 from zoo._errors import MALFORMED, UsageError, interpreting
 from zoo._sharding.annotations import parts_of, path_name, weights_in
 from zoo._sharding.placement import is_key
 from zoo.lora import Adapted
-from zoo.nn._linear import NewLinear
 
 FORMAT = 2
 
@@ -140,7 +140,9 @@ class Manifest:
         if whole and "step" not in self.arrays:
             raise UsageError(f"{folder} holds a model alone. Load it with like=state.model.")
         stored = [path for path in self.arrays if whole or path.split(".")[0] == "model"]
-        widened, added = _changed_since_format_1(like) if self.format == 1 else (set(), set())
+        widened, added = (
+            changed_since_format_1(_as_state(like)) if self.format == 1 else (set(), set())
+        )
         for path, x in wanted.items():
             if path not in self.arrays and path in added:
                 continue
@@ -171,21 +173,6 @@ class Manifest:
                     f"{path.removesuffix('.scale')} in `like` has {given * rank:g}. Give "
                     "zoo.lora.apply the alpha that was trained with."
                 )
-
-
-def _changed_since_format_1(like: PyTree) -> tuple[set[str], set[str]]:
-    """The paths that format 1 may hold in half precision, and those that it may lack.
-
-    There, adapters had their base's precision, and `lora.trainable` left a new head out, which
-    therefore had no optimizer state.
-    """
-    model = like.model if is_train_state(like) else like
-    adapters = {f"{path}.{name}".lstrip(".") for path in parts_of(model, Adapted) for name in "ab"}
-    heads = {f"{path}.{name}" for path in parts_of(model, NewLinear) for name in ("weight", "bias")}
-    leaves = weights_in(_as_state(like))
-    widened = {f"model.{path}" for path in adapters}
-    widened |= {leaf.path for leaf in leaves if leaf.follows in adapters}
-    return widened, {leaf.path for leaf in leaves if adapters and leaf.follows in heads}
 
 
 def _digest(body: dict[str, Any]) -> str:

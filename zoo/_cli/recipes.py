@@ -29,6 +29,7 @@ from zoo._runs.recipe import (
     Recipe,
     abstract_step,
     build_recipe,
+    is_shipped,
     load_recipe,
     recipe_names,
     with_splits,
@@ -100,8 +101,7 @@ class Chosen:
             return hub_recipe.build_for(self.name, self.config)
         config = self.config
         # Ours read more of a checkpoint than its weights. A user's may load a run by itself.
-        is_ours = self.name.replace("_", "-") in recipe_names()
-        if (is_ours or self.stand_in) and vars(config).get("pretrained"):
+        if (is_shipped(self.name) or self.stand_in) and vars(config).get("pretrained"):
             config = dataclasses.replace(config, pretrained=self._checkpoint(config.pretrained))
         recipe = build_recipe(self.module, config)
         if recipe.pretrained is None:
@@ -165,7 +165,7 @@ class RecipeCommand(click.Command):
             hosts = joining["num_processes"] or 1
             start_devices(mesh, cpu_devices, self.devices or devices_needed(DEFAULT_MESH), hosts)
             name = known.args[0]
-            if name.replace("_", "-") not in recipe_names() and (Path(name) / "run.json").is_file():
+            if not is_shipped(name) and (Path(name) / "run.json").is_file():
                 raise click.UsageError(f"{name} is a run. Name its recipe instead.", ctx)
             is_model = "topology" in known.params and not name.endswith(".py")
             is_model &= "/" in name or (Path(name) / "config.json").is_file()

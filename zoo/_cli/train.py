@@ -18,10 +18,10 @@ from zoo._cli.display import (
     lasting_console,
 )
 from zoo._cli.recipes import Chosen
-from zoo._errors import MALFORMED, UsageError, first_few, plural, printable, warn
+from zoo._errors import MALFORMED, UsageError, printable, warn
 from zoo._runs.directory import RunDirectory, new_run_directory
 from zoo._runs.events import Events
-from zoo._runs.recipe import Recipe, score_of, with_splits
+from zoo._runs.recipe import Recipe, with_splits
 from zoo._runs.start import Start, start_run
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.layout import arrays_in
@@ -109,7 +109,7 @@ def _fit(
         checkpoint_seconds=recipe.checkpoint_seconds,
         progress=display.advance,
         on_step=events.on_step,
-        score=score_of(recipe),
+        score=recipe.score or (None if recipe.eval_batches is None else start.task.score),
     )
 
 
@@ -118,12 +118,11 @@ def _show_inputs(console: Console, recipe: Recipe, mesh: Mesh) -> None:
     for use, batches in (("Training", recipe.batches), ("Evaluating", recipe.eval_batches)):
         if isinstance(batches, Batches) and isinstance(batches.source, _DESCRIBED):
             console.print(printable(f"{use} on {batches.source}"), soft_wrap=True)
-    if recipe.texts and recipe.classes and recipe.texts.task != "regression":
-        names = first_few(map(repr, recipe.classes), 10)
-        console.print(f"{plural(len(recipe.classes), 'label')}: {names}", soft_wrap=True)
 
 
 def _show_model(console: Console, recipe: Recipe, start: Start) -> None:
+    if summary := start.task.summary():
+        console.print(summary, soft_wrap=True)
     table = weights_table(start.state.model)
     if start.trainer.mesh.size == 1:  # nothing is split, so every row would say the same
         console.print(f"Weights: {table.caption}")

@@ -2,7 +2,7 @@
 
 import csv
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
@@ -10,12 +10,9 @@ import click
 from zoo._cli.recipes import cpu_option, mesh_option, start_devices, trust_option
 from zoo._cli.spreadsheet import as_text
 from zoo._errors import UsageError, printable
-from zoo._runs.chat import Chat
+from zoo._inspection import takes
 from zoo._runs.export import export_run
-from zoo._runs.predict import predict as predict_images
-from zoo._runs.predict_texts import predict_texts
 from zoo._runs.trained import Trained
-from zoo._runs.transcribe import transcribe
 from zoo._sharding.mesh import mesh_from, parse_sizes
 
 best_option = click.option(
@@ -69,7 +66,7 @@ def _write(text: str) -> None:
 def generate(checkpoint: str, prompt: str, **options: Any) -> None:
     """Continue or answer PROMPT with a text run, or a Hugging Face checkpoint by name or folder."""
     trained = _trained(checkpoint, options)
-    trained.complete(prompt, _write, **options)
+    trained.task.generate(trained.loaded, prompt, _write, **options)
     click.echo()
 
 
@@ -85,7 +82,7 @@ def chat(checkpoint: str, message: str | None, **options: Any) -> None:
     CHECKPOINT is a run, or a Hugging Face checkpoint or adapter by name or folder.
     """
     trained = _trained(checkpoint, options)
-    conversation = Chat(trained, **options)
+    conversation = trained.task.conversation(trained.loaded, **options)
 
     def notify(text: str) -> None:
         click.echo(f"({text})", err=True)
@@ -131,34 +128,17 @@ def _typed_lines() -> Iterator[str]:
 @trust_option
 @mesh_option
 @cpu_option
-def predict(
-    checkpoint: str,
-    inputs: tuple[str, ...],
-    top_k: int | None,
-    text_column: str | None,
-    pair_column: str | None,
-    language: str | None,
-    raw: bool,
-    **loading: Any,
-) -> None:
+def predict(checkpoint: str, inputs: tuple[str, ...], raw: bool, **options: Any) -> None:
     """Label images or the texts of a table, or write down WAV files, as CSV.
 
     CHECKPOINT is a run, or a Hugging Face checkpoint or adapter by name or folder.
     """
-    trained = _trained(checkpoint, loading)
-    if language is not None and trained.kind != "speech":
-        raise click.UsageError(f"--language is for speech, which {checkpoint} does not take.")
-    if (text_column or pair_column) and trained.kind != "encoder":
-        raise click.UsageError(f"Columns are for texts, which {checkpoint} does not label.")
-    lines: Iterable[Sequence[Any]]
-    if trained.kind == "speech":
-        if top_k is not None:
-            raise click.UsageError(f"--top-k is for labels, which {checkpoint} does not give.")
-        header, lines = ["id", "second", "text"], transcribe(trained, inputs, language)
-    elif trained.kind == "encoder":
-        header, lines = predict_texts(trained, inputs, top_k, text_column, pair_column)
-    else:
-        header, lines = ["id", "label", "probability"], predict_images(trained, inputs, top_k or 1)
+    trained = _trained(checkpoint, options)
+    task, given = trained.task, {name: x for name, x in options.items() if x is not None}
+    if unused := [name for name in given if not takes(task.predict, name)]:
+        flag = unused[0].replace("_", "-")
+        raise click.UsageError(f"{checkpoint} {task.does}, so --{flag} is not for it.")
+    header, lines = task.predict(trained.loaded, inputs, **given)
 
     def shown(cell: Any, column: str) -> Any:
         if not isinstance(cell, str):

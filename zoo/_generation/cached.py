@@ -98,8 +98,8 @@ def _read_without_padding(stacked: Decoder, decoder: Decoder, request: Request) 
 def _read_prompts(
     stacked: Decoder,
     decoder: Decoder,
-    prompts: Int[Array, "batch time"],
-    mask: Bool[Array, "batch time"] | None,
+    prompts: Int[np.ndarray, "batch time"],
+    mask: Bool[np.ndarray, "batch time"] | None,
     source: Source | None,
     is_whole_batch: bool,
 ) -> _Read:
@@ -131,7 +131,7 @@ def _first_tokens(
 
 
 @eqx.filter_jit(donate="all-except-first")
-def _continue(job_and_count: tuple[_Job, Array], progress: _Progress) -> _Progress:
+def _continue(job_and_count: tuple[_Job, np.ndarray], progress: _Progress) -> _Progress:
     """Until there are `count` tokens, or every row has stopped."""
     job, count = job_and_count
 

@@ -17,7 +17,7 @@ from zoo.nn._positions import default_positions
 class Place(NamedTuple):
     """Where a text stands."""
 
-    index: Int[Array, ""]  # of the next token, counting any padding
+    length: Int[Array, ""]  # counting any padding
     position: Int[Array, ""]  # of the next token
     cache: PyTree
 
@@ -74,10 +74,10 @@ class Decoder(NamedTuple):
         else:
             options: dict[str, Any] = {"mask": mask, "positions": positions}
             if memory is not None:
-                bias = model.score_bias(place.index + jnp.arange(time), jnp.arange(self.capacity))
+                bias = model.score_bias(place.length + jnp.arange(time), jnp.arange(self.capacity))
                 options |= {"memory": memory.states, "memory_mask": memory.mask, "score_bias": bias}
             x = model.embed_rows(call_part(model.embedding, tokens), positions)
             x, cache = call_cached(self.blocks, x, place.cache, **options)
             logits = model.read_out(x[-1:] if self.norm is None else call_part(self.norm, x[-1:]))
         position = jax.lax.convert_element_type(positions[-1] + 1, jnp.int32)
-        return logits[-1], Place(place.index + time, position, cache)
+        return logits[-1], Place(place.length + time, position, cache)

@@ -63,15 +63,15 @@ def _failed_trial(decoder: Decoder, request: Request) -> str | None:
         return f"With it, the call raises {type(error).__name__}: {error}"
     floats = [x for x in arrays_in(decoder.model) if jnp.issubdtype(x.dtype, jnp.floating)]
     tolerance = max([1e-3, *(64 * float(jnp.finfo(x.dtype).eps) for x in floats)])
-    cached, plain = (np.asarray(jax.nn.softmax(widened(x))) for x in (cached, plain))
-    if np.allclose(cached, plain, rtol=tolerance, atol=1e-9):
+    found, expected = (np.asarray(jax.nn.softmax(widened(x))) for x in (cached, plain))
+    if np.allclose(found, expected, rtol=tolerance, atol=1e-9):
         return None
     return f"On {length} tokens, it gives other logits than the plain call."
 
 
 @eqx.filter_jit
 def _both_ways(
-    decoder: Decoder, texts: Int[Array, "1 time"], source: Source | None
+    decoder: Decoder, texts: Int[np.ndarray, "1 time"], source: Source | None
 ) -> tuple[Array, Array]:
     """The logits after each of the last few tokens."""
 

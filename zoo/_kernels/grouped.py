@@ -15,7 +15,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 from jaxtyping import Array, Bool, Float, Int
 
-from zoo._kernels.dense import times_transposed
+from zoo._kernels.cpu.products import times_transposed
 from zoo._kernels.marks import costing
 from zoo._kernels.primitives import new_primitive, varying_axes
 from zoo._kernels.selector import current_form, platform, when_compiled

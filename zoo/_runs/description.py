@@ -1,7 +1,7 @@
-"""Describing the zoo's own models in JSON, so that a run can be used without its recipe."""
+"""Describing a model of a known family in JSON, so that a run can be used without its recipe."""
 
 import dataclasses
-import inspect
+import json
 import operator
 import typing
 from typing import Any
@@ -10,21 +10,30 @@ import equinox as eqx
 import jax
 
 from zoo import lora, models
-from zoo._errors import interpreting
+from zoo._errors import MALFORMED, UsageError, interpreting
 from zoo._pretrained.counts import check_counts
 from zoo._sharding.annotations import parts_of
+from zoo._variants import plain_class
 from zoo.models._config import ACTIVATIONS
 from zoo.models._formats.extras import Extras
-from zoo.nn._linear import NewLinear, mark_as_new
+from zoo.models._formats.registry import family_named, family_of, is_ours
+from zoo.nn._linear import mark_as_new, new_layers
+
+_WITHOUT_A_FAMILY = {"MLP": models.MLP, "CNN": models.CNN}
+_CHECKPOINT = "checkpoint"  # a registered family's config.json, which gives its config's class
 
 
-def _classes(name: str) -> tuple[type, type] | None:
-    """Of one of our models and its config, by the name that run.json has for it."""
-    model = vars(models).get(name)
-    if name not in models.__all__ or not inspect.isclass(model):
-        return None
-    config = typing.get_type_hints(model.__init__).get("config")
-    return (model, config) if dataclasses.is_dataclass(config) else None  # type: ignore[return-value]
+def _class_named(name: str) -> type | None:
+    family = family_named(name)
+    return _WITHOUT_A_FAMILY.get(name, None if family is None else family.model)
+
+
+def is_known(description: dict[str, Any]) -> bool:
+    return _class_named(str(description.get("family"))) is not None
+
+
+def is_of_ours(description: dict[str, Any]) -> bool:
+    return _CHECKPOINT not in description
 
 
 def _config_from(cls: type, settings: dict[str, Any]) -> Any:
@@ -38,39 +47,59 @@ def _config_from(cls: type, settings: dict[str, Any]) -> Any:
     )
 
 
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _config_of(model: Any) -> dict[str, Any] | None:
+    """A registered family's is what its config.json says, and the fields that then differ."""
+    cls, family = plain_class(model), family_of(model)
+    if _class_named(cls.__name__) is not cls:
+        return None
+    if cls is models.MLP:
+        first, activation = model.layers[0], model.activation
+        settings = {
+            "sizes": [first.in_features, *(layer.out_features for layer in model.layers)],
+            "activation": next((k for k, f in ACTIVATIONS.items() if f is activation), "relu"),
+            "dropout": model.dropout.p,
+            "use_bias": first.bias is not None,
+            "split_bias": first.split_bias,
+        }
+        return {"config": settings}
+    if family is None or is_ours(family):
+        return {"config": dataclasses.asdict(model.config)}
+    stored = json.loads(json.dumps(family.write_config(model.config)))
+    read = vars(family.read_config(stored, None))
+    changed = {name: x for name, x in vars(model.config).items() if x != read[name]}
+    changed |= {"origin": model.config.origin} if "origin" in read else {}
+    return {"config": changed, _CHECKPOINT: stored}
+
+
 def describe_model(model: Any) -> dict[str, Any] | None:
     """None for a model that `model_from` would not rebuild exactly."""
     adapters = {
         path: {"rank": layer.a.shape[-2], "alpha": layer.scale * layer.a.shape[-2]}
         for path, layer in parts_of(model, lora.Adapted).items()
     }
-    if type(model) is models.MLP and not adapters:
-        first = model.layers[0]
-        settings = {
-            "sizes": [first.in_features, *(layer.out_features for layer in model.layers)],
-            "activation": next(
-                (k for k, f in ACTIVATIONS.items() if f is model.activation), "relu"
-            ),
-            "dropout": model.dropout.p,
-            "use_bias": first.bias is not None,
-            "split_bias": first.split_bias,
-        }
-    elif (type(model), type(getattr(model, "config", None))) == _classes(type(model).__name__):
-        settings = dataclasses.asdict(model.config)
-    else:
+    new = [path.removesuffix(".base") for path in new_layers(model)]
+    try:
+        if (config := _config_of(model)) is None:
+            return None
+        description = {"family": type(model).__name__, **config, "adapters": adapters, "new": new}
+        rebuilt = _built(json.loads(json.dumps(description)))
+    except MALFORMED:  # a config or a layer of the user's own, which JSON does not hold
         return None
-    description: dict[str, Any] = {
-        "family": type(model).__name__,
-        "config": settings,
-        "adapters": adapters,
-    }
-    description["new"] = [path.removesuffix(".base") for path in parts_of(model, NewLinear)]
     shapes = eqx.nn.inference_mode(eqx.filter_eval_shape(lambda: model))
-    return description if eqx.tree_equal(_built(description), shapes) else None
+    return description if eqx.tree_equal(rebuilt, shapes) else None
 
 
 def model_from(description: dict[str, Any], file: str) -> Any:
     """The model as shapes, in inference mode. `file` is where the description was read."""
+    if not is_known(description):
+        raise UsageError(
+            f"{file} has a model of the family {description.get('family')}, which is not "
+            "registered. Name the file that registers it: zoo --import FILE.py ..."
+        )
     with interpreting(file):
         check_counts(description["config"], file)
         model = _built(description)
@@ -81,12 +110,18 @@ def model_from(description: dict[str, Any], file: str) -> Any:
 def _built(description: dict[str, Any]) -> Any:
     def make(key: Any) -> Any:
         family, settings = description["family"], dict(description["config"])
-        if family == "MLP":
+        cls: Any = _class_named(family)
+        if cls is models.MLP:
             settings["activation"] = ACTIVATIONS[settings["activation"]]
             model = models.MLP(**settings, key=key)
+        elif is_of_ours(description):
+            model = cls(
+                _config_from(typing.get_type_hints(cls.__init__)["config"], settings), key=key
+            )
         else:
-            classes: Any = _classes(family)
-            model = classes[0](_config_from(classes[1], settings), key=key)
+            read = family_named(family).read_config(description[_CHECKPOINT], None)  # type: ignore[union-attr]
+            changes = {name: _as_tuples(value) for name, value in settings.items()}
+            model = cls(dataclasses.replace(read, **changes), key=key)
         for name in description.get("new", []):
             model = eqx.tree_at(operator.attrgetter(name), model, replace_fn=mark_as_new)
         for path, options in description["adapters"].items():

@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from zoo._checkpoint.folder import steps_in
+from zoo._checkpoint.older import upgraded_record
 from zoo._errors import UsageError, changes, interpreting
 from zoo._json import parse_json, read_json
 from zoo._runs.base import Base
@@ -31,6 +32,7 @@ _FIELDS: dict[str, Any] = {
     "recipe": str,
     "config": dict,
     "working_directory": str | None,
+    "task": str | None,
     "classes": list | None,
     **dict.fromkeys(("model", "base", "inferred_splits", "images", "texts"), dict | None),
 }
@@ -68,8 +70,7 @@ class RunDirectory:
         for name, kind in _FIELDS.items():
             if not isinstance(record.setdefault(name, None), kind):
                 raise UsageError(f"{path} is damaged, or is not zoo's: it has no valid {name!r}.")
-        record.setdefault("read_special_tokens", True)  # as every run did that does not say
-        return record
+        return upgraded_record(record, self.path)
 
     def inferred_splits(self) -> dict[str, Split]:
         stored = self.record()["inferred_splits"] or {}

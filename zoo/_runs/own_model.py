@@ -1,9 +1,11 @@
-"""Building a run's model with the run's recipe.py, where run.json cannot describe it."""
+"""Building a run's model with the run's recipe, where run.json cannot describe it."""
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import typing
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,7 +15,14 @@ from jax.sharding import Mesh
 from zoo._analysis.explain import abstract_state
 from zoo._errors import UsageError
 from zoo._runs.directory import RunDirectory
-from zoo._runs.recipe import abstract_model, build_recipe, checked_recipe, trainer_for
+from zoo._runs.recipe import (
+    abstract_model,
+    build_recipe,
+    checked_recipe,
+    is_shipped,
+    load_recipe,
+    trainer_for,
+)
 from zoo._runs.stand_in import stand_in_for_base
 from zoo._runs.trust import is_own
 from zoo._storage import readable
@@ -23,30 +32,16 @@ from zoo._text import read_text
 def own_shapes(run: RunDirectory, mesh: Mesh, trust_code: bool) -> Any:
     """The model as shapes; as a TrainState if the model alone is not enough."""
     record, file = run.record(), run.path / "recipe.py"
-    if not file.is_file():
+    if file.is_file():
+        load = _own_recipe(file, record, trust_code)
+    elif is_shipped(record["recipe"]):
+        load = functools.partial(load_recipe, record["recipe"])
+    else:
         raise UsageError(f"{run.path} neither describes its model nor has a recipe.py to build it.")
-    source = read_text(file)
-    if not trust_code and not is_own(source, record):
-        raise UsageError(
-            f"The model of {run.path} is built by running {file}, and zoo cannot tell that you "
-            "trained this run yourself. That file can do anything that you can: read it, and if "
-            "you trust it, add --trust-code"
-        )
-    local = readable(file)
-    if trust_code:  # the run's other files are not covered by the mark of one's own
-        sys.path.insert(0, str(local.parent))
-    sys.path.append(str(Path(record["recipe"]).parent))  # for the modules beside the original
     stand_in, base = stand_in_for_base(run), run.base()
     folder = Path(record["working_directory"] or ".")
     with contextlib.chdir(folder if folder.is_dir() else "."):
-        try:
-            module = _run_source(source, local)
-        except ImportError as error:
-            raise UsageError(
-                f"{file} builds the model, but: {error}. Put what it imports beside "
-                f"{record['recipe']}; or into the run directory, and add --trust-code"
-            ) from error
-        settings = dict(record["config"])
+        module, settings = load(), dict(record["config"])
         if stand_in is not None and "pretrained" in settings:
             settings["pretrained"] = stand_in
         recipe = build_recipe(module, _config_from(module.Config, settings))
@@ -56,6 +51,32 @@ def own_shapes(run: RunDirectory, mesh: Mesh, trust_code: bool) -> Any:
     if model_state is None and not record.get("averaged"):
         return model
     return abstract_state(trainer_for(recipe, mesh, model)._step, model, model_state)
+
+
+def _own_recipe(file: Path, record: dict[str, Any], trust_code: bool) -> Callable[[], ModuleType]:
+    """What runs the file, if that may be done."""
+    source = read_text(file)
+    if not trust_code and not is_own(source, record):
+        raise UsageError(
+            f"The model of {file.parent} is built by running {file}, and zoo cannot tell that you "
+            "trained this run yourself. That file can do anything that you can: read it, and if "
+            "you trust it, add --trust-code"
+        )
+    local = readable(file)
+    if trust_code:  # the run's other files are not covered by the mark of one's own
+        sys.path.insert(0, str(local.parent))
+    sys.path.append(str(Path(record["recipe"]).parent))  # for the modules beside the original
+
+    def load() -> ModuleType:
+        try:
+            return _run_source(source, local)
+        except ImportError as error:
+            raise UsageError(
+                f"{file} builds the model, but: {error}. Put what it imports beside "
+                f"{record['recipe']}; or into the run directory, and add --trust-code"
+            ) from error
+
+    return load
 
 
 def _run_source(source: str, file: Path) -> ModuleType:

@@ -22,9 +22,12 @@ from zoo._sharding.annotations import annotate
 from zoo._sharding.mesh import mesh_from
 from zoo._sharding.placement import init_from
 from zoo._sharding.split import Split
+from zoo._tasks.choice import task_for
+from zoo._tasks.task import Given, Task
 from zoo._train.fit import Callback, Report
 from zoo._train.trainer import Trainer
 from zoo.data import ImageFormat, TextFormat, Tokenizer
+from zoo.data._batches import Batches
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +85,10 @@ class Recipe:
     score: Callable[[Report], float] | None = None
 
 
-def score_of(recipe: Recipe) -> Callable[[Report], float] | None:
-    if recipe.score is not None or recipe.eval_batches is None:
-        return recipe.score
-    return lambda report: report.get("eval_accuracy", -report["eval_loss"])
+def task_of(recipe: Recipe, model: PyTree) -> Task:
+    source = recipe.batches.source if isinstance(recipe.batches, Batches) else None
+    given = Given(recipe.images, recipe.texts, recipe.classes, recipe.tokenizer, source)
+    return task_for(given, model)(given)
 
 
 def trainer_options(recipe: Recipe, model: PyTree) -> dict[str, Any]:
@@ -151,6 +154,10 @@ def recipe_names() -> list[str]:
     return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules([str(folder)]))
 
 
+def is_shipped(name: str) -> bool:
+    return name.replace("_", "-") in recipe_names()
+
+
 def import_file(name: str) -> ModuleType | None:
     """Runs a Python file as `python file.py` would find its imports. None if there is none."""
     path = Path(name).resolve()
@@ -165,7 +172,7 @@ def import_file(name: str) -> ModuleType | None:
 
 def load_recipe(name: str) -> ModuleType:
     """A recipe of ours by name, or the user's own file."""
-    if name.replace("_", "-") in recipe_names():
+    if is_shipped(name):
         return importlib.import_module(f"zoo.recipes.{name.replace('-', '_')}")
     if (module := import_file(name)) is None:
         raise UsageError(

@@ -20,7 +20,7 @@ from zoo._pretrained.load import skeleton
 from zoo._pretrained.settings import CONFIG, GENERATION, Settings, settings_files
 from zoo._pretrained.table import entries
 from zoo._runs.base import Base
-from zoo._runs.description import model_from
+from zoo._runs.description import is_known, model_from
 from zoo._runs.directory import RunDirectory
 from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
 from zoo._staging import staged
@@ -94,7 +94,7 @@ def _has_whole_checkpoints(run: RunDirectory) -> bool:
 def _from_the_record(run: RunDirectory) -> str | None:
     """An early run of format 2 kept no settings. Its own model has the same layers, or more."""
     record = run.record()
-    if record["model"] is None:
+    if record["model"] is None or not is_known(record["model"]):
         return None
     model = eqx.filter_eval_shape(
         lora.merge, model_from(record["model"], str(run.path / "run.json"))

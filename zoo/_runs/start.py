@@ -13,26 +13,26 @@ from zoo._pretrained.load import from_pretrained
 from zoo._pretrained.replace import is_of_a_checkpoint
 from zoo._pretrained.settings import CONFIG
 from zoo._runs.base import COPY, Base, paths_by_contents, shared_with
-from zoo._runs.description import describe_model
+from zoo._runs.description import describe_model, is_of_ours
 from zoo._runs.directory import RunDirectory
 from zoo._runs.earlier import is_temporary
-from zoo._runs.recipe import Recipe, keys_for, model_for, trainer_for
+from zoo._runs.recipe import Recipe, keys_for, model_for, task_of, trainer_for
 from zoo._runs.stand_in import blank_model, is_stand_in, keep_settings
 from zoo._sharding.annotations import parts_of
 from zoo._sharding.hosts import on_first_host
 from zoo._sharding.split import Split
 from zoo._staging import staged
+from zoo._tasks.task import Task
 from zoo._train.optimizers import keeps_an_average
 from zoo._train.state import TrainState
 from zoo._train.trainer import Trainer
-from zoo.data import ImageSource
-from zoo.data._batches import Batches
 from zoo.lora import Adapted
 
 
 class Start(NamedTuple):
     trainer: Trainer
     state: TrainState
+    task: Task
 
 
 def start_run(
@@ -58,18 +58,16 @@ def start_run(
         base = dataclasses.replace(base, name=COPY)
     averaged = keeps_an_average(state.opt_state)  # then the model alone is not enough
     description = None if averaged else describe_model(state.model)
+    task, is_ours = task_of(recipe, state.model), description and is_of_ours(description)
     record = {
         "recipe": str(Path(name).resolve()) if name.endswith(".py") else name.replace("_", "-"),
-        "working_directory": None if description else os.getcwd(),
+        "working_directory": None if is_ours else os.getcwd(),
         "config": dataclasses.asdict(config),
         "model": description,
         "base": base and dataclasses.asdict(base),
         "inferred_splits": {path: dataclasses.asdict(split) for path, split in inferred.items()},
         "averaged": averaged,
-        "classes": recipe.classes,
-        "images": _image_format(recipe),
-        "texts": recipe.texts and dataclasses.asdict(recipe.texts),
-        "read_special_tokens": bool(recipe.tokenizer and recipe.tokenizer.read_special_tokens),
+        **task.stored(),
     }
     on_first_host(lambda: run.start(record, recipe.tokenizer))
     if base is not None and not run.has_progress:
@@ -77,7 +75,7 @@ def start_run(
             _copy_base(str(recipe.pretrained), run)
         if not trainer._shared:
             on_first_host(lambda: keep_settings(run, base))
-    return Start(trainer, state)
+    return Start(trainer, state, task)
 
 
 def _copy_base(source: str, run: RunDirectory) -> None:
@@ -100,13 +98,3 @@ def _read_base(run: RunDirectory, recipe: Recipe, mesh: Mesh) -> tuple[Base | No
     if run.has_progress:
         return None, model
     return Base.pin(recipe.pretrained, options.get("revision"), options.get("dtype")), model
-
-
-def _image_format(recipe: Recipe) -> dict[str, Any] | None:
-    """Later pictures must be resized as those in training really were."""
-    if recipe.images is None:
-        return None
-    fields = dataclasses.asdict(recipe.images)
-    if isinstance(recipe.batches, Batches) and isinstance(recipe.batches.source, ImageSource):
-        fields |= recipe.batches.source.resizing._asdict()
-    return fields

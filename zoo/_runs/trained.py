@@ -2,30 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
-import jax
 from jax.sharding import Mesh
 
 from zoo import lora
 from zoo._errors import UsageError, interpreting
-from zoo._generation.generate import generate
-from zoo._generation.stream import TextStream
 from zoo._pretrained.load import from_pretrained
-from zoo._runs.description import model_from
+from zoo._runs.description import is_known, model_from
 from zoo._runs.directory import RunDirectory, enclosing_run
 from zoo._runs.load import load_checkpoint
 from zoo._runs.own_model import own_shapes
 from zoo._storage import absolute
+from zoo._tasks.choice import task_for, task_named
+from zoo._tasks.task import Given, Loaded, Task, given_in
 from zoo._train.precision import cast_weights
 from zoo._train.state import TrainState
-from zoo.data import ImageFormat, TextFormat, Tokenizer
-from zoo.data._spellings import point_out
-from zoo.models._formats.registry import family_of
-
-READING = "zoo_read_special_tokens"  # in the tokenizer_config.json of a classifier's export
+from zoo.data import Tokenizer
 
 
 @dataclasses.dataclass
@@ -53,8 +47,9 @@ class Trained:
                 )
             return from_pretrained(self.source, self.mesh, self.dtype), None
         record = self.run.record()
-        if record["model"]:
-            like = model_from(record["model"], str(self.run.path / "run.json"))
+        described, has_recipe = record["model"], (self.run.path / "recipe.py").is_file()
+        if described and (is_known(described) or not has_recipe):
+            like = model_from(described, str(self.run.path / "run.json"))
         else:
             like = own_shapes(self.run, self.mesh, self.trust_code)
         model = load_checkpoint(self.source, like, self.mesh, step=self._step(self.run))
@@ -82,59 +77,24 @@ class Trained:
         return self.with_state[0]
 
     @property
-    def kind(self) -> str | None:
-        """That of the model's family, if it has one."""
-        family = family_of(self.model)
-        return None if family is None else family.kind
-
-    @property
-    def classes(self) -> tuple[str, ...] | None:
-        if self.run is None:
-            return getattr(self.model.config, "labels", None)
-        return self.run.record()["classes"]
-
-    @property
-    def images(self) -> ImageFormat:
-        if self.run is None:
-            return ImageFormat.from_pretrained(self.source)
-        if (stored := self.run.record()["images"]) is None:
-            raise UsageError(f"{self.source} is not a run on images: its Recipe set no `images`.")
-        with interpreting(str(self.run.path / "run.json")):
-            return ImageFormat(**stored | {name: tuple(stored[name]) for name in ("mean", "std")})
-
-    @property
-    def texts(self) -> TextFormat | None:
-        if self.run is None or (stored := self.run.record()["texts"]) is None:
-            return None
-        with interpreting(str(self.run.path / "run.json")):
-            return TextFormat(**stored)
+    def loaded(self) -> Loaded:
+        return Loaded(self.source, *self.with_state, self.mesh)
 
     @functools.cached_property
-    def tokenizer(self) -> Tokenizer:
-        """A classifier reads special tokens as it was trained to, in its run or in an export."""
-        source = self.source if self.run is None else self.run.path
-        tokenizer = Tokenizer.from_pretrained(source, read_special_tokens=self.read_special_tokens)
+    def task(self) -> Task:
         if self.run is None:
-            trained_so = tokenizer.settings.get(READING) is True and self.kind == "encoder"
-        else:
-            trained_so = self.texts is not None and self.run.record()["read_special_tokens"]
-        if trained_so and not self.read_special_tokens:
-            return Tokenizer.from_pretrained(source, read_special_tokens=True)
-        return tokenizer
+            cls = task_for(Given(), self.model)
+            return cls.of_checkpoint(self.source, self.model, self.read_special_tokens)
+        record, given = self.run.record(), self._given(self.run, self.read_special_tokens)
+        cls = task_named(record["task"]) if record["task"] else task_for(given, self.model)
+        if cls.reads_special_tokens(record) and not self.read_special_tokens:
+            given = self._given(self.run, True)
+        return cls(given)
 
-    def complete(self, prompt: str, write: Callable[[str], Any], seed: int, **options: Any) -> None:
-        """Writes the prompt and its continuation, or an encoder-decoder's answer, as it comes."""
-        tokenizer, config = self.tokenizer, getattr(self.model, "config", None)
-        eos, bos = getattr(config, "eos_id", None), getattr(config, "bos_id", None)
-        ids = tokenizer.encode(prompt)
-        if spelled := tokenizer._spellings.first_in(prompt):
-            point_out(spelled, "The prompt")
-        if not ids and bos is not None:
-            ids = [bos]
-        if self.kind == "speech":
-            raise UsageError(f"{self.source} takes sound, not text. Use zoo predict on a WAV file.")
-        shown = [] if self.kind == "seq2seq" else ids
-        stream = TextStream(tokenizer, write, shown, eos if isinstance(eos, tuple) else (eos,))
-        key = jax.random.key(seed)
-        generate(self.model, [ids], eos_id=eos, key=key, callback=stream.add, **options)
-        stream.close()
+    @staticmethod
+    def _given(run: RunDirectory, read_special_tokens: bool) -> Given:
+        tokenizer = None
+        if (run.path / "tokenizer.json").exists():
+            tokenizer = Tokenizer.from_pretrained(run.path, read_special_tokens=read_special_tokens)
+        with interpreting(str(run.path / "run.json")):
+            return given_in(run.record(), tokenizer)

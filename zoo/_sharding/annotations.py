@@ -1,7 +1,6 @@
 """Attaching splits to weights, and finding them again."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from jaxtyping import PyTree
 
 from zoo._errors import UsageError, first_few
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
+from zoo._variants import mark_of, marked
 
 T = TypeVar("T")
 _SPLIT, _NDIM, _STACKED, _STATISTIC = "zoo.split", "zoo.ndim", "zoo.stacked", "zoo.statistic"
@@ -100,7 +100,7 @@ def _metadata(cls: type) -> dict[str, Mapping[str, Any]]:
 
 def split_of(module: eqx.Module, name: str) -> Split:
     """The split of one of a module's own weights: `annotate`'s if any, else the declared one."""
-    if name in (overrides := getattr(type(module), "_zoo_splits", {})):
+    if name in (overrides := dict(mark_of(module, "splits", ()))):
         # Under a vmap or a scan over the module, its weights have lost their leading dimensions.
         split, weight = overrides[name], vars(module).get(name)
         if isinstance(weight, jax.core.Tracer) and weight.ndim < len(split.axes):
@@ -253,30 +253,13 @@ def _annotate(node: Any, prefix: str, chosen: dict[str, Split], leaves: dict[str
     node = jax.tree.unflatten(structure, rebuilt)
     if not own:
         return node
-    splits = getattr(type(node), "_zoo_splits", {}) | own
-    base = getattr(type(node), "_zoo_base", type(node))
-    return _with_splits(base, tuple(sorted(splits.items())), vars(node))
+    # An annotation that says what the module says anyway leaves it with the structure that it had.
+    splits = dict(mark_of(node, "splits", ())) | own
+    changed = [(name, x) for name, x in sorted(splits.items()) if not _declares(node, name, x)]
+    return marked(node, splits=tuple(changed) or None)
 
 
-def _with_splits(base: type, splits: tuple[tuple[str, Split], ...], fields: dict[str, Any]) -> Any:
-    module: Any = object.__new__(_subclass(base, splits))
-    vars(module).update(fields)
-    return module
-
-
-@functools.cache
-def _subclass(base: type, splits: tuple[tuple[str, Split], ...]) -> type:
-    """A module's class is part of the tree's structure, so a subclass can carry annotations.
-
-    The cache makes equal annotations give equal structures, also after unpickling.
-    """
-    namespace = {
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-        "__doc__": base.__doc__,
-        "__reduce__": lambda self: (_with_splits, (base, splits, vars(self))),
-        "_zoo_base": base,
-        "_zoo_splits": dict(splits),
-    }
-    metaclass: Any = type(base)
-    return metaclass(base.__name__, (base,), namespace)
+def _declares(module: eqx.Module, name: str, split: Split) -> bool:
+    """Not by a function, whose answer may change with the other weights' annotations."""
+    declared = _metadata(type(module)).get(name.partition(".")[0], {}).get(_SPLIT, REPLICATED)
+    return split == declared

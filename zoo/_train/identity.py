@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PyTree
 
 from zoo._checkpoint.checksum import checksum, random_signs
 from zoo._checkpoint.manifest import Manifest, named_arrays, raw
+from zoo._checkpoint.older import has_first_values
 from zoo._sharding.layout import arrays_in
 from zoo._sharding.placement import to_host
 from zoo.data._batches import Batches
@@ -47,15 +48,7 @@ def began_from(model: PyTree, summary: list[list[float]], progress: Mapping[str,
         (sums, norms), (own_sums, _) = np.array(saved).T, np.array(summary).T
         rounding = [2e-3 if x.dtype.itemsize < 4 else 2e-4 for x in weights]
         return bool(np.isclose(own_sums, sums, 0, norms * rounding + 1e-12, equal_nan=True).all())
-    if (saved := progress.get("initial")) is not None:  # early format 2: each array's first value
-        own = to_host(_first_values(weights))
-        return len(saved) == len(own) and np.allclose(saved, own, 1e-2, 1e-6, equal_nan=True)
-    return True
-
-
-@jax.jit
-def _first_values(arrays: list[Array]) -> Array:
-    return jnp.stack([x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays])
+    return has_first_values(weights, progress)
 
 
 def is_saved_in(manifest: Manifest, model: PyTree) -> bool:

@@ -1,5 +1,8 @@
 """A model as it computes in another precision."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -7,30 +10,31 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
+from zoo._inspection import inherits
 from zoo._kernels.broadcast import widened
 from zoo._sharding.annotations import walk
+from zoo._variants import MethodWrapper, marked
 
 
-class _WideBatchNorm(eqx.nn.BatchNorm):
-    """Equinox's layer needs its input in the precision of its statistics, which stay in float32."""
+@dataclasses.dataclass(frozen=True)
+class _WideInput(MethodWrapper):
+    """Equinox's BatchNorm needs its input in the precision of its statistics, which is float32."""
 
-    def __call__(  # type: ignore[override]
-        self, x: Array, state: eqx.nn.State, **options: Any
-    ) -> tuple[Array, eqx.nn.State]:
-        y, state = super().__call__(widened(x), state, **options)
-        return y.astype(x.dtype), state
+    def wrap(self, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(layer: Any, x: Array, *more: Any, **options: Any) -> tuple[Array, eqx.nn.State]:
+            y, state = method(layer, widened(x), *more, **options)
+            return y.astype(x.dtype), state
+
+        return call if name == "__call__" else method
 
 
 def _is_stock_batch_norm(node: Any) -> bool:
-    return type(node) is eqx.nn.BatchNorm
+    return inherits(node, eqx.nn.BatchNorm, "__call__")
 
 
 def _with_wide_statistics(node: Any) -> Any:
-    if not _is_stock_batch_norm(node):
-        return node
-    wide = object.__new__(_WideBatchNorm)
-    vars(wide).update(vars(node))
-    return wide
+    return marked(node, precision=_WideInput()) if _is_stock_batch_norm(node) else node
 
 
 def cast_weights(model: PyTree, dtype: Any) -> PyTree:

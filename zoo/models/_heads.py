@@ -12,6 +12,7 @@ from jaxtyping import PRNGKeyArray
 from zoo._errors import UsageError
 from zoo._sharding.annotations import annotate, splits_of
 from zoo._sharding.layout import arrays_in
+from zoo._variants import plain_class, with_fields
 from zoo.models._formats.extras import Extras
 from zoo.nn._linear import Linear, mark_as_new
 
@@ -68,7 +69,8 @@ def with_classes(
     if keep_head and _same_classes(model.config, config):
         parts["head"] = model.head
     parts = {
-        name: mark_as_new(part) if type(part) is Linear else part for name, part in parts.items()
+        name: mark_as_new(part) if plain_class(part) is Linear else part
+        for name, part in parts.items()
     }
     old_splits = splits_of(model.head)
     parts["head"] = annotate(
@@ -79,9 +81,7 @@ def with_classes(
             if old_splits.get(path, split) != split
         },
     )
-    copy = jax.tree.map(lambda leaf: leaf, eqx.nn.inference_mode(model, False))
-    vars(copy).update(parts, config=config)  # eqx.tree_at cannot replace a static field
-    return copy
+    return with_fields(eqx.nn.inference_mode(model, False), **parts, config=config)
 
 
 def _same_classes(old: Any, new: Any) -> bool:

@@ -157,6 +157,7 @@ class LatentAttention(AbstractSelfAttention):
         absorbed = jnp.einsum("qhc,hcr->qhr", q[..., :content], weight[:, :content])
         scores = jnp.einsum("qhr,kr->hqk", absorbed, latent, preferred_element_type=wide)
         scores += jnp.einsum("qhr,kr->hqk", q[..., content:], shared, preferred_element_type=wide)
-        weights = softmax_over(visibility.matrix(len(q), len(latent))[None], scores * self.scale)
+        scores *= self.scale  # type: ignore[operator]
+        weights = softmax_over(visibility.matrix(len(q), len(latent))[None], scores)
         mixed = jnp.einsum("hqk,kr->qhr", weights.astype(latent.dtype), latent)
         return jnp.einsum("qhr,hvr->qhv", mixed, weight[:, content:])

@@ -8,9 +8,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo._errors import UsageError, check_count
 from zoo._kernels.broadcast import add_bias
 from zoo._kernels.dense import project
-from zoo._sharding.annotations import param, split_of
+from zoo._sharding.annotations import param, parts_of, split_of
 from zoo._sharding.constraints import constrain, gathered
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
+from zoo._variants import mark_of, marked
 from zoo.nn._weights import bias_split, init_weight_and_bias, output_split
 
 
@@ -78,11 +79,14 @@ class Linear(eqx.Module):
         return add_bias(y, layer.bias)
 
 
-class NewLinear(Linear):
-    """A layer that was added to a trained model, and so must be trained beside any adapters."""
+def mark_as_new(layer: Linear) -> Linear:
+    """As added to a trained model, so that it is trained beside any adapters."""
+    return marked(layer, new=True)
 
 
-def mark_as_new(layer: Linear) -> NewLinear:
-    new: Any = object.__new__(NewLinear)
-    vars(new).update(vars(layer))
-    return new
+def is_new(layer: Any) -> bool:
+    return mark_of(layer, "new", False)
+
+
+def new_layers(model: Any) -> dict[str, Linear]:
+    return {path: layer for path, layer in parts_of(model, Linear).items() if is_new(layer)}

@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
+from zoo._variants import with_fields
 from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._encoder_config import EncoderConfig
 from zoo.models._vision import patches
@@ -109,7 +110,5 @@ def at_size(model: ViT, image_size: int) -> ViT:
     """The same model with its positions interpolated for good: transformers takes one size."""
     side = image_size // model.config.patch_size
     positions = patches.positions_at(model.position_embedding, side, side)
-    resized = eqx.tree_at(lambda m: m.position_embedding, model, positions)
     config = dataclasses.replace(model.config, image_size=image_size)
-    object.__setattr__(resized, "config", config)  # tree_at, which copied it, skips static fields
-    return resized
+    return with_fields(model, position_embedding=positions, config=config)

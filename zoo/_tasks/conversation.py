@@ -9,24 +9,28 @@ import numpy as np
 from zoo._errors import UsageError
 from zoo._generation.generate import generate
 from zoo._generation.stream import TextStream
-from zoo._runs.trained import Trained
 from zoo._sharding.placement import to_host
+from zoo.data import Tokenizer
 from zoo.data._answers import end_of_answer
 
 _SHORTEST = 64  # tokens in a padded prompt
 
 
-class Chat:
+class Conversation:
     """Keeps the conversation. `sampling` has the options of `zoo.generate`."""
 
     def __init__(
-        self, trained: Trained, system: str | None, max_new_tokens: int, seed: int, **sampling: Any
+        self,
+        model: Any,
+        tokenizer: Tokenizer,
+        system: str | None,
+        max_new_tokens: int,
+        seed: int,
+        **sampling: Any,
     ):
-        self.tokenizer = trained.tokenizer
+        self.tokenizer = tokenizer
         ending = end_of_answer(self.tokenizer)  # and there must be a template
-        if trained.kind not in (None, "decoder"):
-            raise UsageError(f"{trained.source} is no language model, so it cannot chat.")
-        self.model, self.sampling, self.key = trained.model, sampling, jax.random.key(seed)
+        self.model, self.sampling, self.key = model, sampling, jax.random.key(seed)
         config = getattr(self.model, "config", None)
         stops = [ending, *np.ravel(np.array(getattr(config, "eos_id", None), object))]
         self.stops = sorted({int(token) for token in stops if token is not None})

@@ -1,0 +1,1 @@
+"""The forms that work around what the CPU compiler does."""

@@ -1,0 +1,1 @@
+"""One class a task: what it stores in a run, and how it evaluates, predicts and exports."""
