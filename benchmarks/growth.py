@@ -20,7 +20,7 @@ import optax
 from PIL import Image
 
 import zoo
-from zoo._sharding.show import format_bytes
+from zoo._sharding.showing import format_bytes
 from zoo.models import Llama, LlamaConfig
 
 SMALL = LlamaConfig(

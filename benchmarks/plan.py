@@ -13,7 +13,7 @@ import numpy as np
 import optax
 
 import zoo
-from zoo._analysis.plan import valid_meshes
+from zoo._analysis.planning import valid_meshes
 from zoo._sharding.mesh import describe, mesh_from
 
 _RANDOM = np.random.default_rng(0)

@@ -7,13 +7,14 @@ from pathlib import Path
 import equinox as eqx
 import hypothesis
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 from click.testing import CliRunner
 
 import zoo
-from zoo._cli.main import zoo as _commands
+from zoo._cli.app import zoo as _commands
 from zoo._generation.request import make_request
 from zoo._generation.route import can_cache
 from zoo.models._formats.registry import families
@@ -235,3 +236,14 @@ def llama(kind="Llama", **changes):
 
 def uses_a_cache(model, prompts):
     return can_cache(eqx.nn.inference_mode(model), make_request(model, prompts, None, None, 4))
+
+
+def on_random_weights(make, seed=0):
+    model = zoo.testing.with_random_weights(eqx.filter_eval_shape(make), seed)
+    return jax.tree.map(lambda x: jnp.asarray(x) if eqx.is_array(x) else x, model)
+
+
+def as_subclass(part, cls):
+    new = object.__new__(cls)
+    vars(new).update(vars(part))
+    return new

@@ -66,7 +66,7 @@ MUTANTS = [
     ),
     Mutant(
         "a softmax over each device's vocabulary",
-        "_kernels/cross_entropy.py",
+        "_kernels/label_loss.py",
         "logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True))",
         per_shard("lambda p: p - jax.lax.stop_gradient(p.max(-1, keepdims=True))", "tensor", -1)
         + "(jnp.maximum(logits, -1e9))",
@@ -74,7 +74,7 @@ MUTANTS = [
     ),
     Mutant(
         "a ring that stops one turn early",
-        "_kernels/blockwise.py",
+        "_kernels/attention/blockwise.py",
         "length=ring.size)",
         "length=max(ring.size - 1, 1))",
         "Attention-tensor-context",
@@ -95,7 +95,7 @@ MUTANTS = [
     ),
     Mutant(
         "one dropout key for all shards",
-        "_parallel/batched.py",
+        "_parallel/batching.py",
         "jax.random.split(key, size) if",
         f"jax.random.split(key, size)[jnp.arange(size) % -(-size // {size_of('data')})] if",
         "dropout",
@@ -137,21 +137,21 @@ MUTANTS = [
     ),
     Mutant(
         "a step that leaves optimizer state replicated",
-        "_sharding/layout.py",
+        "_sharding/layouts.py",
         "return Placement(leaf, weight.groups)",
         "return Placement(leaf, [()] * len(leaf.shape))",
         "save_on_one",
     ),
     Mutant(
         "heads cut in two",
-        "_sharding/layout.py",
+        "_sharding/layouts.py",
         "(count_of(group, sizes) * split.unit)",
         "count_of(group, sizes)",
         "documented_rule",
     ),
     Mutant(
         "fsdp on the smallest dimension",
-        "_sharding/layout.py",
+        "_sharding/layouts.py",
         "groups[max(fitting,",
         "groups[min(fitting,",
         "documented_rule",
@@ -193,14 +193,14 @@ MUTANTS = [
     ),
     Mutant(
         "a tile that runs over into the next expert's rows",
-        "_kernels/grouped.py",
+        "_kernels/experts/grouped.py",
         "(row >= own) & (row < ends[group])",
         "row >= own",
         "test_experts",
     ),
     Mutant(
         "a fused kernel that attends to its own padding",
-        "_kernels/splash.py",
+        "_kernels/attention/splash.py",
         "_BLOCKS[-1], PADDING)",
         "_BLOCKS[-1])",
         "test_splash",
@@ -214,7 +214,7 @@ MUTANTS = [
     ),
     Mutant(
         "an accelerator's attention that forgets the window",
-        "_kernels/attention.py",
+        "_kernels/attention/forms.py",
         " and pattern.window is None:",
         ":",
         "test_attention",

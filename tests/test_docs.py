@@ -12,7 +12,7 @@ from scipy.io import wavfile
 
 from tests.files import MEANINGS, chat_model, coloured_photos, json_lines
 from tests.helpers import cli, command, python
-from zoo._cli.main import zoo as commands
+from zoo._cli.app import zoo as commands
 
 ROOT = Path(__file__).parent.parent
 PAGES = [

@@ -86,7 +86,7 @@ def value_and_grad(loss, model, batch, on):
 @pytest.mark.slow
 def test_logits_in_chunks_equal_whole_ones(tied, sizes, monkeypatch):
     monkeypatch.setattr(
-        "zoo._kernels.cross_entropy._CPU_LOGITS", 1
+        "zoo._kernels.label_loss._CPU_LOGITS", 1
     )  # chunks of 32 rows, the last one short
     model, batch = llama(num_layers=1, tie_embeddings=tied), {"tokens": tokens(4, 35)}
     expected = value_and_grad(from_logits, model, batch, mesh())
@@ -103,7 +103,7 @@ def test_the_logits_are_never_held_whole():
 
 @pytest.mark.slow
 def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
-    monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
+    monkeypatch.setattr("zoo._kernels.label_loss._CPU_LOGITS", 1)
     model = llama("GPT2")  # with a tied table, biases and norms
     found = collectives(model, {"tokens": tokens(8, 64)}, mesh(data=2), language_modeling)
     extra = sum(c.bytes for c in found) - sum(x.nbytes for x in arrays(model))
@@ -175,7 +175,7 @@ def tempered_config(**sizes):
 
 @pytest.mark.parametrize("head", ["tied", slow("stock")])
 def test_chunks_go_through_the_models_own_read_out(head, monkeypatch):
-    monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
+    monkeypatch.setattr("zoo._kernels.label_loss._CPU_LOGITS", 1)
     model = random_model(Tempered, tempered_config(vocab_size=53, tie_embeddings=head == "tied"))
     if head == "stock":
         model = eqx.tree_at(lambda m: m.head, model, random_model(eqx.nn.Linear, 16, 53))

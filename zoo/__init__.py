@@ -4,33 +4,35 @@ A weight says how it splits; the mesh says how far.
 """
 
 from zoo import data, lora, losses, models, nn, testing
-from zoo._analysis.explain import explain
-from zoo._analysis.plan import plan
-from zoo._analysis.report import StepReport
-from zoo._analysis.tpu import tpu_devices
-from zoo._checkpoint.save import save_checkpoint
-from zoo._errors import ShardingWarning, UsageError
-from zoo._generation.generate import generate
-from zoo._infer.splits import infer_splits
-from zoo._kernels.selector import tuned_kernels
-from zoo._loss import Loss
-from zoo._parallel.batched import batched
-from zoo._pretrained.load import from_pretrained
-from zoo._pretrained.save import save_pretrained
-from zoo._runs.load import load_checkpoint
-from zoo._runs.recipe import Recipe
-from zoo._sharding.annotations import annotate, param, splits_of
-from zoo._sharding.batch import shard_batch
-from zoo._sharding.constraints import constrain
-from zoo._sharding.hosts import init_distributed
-from zoo._sharding.layout import shardings_of
-from zoo._sharding.mesh import adopt_mesh, make_mesh, use_cpu_devices
-from zoo._sharding.placement import init_sharded, shard, to_host
-from zoo._sharding.show import show
-from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
-from zoo._train.per_layer import per_layer
-from zoo._train.state import TrainState
-from zoo._train.trainer import Trainer
+from zoo._analysis import StepReport, explain, infer_splits, plan, tpu_devices
+from zoo._base import Loss, ShardingWarning, UsageError
+from zoo._checkpoint import save_checkpoint
+from zoo._generation import generate
+from zoo._kernels import tuned_kernels
+from zoo._parallel import batched
+from zoo._pretrained import from_pretrained, save_pretrained
+from zoo._runs import Recipe, load_checkpoint
+from zoo._sharding import (
+    COLUMN,
+    REPLICATED,
+    ROW,
+    Split,
+    adopt_mesh,
+    annotate,
+    constrain,
+    init_distributed,
+    init_sharded,
+    make_mesh,
+    param,
+    shard,
+    shard_batch,
+    shardings_of,
+    show,
+    splits_of,
+    to_host,
+    use_cpu_devices,
+)
+from zoo._train import Trainer, TrainState, per_layer
 
 __all__ = [
     "COLUMN",

@@ -9,14 +9,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError, check_count, first_few, warn
-from zoo._inspection import inherits
-from zoo._sharding.annotations import is_shaped, matching, param, parts_of, path_name, split_of
-from zoo._sharding.constraints import constrain, gathered
-from zoo._sharding.split import Split
-from zoo.nn import Linear
-from zoo.nn._linear import is_new
-from zoo.nn._parts import call_part, is_tokenwise
+from zoo._base import UsageError, check_count, first_few, inherits, warn
+from zoo._sharding import (
+    Split,
+    constrain,
+    gathered,
+    is_shaped,
+    matching,
+    param,
+    parts_of,
+    path_name,
+    split_of,
+)
+from zoo.nn import Linear, call_part, is_new, is_tokenwise
 
 __all__ = ["apply", "merge", "trainable"]
 

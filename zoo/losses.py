@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from zoo._errors import UsageError, warn
-from zoo._inspection import needs, takes
-from zoo._kernels.cross_entropy import cross_entropy
-from zoo._loss import Loss
-from zoo._parallel.batched import batched
-from zoo._sharding.layout import count_of
-from zoo._sharding.mesh import ambient_sizes
-from zoo._sharding.split import BATCH_AXES
-from zoo.nn._language_model import AbstractLanguageModel, has_standard_shape
-from zoo.nn._parts import is_tokenwise
-from zoo.nn._positions import in_range_where_masked
-from zoo.nn._read_out_loss import TablePerShard, table_of, total_loss
+from zoo._base import Loss, UsageError, needs, takes, warn
+from zoo._kernels import cross_entropy
+from zoo._parallel import batched
+from zoo._sharding import BATCH_AXES, ambient_sizes, count_of
+from zoo.nn import (
+    AbstractLanguageModel,
+    TablePerShard,
+    has_standard_shape,
+    in_range_where_masked,
+    is_tokenwise,
+    table_of,
+    total_loss,
+)
 
 __all__ = [
     "classification",

@@ -8,7 +8,7 @@ import pytest
 import zoo
 from tests import files
 from tests.helpers import command, examples, llama, loss_fn, mesh, mlp
-from zoo._analysis.plan import _contenders, valid_meshes
+from zoo._analysis.planning import _contenders, valid_meshes
 from zoo._sharding.mesh import describe
 
 TRAINER, FOUR = zoo.Trainer(loss_fn, optax.sgd(0.1), mesh()), jax.devices()[:4]

@@ -12,7 +12,7 @@ import pytest
 
 import zoo
 from tests.helpers import KEY, TINY, assert_equal, examples, held, mesh, mlp, start
-from zoo._checkpoint.checksum import checksum
+from zoo._checkpoint.checksums import checksum
 from zoo._checkpoint.save import Writer
 
 

@@ -9,8 +9,8 @@ from rich.console import Console
 import zoo
 from tests.files import MEANINGS, edit_json, json_lines
 from tests.helpers import TINY
+from zoo._cli.app import run
 from zoo._cli.display import confusion_table, draw_curves
-from zoo._cli.main import run
 from zoo._runs.trained import Trained
 
 COMMANDS = "\x1b]0;title\x07\x9b2J\rover"

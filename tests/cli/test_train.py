@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.helpers import cli, command
-from zoo._cli.main import run
+from zoo._cli.app import run
 
 RECIPE = '''
 import dataclasses

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import zoo
 from tests.files import LABELS, PIXELS, assert_clean, csv, framed, idx, tfrecords, write
 from tests.helpers import draws
-from zoo._errors import UsageError
+from zoo._base.errors import UsageError
 
 
 def npz(**arrays):
@@ -191,3 +191,30 @@ def test_a_damaged_example_inside_a_valid_record(tmp_path, edits):
 def test_a_headerless_csv_sorted_by_class_on_white(tmp_path):
     path = write(tmp_path / "a.csv", "0,255,9,9,255\n" * 1500 + "1,255,9,9,255\n" * 1500)
     assert zoo.data.load(path).classes == ("0", "1")
+
+
+def test_flat_colour_images_say_how_they_are_read(tmp_path):
+    np.savez(tmp_path / "a.npz", x=np.zeros((2, 12), "u1"), y=[0, 1])
+    with pytest.warns(UserWarning, match="one whole channel after another"):
+        zoo.data.load(tmp_path / "a.npz")
+
+
+def test_a_csv_with_one_colour_after_another(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (3, 4, 4, 3))
+    header = ["label", *(f"{colour}{i}" for colour in "rgb" for i in range(16))]
+    rows = [[label, *image.transpose(2, 0, 1).ravel()] for label, image in enumerate(images)]
+    (tmp_path / "pixels.csv").write_text(
+        "".join(",".join(map(str, row)) + "\n" for row in [header, *rows])
+    )
+    np.testing.assert_array_equal(zoo.data.load(tmp_path / "pixels.csv")[0]["image"], images[0])
+
+
+def test_a_csv_of_sentences_is_not_told_to_add_the_header_it_has(tmp_path):
+    rows = [
+        "text,label",
+        *["The printer is jammed,hardware", "I cannot log in,account", "Please refund me,billing"]
+        * 10,
+    ]
+    (tmp_path / "tickets.csv").write_text("\n".join(rows))
+    with pytest.raises(zoo.UsageError, match=r"holds text, such as .* recipes classify and chat"):
+        zoo.data.load(tmp_path / "tickets.csv")

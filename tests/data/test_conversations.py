@@ -6,8 +6,8 @@ import pytest
 import zoo
 from tests.files import MEANINGS, TEMPLATE, chat_model, json_lines, talk
 from tests.helpers import in_peft, mesh, needs_transformers, start
-from zoo.data._messages import Columns, conversation_in
-from zoo.data._rows import as_rows
+from zoo.data._tables.rows import as_rows
+from zoo.data._text.messages import Columns, conversation_in
 
 END = 22
 

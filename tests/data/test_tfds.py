@@ -1,8 +1,10 @@
 """Against files that the real TensorFlow and TFDS write here, without a connection."""
 
+import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import zoo
@@ -72,3 +74,35 @@ def test_without_the_extra_the_message_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     with pytest.raises(ValueError, match=r"pip install .*\[tfds\]"):
         zoo.data.load("tfds:mnist")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # TensorFlow's own
+def test_tfds_labels_are_those_that_supervised_keys_names(tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    pytest.importorskip("tensorflow", reason="needs the extra tfds")
+    tfds = pytest.importorskip("tensorflow_datasets", reason="needs the extra tfds")
+    tfds.core.visibility.set_availables([tfds.core.visibility.DatasetType.TFDS_PUBLIC])
+    labels = {
+        name: n
+        for n, name in enumerate(["azimuth", "category", "elevation", "instance", "lighting"])
+    }
+    features = {name: tfds.features.ClassLabel(num_classes=5) for name in labels}
+    tfds.dataset_builders.store_as_tfds_dataset(
+        "toys",
+        "1.0.0",
+        tfds.features.FeaturesDict({"image": tfds.features.Image(shape=(4, 4, 1)), **features}),
+        {"train": [(0, {"image": np.zeros((4, 4, 1), "u1"), **labels})]},
+        data_dir=tmp_path,
+        download_config=tfds.download.DownloadConfig(try_download_gcs=False),
+    )
+    folder, found = tmp_path / "toys" / "1.0.0", {}
+    info = json.loads((folder / "dataset_info.json").read_text())
+    for name in labels:  # each in turn, since the features come in a random order
+        info["supervisedKeys"] = {
+            "tuple": {"items": [{"featureKey": "image"}, {"featureKey": name}]}
+        }
+        (folder / "dataset_info.json").write_text(json.dumps(info))
+        assert tfds.builder_from_directory(folder).info.supervised_keys == ("image", name)
+        found[name] = int(zoo.data.load(folder)[0]["label"])
+    assert found == labels

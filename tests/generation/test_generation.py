@@ -6,7 +6,7 @@ import pytest
 import zoo
 from tests.helpers import KEY, TINY, assert_equal, forward, mesh, recorded, start, tokens
 from zoo._generation.stream import TextStream
-from zoo._kernels.loops import unstack_for_decoding
+from zoo._kernels.cpu.loops import unstack_for_decoding
 
 PROMPTS, _, RECORD = recorded(TINY / "gpt2/io.npz")
 

@@ -10,10 +10,10 @@ import pytest
 
 import zoo
 from tests.helpers import KEY, each_structure, examples, loss_fn, mesh, mlp
-from zoo._analysis.explain import abstract_state, trace
+from zoo._analysis.explanation import abstract_state, trace
 from zoo._kernels.selector import using
 from zoo._sharding.annotations import parts_of
-from zoo._sharding.layout import arrays_in
+from zoo._sharding.layouts import arrays_in
 from zoo.testing._family import example_task
 
 NARROWING = r"stablehlo\.convert .*[<x]f64>\) -> tensor<.*f32>"

@@ -9,7 +9,7 @@ import pytest
 
 import zoo
 from tests.helpers import KEY, each_structure, mesh
-from zoo._analysis.explain import abstract_state, trace
+from zoo._analysis.explanation import abstract_state, trace
 from zoo._kernels.selector import using
 from zoo._sharding.annotations import parts_of
 from zoo.testing._family import example_task

@@ -11,7 +11,7 @@ from tests.helpers import KEY, TINY, assert_close, forward, llama, mesh, recorde
 from zoo import nn
 from zoo._kernels.convolution import convolve
 from zoo._kernels.dense import project
-from zoo._kernels.grouped import Plan, grouped_product
+from zoo._kernels.experts.grouped import Plan, grouped_product
 from zoo._kernels.selector import FORMS, current_form, using
 
 
@@ -116,7 +116,7 @@ def test_forward_mode_and_second_derivatives(name):
 
 @pytest.mark.slow
 def test_forward_mode_and_second_derivatives_of_the_chunked_loss(monkeypatch):
-    monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
+    monkeypatch.setattr("zoo._kernels.label_loss._CPU_LOGITS", 1)
 
     def loss(model, x):
         return zoo.losses.language_modeling(model, {"tokens": x}, None).value
@@ -142,3 +142,10 @@ def test_the_other_forms_match_transformers(name, form):
         found = forward(zoo.from_pretrained(TINY / name), inputs, **options)
     kept = options.get("mask", ...)
     assert_close(np.array(found)[kept], record["outputs"][kept], atol=2e-5)
+
+
+@pytest.mark.slow
+def test_second_derivatives_and_forward_mode_of_a_convolution():
+    conv, x = zoo.nn.Conv2d(2, 2, 3, key=KEY), jnp.ones((2, 4, 4))
+    assert jax.jacfwd(conv)(x).shape == (2, 2, 2, 2, 4, 4)
+    assert jax.hessian(lambda x: (conv(x) ** 2).sum())(x).shape == (2, 4, 4) * 2

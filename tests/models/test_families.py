@@ -213,3 +213,12 @@ def test_an_encoder_ignores_padding_on_the_left_and_other_segments(name):
     features = eqx.Partial(type(model).features, model)
     found, alone = np.array(forward(features, rows, **inputs)), forward(features, text)[0]
     assert_close([found[0, 3:9], found[1, 6:]], [alone, alone], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_cnn_takes_a_stock_convolution():
+    model = zoo.models.CNN(zoo.models.CNNConfig(image_size=8), key=KEY)
+    model = eqx.tree_at(
+        lambda m: m.convolutions[0], model, eqx.nn.Conv2d(1, 32, 3, padding=1, key=KEY)
+    )
+    assert zoo.batched(model)(np.ones((4, 1, 8, 8), "f4")).shape == (4, 10)

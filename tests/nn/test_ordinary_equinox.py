@@ -103,7 +103,7 @@ def test_layers_just_compute_under_a_mesh_that_is_not_ours(kind):
 
 @pytest.mark.slow
 def test_the_language_loss_under_a_default_jax_mesh(monkeypatch):
-    monkeypatch.setattr("zoo._kernels.cross_entropy._CPU_LOGITS", 1)
+    monkeypatch.setattr("zoo._kernels.label_loss._CPU_LOGITS", 1)
     sizes = {"hidden_size": 8, "num_layers": 1, "num_heads": 2, "intermediate_size": 8}
     model = on_devices(
         random_model(zoo.models.Llama, zoo.models.LlamaConfig(vocab_size=9, **sizes))

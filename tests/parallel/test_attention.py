@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import zoo
 from tests.helpers import assert_close, collectives, draws, llama, mesh, random_model, tokens
-from zoo._kernels.attention import attend
-from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
+from zoo._kernels.attention.forms import attend
+from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._parallel.ring import attend_in_ring, holders
 from zoo.losses import language_modeling
 

@@ -22,7 +22,7 @@ from tests.helpers import (
     slow,
     unpadded,
 )
-from zoo._sharding.layout import arrays_in, with_arrays
+from zoo._sharding.layouts import arrays_in, with_arrays
 
 # Fused, transposed and interleaved weights; new heads of each form; each of peft's tasks.
 ADAPTED = {

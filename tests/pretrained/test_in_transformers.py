@@ -21,8 +21,8 @@ from tests.helpers import (
     recorded,
     unpadded,
 )
-from tests.pretrained.test_meanings import CHECKPOINTS as MEANINGS
-from tests.pretrained.test_meanings import RECIPE
+from tests.pretrained.test_behaviour import CHECKPOINTS as MEANINGS
+from tests.pretrained.test_behaviour import RECIPE
 from zoo.models._formats.registry import families
 
 pytestmark = [pytest.mark.slow, needs_transformers]

@@ -12,7 +12,7 @@ import zoo
 from tests.helpers import KEY, draws, each_family, mesh, random_model, tokens
 from tests.split_coverage import USES
 from zoo import nn
-from zoo._sharding.layout import usable_axes
+from zoo._sharding.layouts import usable_axes
 from zoo.models._decoders import gpt2, llama
 from zoo.testing import strategies
 from zoo.testing.strategies._case import Code

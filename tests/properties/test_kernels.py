@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from tests.helpers import assert_close, draws, mesh
 from zoo._kernels import cross_entropy, recompute
-from zoo._kernels.attention import attend, attend_densely
+from zoo._kernels.attention.forms import attend, attend_densely
+from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._kernels.convolution import convolve, relu_and_pool
 from zoo._kernels.dense import project
-from zoo._kernels.experts import Experts, Routed
+from zoo._kernels.experts.mixing import Experts, Routed
 from zoo._kernels.selector import FORMS, using
-from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._parallel.experts import mix_experts
 from zoo._parallel.ring import attend_in_ring
 

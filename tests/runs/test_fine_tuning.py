@@ -17,7 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 import zoo
 from tests.files import MEANINGS, chat_model, edit_json, json_lines, talk
 from tests.helpers import KEY, cli, in_peft, needs_transformers
-from zoo._cli.main import zoo as commands
+from zoo._cli.app import zoo as commands
 from zoo._runs.trained import Trained
 from zoo.recipes import chat
 

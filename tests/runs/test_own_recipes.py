@@ -6,14 +6,18 @@ import os
 import py_compile
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 import zoo
 from tests import files
-from tests.helpers import TINY, cli
+from tests.files import chat_model, json_lines
+from tests.helpers import KEY, TINY, cli
 from zoo._checkpoint.folder import steps_in
 from zoo._runs.directory import new_run_directory
+from zoo._runs.recipe import import_file
+from zoo.models._formats import registry
 
 RECIPE = """
 import dataclasses, os, equinox as eqx, jax.numpy as jnp, optax, zoo
@@ -178,3 +182,76 @@ def test_runs_that_start_in_one_second_get_a_folder_each(monkeypatch):
     monkeypatch.setattr("time.time", lambda: 1_800_000_000.0)
     first, second, third = (new_run_directory("own.py").name for _ in range(3))
     assert (second, third) == (f"{first}-2", f"{first}-3")
+
+
+def test_a_copy_of_the_chat_recipe_is_a_chat(tmp_path):
+    (chat_model(tmp_path / "base") / "generation_config.json").write_text('{"eos_token_id": 2}')
+    recipe = shutil.copy(Path(zoo.__file__).parent / "recipes/chat.py", tmp_path / "mine.py")
+    cli("train", recipe, *chat_flags(tmp_path))
+    assert json.loads((tmp_path / "run/run.json").read_text())["task"] == "chat"
+    cli("export", tmp_path / "run", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["eos_token_id"] == [2, 22]
+    with pytest.raises(zoo.UsageError, match="answers messages, but zoo predict takes"):
+        cli("predict", tmp_path / "run", tmp_path / "chats.jsonl")
+
+
+def chat_flags(folder):
+    json_lines(folder / "chats.jsonl", [{"prompt": "w6", "completion": "w7"}] * 10)
+    inputs = ["--data", folder / "chats.jsonl", "--pretrained", folder / "base"]
+    return [*inputs, "--length", 16, "--steps", 1, "--out", folder / "run"]
+
+
+FAMILY = """
+import dataclasses
+import zoo
+from zoo import nn
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    vocab_size: int = 53
+    max_length: int = 32
+    remat: bool = False
+
+class Mine(zoo.models.AbstractLanguageModel):
+    def __init__(self, config, *, key):
+        def block(key):
+            return nn.Block(nn.Attention(8, 2, causal=True, key=key), nn.RMSNorm(8), None, None)
+        self.embedding = nn.Embedding(config.vocab_size, 8, key=key)
+        self.blocks = nn.Stack(block, 1, remat=config.remat, key=key)
+        self.norm, self.head, self.config = nn.RMSNorm(8), None, config
+
+PARTS = ["feed_forward", *(f"attention.{n}" for n in ("query", "key", "value", "output"))]
+NAMES = {f"blocks.layers.{part}": "h.{}." + part for part in PARTS}
+zoo.models.register_family(zoo.models.Family(
+    model=Mine,
+    model_types=("mine",),
+    read_config=lambda stored, tensors: Sizes(),
+    write_config=lambda config: {"model_type": "mine"},
+    names=lambda config: NAMES | {"embedding": "table", "norm": "norm"},
+))
+"""
+
+
+@pytest.mark.slow
+def test_a_run_of_a_registered_family_opens(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_by_type", dict(registry._by_type))
+    (tmp_path / "family.py").write_text(FAMILY)
+    mine, ours = import_file(str(tmp_path / "family.py")), dict(registry._by_type)
+    zoo.save_pretrained(mine.Mine(mine.Sizes(), key=KEY), tmp_path / "base")
+    for file in chat_model(tmp_path / "llama").glob("[tc][oh]*"):
+        shutil.copy(file, tmp_path / "base")
+    cli("train", "chat", *chat_flags(tmp_path), "--remat")
+    record = json.loads((file := tmp_path / "run/run.json").read_text())
+    answer = cli("chat", tmp_path / "run", "w6", "--max-new-tokens", 2)
+
+    file.write_text(json.dumps(record | {"model": None, "task": None}))  # as a release wrote it
+    assert cli("chat", tmp_path / "run", "w6", "--max-new-tokens", 2) == answer
+
+    file.write_text(json.dumps(record))
+    (tmp_path / "chats.jsonl").unlink()
+    cli("export", tmp_path / "run", tmp_path / "out")
+    assert json.loads((tmp_path / "out/config.json").read_text())["model_type"] == "mine"
+    del ours["mine"]
+    monkeypatch.setattr(registry, "_by_type", ours)
+    with pytest.raises(zoo.UsageError, match=r"family Mine, which is not registered.*--import"):
+        cli("chat", tmp_path / "run", "w6")

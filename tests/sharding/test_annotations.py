@@ -4,12 +4,15 @@ import pickle
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
 import zoo
-from tests.helpers import KEY, assert_equal, held, mesh, mlp
+from tests.helpers import KEY, assert_equal, held, mesh, mlp, start
 from zoo import COLUMN, REPLICATED, ROW, Split
+from zoo._base import plain_class
+from zoo.nn import is_new, mark_as_new
 
 
 class Gated(eqx.Module):
@@ -94,3 +97,30 @@ def test_annotate_overrides_our_own_layers():
 def test_mistakes(act, message):
     with pytest.raises(ValueError, match=message):
         act()
+
+
+def test_marks_give_one_structure_in_any_order_and_none_if_they_say_nothing():
+    stock, ours = eqx.nn.Linear(4, 4, key=KEY), zoo.nn.Linear(4, 4, key=KEY)
+    split = {"weight": zoo.COLUMN}
+    assert eqx.tree_equal(zoo.annotate(zoo.annotate(stock, split), {"*": zoo.REPLICATED}), stock)
+    first, second = mark_as_new(zoo.annotate(ours, split)), zoo.annotate(mark_as_new(ours), split)
+    assert (
+        eqx.tree_equal(first, second)
+        and is_new(first)
+        and zoo.splits_of(first)["weight"] == zoo.COLUMN
+    )
+    assert plain_class(pickle.loads(pickle.dumps(first))) is zoo.nn.Linear
+
+
+def test_an_annotated_batch_norm_is_still_one_in_bfloat16():
+    norm, state = eqx.nn.make_with_state(eqx.nn.BatchNorm)(8, "batch", mode="ema")
+    norm = zoo.annotate(norm, {"weight": zoo.Split("tensor")})
+
+    def loss_fn(model, batch, key, state):
+        assert zoo.splits_of(model)["weight"] == zoo.Split("tensor")
+        y, state = zoo.batched(model)(batch, state)
+        return zoo.Loss((y.astype("f4") ** 2).mean(), state=state)
+
+    trainer, state = start(mesh(tensor=2), norm, None, loss_fn, state, compute_dtype="bfloat16")
+    _, metrics = trainer.step(state, np.random.default_rng(0).normal(size=(8, 8)))
+    assert float(metrics["loss"]) == pytest.approx(1, abs=0.05)

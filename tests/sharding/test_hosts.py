@@ -121,7 +121,7 @@ def test_chips_by_the_names_that_jax_gives(kind, teraflops):
 def test_cudnn_gets_a_mask_for_each_head(monkeypatch):
     """Under vmap, JAX reshapes cuDNN's mask to (batch, heads, queries, keys)."""
     shapes = []
-    monkeypatch.setattr("zoo._kernels.attention._obstacle", lambda *_: None)  # as on a GPU
+    monkeypatch.setattr("zoo._kernels.attention.forms._obstacle", lambda *_: None)  # as on a GPU
     monkeypatch.setattr(
         jax.nn, "dot_product_attention", lambda q, k, v, mask, **_: shapes.append(mask.shape) or q
     )

@@ -7,7 +7,16 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import zoo
-from tests.helpers import KEY, assert_close, assert_equal, examples, held, mesh, mlp, script
+from tests.helpers import (
+    KEY,
+    assert_close,
+    assert_equal,
+    examples,
+    held,
+    mesh,
+    mlp,
+    script,
+)
 from zoo import Split
 
 
@@ -147,3 +156,11 @@ def test_show(capsys):
     assert row.split()[1:] == ["16x24", "-,", "tensor", "16x12", "[0,2][1,3]"]
     zoo.show(model.layers[0].weight)
     assert "24x12 as 12x12" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_two_models_each_split_their_own_moments():
+    models = [zoo.models.MLP(sizes, key=KEY) for sizes in ([8, 32, 8], [8, 64, 2])]
+    states = [optax.adam(1e-3).init(eqx.filter(m, eqx.is_array)) for m in models]
+    *_, second = zoo.shard((*models, *states), zoo.make_mesh(data=1, tensor=4))
+    assert second[0].mu.layers[0].weight.addressable_shards[0].data.shape == (16, 8)

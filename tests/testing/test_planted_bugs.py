@@ -81,7 +81,7 @@ def test_nan_on_both_sides_fails():
 
 @pytest.mark.slow
 def test_a_weight_that_could_be_split_and_is_not(monkeypatch):
-    monkeypatch.setattr("zoo._sharding.layout.to_spec", lambda _: P())
+    monkeypatch.setattr("zoo._sharding.layouts.to_spec", lambda _: P())
     with pytest.raises(AssertionError, match=r"layers\.0\.weight .* not split as it could be"):
         assert_same_training(mlp(), loss_fn, BATCH, MESHES)
     with pytest.raises(AssertionError, match="not split as it could be"):

@@ -5,6 +5,7 @@ import pytest
 
 import zoo
 from tests.helpers import (
+    KEY,
     assert_close,
     assert_equal,
     cross_entropy,
@@ -121,3 +122,17 @@ def test_slow_steps_go_one_to_a_dispatch_with_the_same_result(monkeypatch):
         found[seconds] = trainer.fit(state, batches, progress=lambda n, _, s=seen: s.append(n))
         assert seen == expected
     assert_equal(*found.values())
+
+
+def test_a_callback_stops_with_a_numpy_bool():
+    trainer = zoo.Trainer(
+        lambda m, x, key: zoo.batched(m)(x).mean(), optax.sgd(0.1), zoo.make_mesh(data=1)
+    )
+    state, batches = (
+        trainer.init(zoo.models.MLP([2, 2], key=KEY), key=KEY),
+        [np.ones((2, 2), "f4")] * 20,
+    )
+    assert (
+        trainer.fit(state, batches, eval_every=5, callbacks=[lambda state, report: np.True_]).step
+        == 5
+    )

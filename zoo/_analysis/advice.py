@@ -7,12 +7,9 @@ from jaxtyping import PyTree
 
 from zoo._analysis.collectives import Collective
 from zoo._analysis.report import StepReport
-from zoo._errors import first_few
-from zoo._kernels.attention import BLOCKWISE, LONGEST_DENSE
-from zoo._sharding.annotations import parts_of
-from zoo._sharding.layout import idle_axes
-from zoo._sharding.mesh import sizes_of
-from zoo._sharding.show import format_bytes
+from zoo._base import first_few
+from zoo._kernels import BLOCKWISE, LONGEST_DENSE
+from zoo._sharding import format_bytes, idle_axes, parts_of, sizes_of
 from zoo.nn import Block
 
 

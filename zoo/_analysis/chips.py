@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from zoo._errors import warn
+from zoo._base import warn
 
 
 @dataclasses.dataclass(frozen=True)

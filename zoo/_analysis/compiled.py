@@ -16,10 +16,9 @@ from zoo._analysis.hlo import Module
 from zoo._analysis.report import Memory, StepReport, Weight
 from zoo._analysis.scopes import scopes_in
 from zoo._analysis.work import kernels
-from zoo._errors import UsageError
-from zoo._kernels.marks import kernel_in
-from zoo._sharding.layout import Placement
-from zoo._sharding.mesh import sizes_of
+from zoo._base import UsageError
+from zoo._kernels import kernel_in
+from zoo._sharding import Placement, sizes_of
 
 
 def report_on(

@@ -10,16 +10,12 @@ from jaxtyping import PyTree
 
 from zoo._analysis.chips import Chip
 from zoo._analysis.compiled import bytes_held
-from zoo._analysis.explain import optimizer_layout, trace
+from zoo._analysis.explanation import optimizer_layout, trace
 from zoo._analysis.flops import products
-from zoo._kernels.selector import without_fused_kernels
-from zoo._parallel.pipeline import microbatch_count
-from zoo._sharding.batch import lengths_of
-from zoo._sharding.layout import Placement, count_of, layout
-from zoo._sharding.mesh import mesh_from
-from zoo._sharding.split import BATCH_AXES
-from zoo._train.state import TrainState
-from zoo._train.step import Step
+from zoo._kernels import without_fused_kernels
+from zoo._parallel import microbatch_count
+from zoo._sharding import BATCH_AXES, Placement, count_of, layout, lengths_of, mesh_from
+from zoo._train import Step, TrainState
 
 Sizes = Mapping[str, int]
 

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from zoo._kernels.marks import cost_in, share_in
-from zoo._kernels.primitives import jaxprs_in
+from zoo._kernels import cost_in, jaxprs_in, share_in
 
 _STATING_THEIR_COST = ("while", "pallas_call", "ragged_dot_general")
 

@@ -11,10 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from zoo._analysis.advice import with_advice
 from zoo._analysis.compiled import report_on
 from zoo._analysis.report import StepReport
-from zoo._errors import UsageError
-from zoo._sharding.annotations import parts_of, shape_of, weights_in
-from zoo._sharding.layout import arrays_in, layout, with_arrays
-from zoo._sharding.mesh import sizes_of
+from zoo._base import UsageError
+from zoo._sharding import arrays_in, layout, parts_of, shape_of, sizes_of, weights_in, with_arrays
 
 
 def explain_own_step(

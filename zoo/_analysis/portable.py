@@ -6,10 +6,9 @@ from collections.abc import Callable
 from jaxtyping import PyTree
 
 from zoo._analysis.report import StepReport
-from zoo._kernels.attention import FUSED
-from zoo._kernels.selector import without_fused_kernels
-from zoo._sharding.annotations import parts_of
-from zoo.nn._heads import AbstractAttention
+from zoo._kernels import FUSED, without_fused_kernels
+from zoo._sharding import parts_of
+from zoo.nn import AbstractAttention
 
 
 def report_or_portable(make_report: Callable[[], StepReport], model: PyTree) -> StepReport:

@@ -13,11 +13,16 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from zoo._errors import first_few, printable
-from zoo._sharding.layout import to_spec
-from zoo._sharding.mesh import describe
-from zoo._sharding.show import format_bytes, format_shape, format_spec, mesh_picture
-from zoo._sharding.split import Split
+from zoo._base import first_few, printable
+from zoo._sharding import (
+    Split,
+    describe,
+    format_bytes,
+    format_shape,
+    format_spec,
+    mesh_picture,
+    to_spec,
+)
 
 _SHORT_NAMES = 32  # characters of a list of layers that is given in full
 

@@ -7,8 +7,7 @@ from jax.sharding import Mesh
 
 from zoo._analysis import render
 from zoo._analysis.collectives import Collective
-from zoo._sharding.mesh import sizes_of
-from zoo._sharding.split import Split
+from zoo._sharding import Split, sizes_of
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Any
 import equinox as eqx
 import jax
 
-from zoo._sharding.annotations import path_name
-from zoo._variants import MethodWrapper, marked
+from zoo._base import MethodWrapper, marked
+from zoo._sharding import path_name
 
 
 def scopes_in(source: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 
 _RANKS = {"v4": 3, "v5e": 2, "v5p": 3, "v6e": 2}
 

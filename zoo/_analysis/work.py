@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zoo._analysis.flops import taps_on_input
 from zoo._analysis.hlo import Instruction, Module
-from zoo._kernels.marks import cost_in, share_in
+from zoo._kernels import cost_in, share_in
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "while", "call"}
 _FREE |= {"conditional", "opt-barrier", "custom-call", "partition-id"}

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zoo._errors import without_orbax_deprecations
-from zoo._storage import in_bucket
+from zoo._base import in_bucket, without_orbax_deprecations
 
 COMMITTED = "commit_success.txt"
 UNFINISHED = ".orbax-checkpoint-tmp"  # ends a local folder's name while Orbax writes into it

@@ -6,9 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from zoo._base import UsageError, forget_listings, in_bucket, is_link, write_whole
 from zoo._checkpoint.backend import COMMITTED, UNFINISHED, committed_as
-from zoo._errors import UsageError
-from zoo._storage import forget_listings, in_bucket, is_link, write_whole
 
 SCORES = "scores.json"
 ORBAX_NOTES = "_CHECKPOINT_METADATA"

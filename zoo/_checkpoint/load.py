@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from zoo._base import UsageError, check_readable, first_few, warn
 from zoo._checkpoint.backend import orbax
-from zoo._checkpoint.checksum import checksum
+from zoo._checkpoint.checksums import checksum
 from zoo._checkpoint.folder import best_step, steps_in
 from zoo._checkpoint.manifest import (
     CorruptError,
@@ -21,10 +22,7 @@ from zoo._checkpoint.manifest import (
     with_numbers,
 )
 from zoo._checkpoint.older import arrays_of
-from zoo._errors import UsageError, first_few, warn
-from zoo._sharding.layout import array_shardings, with_arrays
-from zoo._sharding.placement import is_key
-from zoo._storage import check_readable
+from zoo._sharding import array_shardings, is_key, with_arrays
 
 T = TypeVar("T")
 # The codes of a device out of memory, of a host that is gone, and of storage that may come back.

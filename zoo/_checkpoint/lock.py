@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from zoo._lock import only_writer
-from zoo._sharding.hosts import on_first_host
+from zoo._base import only_writer
+from zoo._sharding import on_first_host
 
 
 @contextlib.contextmanager

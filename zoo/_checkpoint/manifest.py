@@ -11,10 +11,9 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
+from zoo._base import MALFORMED, UsageError, interpreting
 from zoo._checkpoint.older import changed_since_format_1
-from zoo._errors import MALFORMED, UsageError, interpreting
-from zoo._sharding.annotations import parts_of, path_name, weights_in
-from zoo._sharding.placement import is_key
+from zoo._sharding import is_key, parts_of, path_name, weights_in
 from zoo.lora import Adapted
 
 FORMAT = 2

@@ -13,13 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from zoo._base import forget_listings, path_of, read_text, readable
 from zoo._checkpoint.backend import UNFINISHED, committed_as, orbax, plainly_named
-from zoo._sharding.annotations import parts_of, weights_in
-from zoo._sharding.placement import to_host
-from zoo._storage import forget_listings, path_of, readable
-from zoo._text import read_text
+from zoo._sharding import parts_of, to_host, weights_in
 from zoo.lora import Adapted
-from zoo.nn._linear import new_layers
+from zoo.nn import new_layers
 
 _INDEX = "manifest.ocdbt"
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from zoo._base import UsageError, files_in, in_bucket, is_link, remove
 from zoo._checkpoint.backend import COMMITTED, UNFINISHED
 from zoo._checkpoint.folder import (
     ORBAX_NOTES,
@@ -15,8 +16,6 @@ from zoo._checkpoint.folder import (
     survey,
 )
 from zoo._checkpoint.manifest import Manifest
-from zoo._errors import UsageError
-from zoo._storage import files_in, in_bucket, is_link, remove
 
 
 def clear_for_writing(directory: Path) -> None:

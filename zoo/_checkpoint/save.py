@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
+from zoo._base import UsageError, absolute, check_count, forget_listings
 from zoo._checkpoint.backend import UNFINISHED, check_stored, orbax, plainly_named
-from zoo._checkpoint.checksum import checksum
+from zoo._checkpoint.checksums import checksum
 from zoo._checkpoint.folder import read_scores, steps_in, write_scores
 from zoo._checkpoint.lock import locked
 from zoo._checkpoint.manifest import (
@@ -28,10 +29,7 @@ from zoo._checkpoint.manifest import (
     raw,
 )
 from zoo._checkpoint.prune import clear_for_writing, prune
-from zoo._errors import UsageError, check_count
-from zoo._sharding.hosts import on_first_host
-from zoo._sharding.placement import check_alive, is_key
-from zoo._storage import absolute, forget_listings
+from zoo._sharding import check_alive, is_key, on_first_host
 
 KEEP = 3
 

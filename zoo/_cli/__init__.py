@@ -1,5 +1,5 @@
 """The `zoo` command: it parses, calls and prints."""
 
-from zoo._cli.main import main
+from zoo._cli.app import main
 
 __all__ = ["main"]

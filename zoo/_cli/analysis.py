@@ -8,11 +8,11 @@ from typing import Any
 import click
 from rich.console import Console
 
-from zoo._analysis.explain import explain as explain_step
-from zoo._analysis.tpu import tpu_devices
+from zoo._analysis import explain as explain_step
+from zoo._analysis import tpu_devices
+from zoo._base import path_of
 from zoo._cli.recipes import Chosen, RecipeCommand
-from zoo._runs.recipe import abstract_step
-from zoo._storage import path_of
+from zoo._runs import abstract_step
 
 
 def _bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | None:

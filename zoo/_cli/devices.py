@@ -11,8 +11,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from zoo._errors import UsageError, plural
-from zoo._sharding.mesh import describe, mesh_from, parse_sizes
+from zoo._base import UsageError, plural
+from zoo._sharding import describe, mesh_from, parse_sizes
 
 DEFAULT_MESH = "data=4"
 _REST = 4  # virtual devices made for an axis of size -1, unless others already need as many

@@ -13,8 +13,8 @@ from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedC
 from rich.table import Column, Table
 from rich.text import Text
 
-from zoo._errors import printable
-from zoo._train.fit import Report
+from zoo._base import printable
+from zoo._train import Report
 
 _LINE_EVERY = 10.0  # seconds, when not on a terminal
 _MOST_CLASSES = 16

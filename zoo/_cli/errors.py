@@ -3,7 +3,7 @@
 import traceback
 from pathlib import Path
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 
 
 def message_for(error: Exception, arguments: list[str]) -> str | None:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import click
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 
 
 class _Listed(click.ParamType):

@@ -12,9 +12,8 @@ from typing import Any
 import click
 import jax
 
-from zoo._allocator import keep_freed_memory
-from zoo._errors import printable
-from zoo._sharding.cluster import has_tpu
+from zoo._base import keep_freed_memory, printable
+from zoo._sharding import has_tpu
 
 _ABANDONED = re.compile(r"Event loop is closed|coroutine '.*' was never awaited")
 

@@ -10,9 +10,7 @@ import click
 import jax
 from jax.sharding import Mesh
 
-from zoo._analysis.plan import plan
-from zoo._analysis.render import annotation_code
-from zoo._analysis.report import StepReport
+from zoo._analysis import StepReport, annotation_code, plan
 from zoo._cli.devices import (
     DEFAULT_MESH,
     choose_mesh,
@@ -21,24 +19,21 @@ from zoo._cli.devices import (
 )
 from zoo._cli.flags import options_for
 from zoo._cli.process import keep_no_programs_by_host
-from zoo._runs import hub_recipe
-from zoo._runs.base import COPY
-from zoo._runs.directory import RunDirectory
-from zoo._runs.earlier import as_checkpoint
-from zoo._runs.recipe import (
+from zoo._runs import (
+    COPY,
     Recipe,
+    RunDirectory,
     abstract_step,
+    as_checkpoint,
     build_recipe,
+    hub_recipe,
     is_shipped,
     load_recipe,
     recipe_names,
+    stand_in_for_base,
     with_splits,
 )
-from zoo._runs.stand_in import stand_in_for_base
-from zoo._sharding.cluster import in_cluster
-from zoo._sharding.hosts import init_distributed
-from zoo._sharding.mesh import mesh_from, use_cpu_devices
-from zoo._sharding.split import Split
+from zoo._sharding import Split, in_cluster, init_distributed, mesh_from, use_cpu_devices
 
 mesh_option = click.option(
     "--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2; for a recipe, also auto."

@@ -7,8 +7,8 @@ import jax
 from jax.sharding import Mesh
 from rich.console import Console
 
-from zoo._checkpoint.folder import best_of, read_scores, steps_in
-from zoo._checkpoint.lock import locked
+from zoo._base import MALFORMED, UsageError, check_can_write_to, path_of, printable, warn
+from zoo._checkpoint import best_of, locked, read_scores, steps_in
 from zoo._cli.devices import check_every_host_takes_part, describe_devices
 from zoo._cli.display import (
     ProgressDisplay,
@@ -18,21 +18,10 @@ from zoo._cli.display import (
     lasting_console,
 )
 from zoo._cli.recipes import Chosen
-from zoo._errors import MALFORMED, UsageError, printable, warn
-from zoo._runs.directory import RunDirectory, new_run_directory
-from zoo._runs.events import Events
-from zoo._runs.recipe import Recipe, with_splits
-from zoo._runs.start import Start, start_run
-from zoo._sharding.hosts import on_first_host
-from zoo._sharding.layout import arrays_in
-from zoo._sharding.mesh import describe
-from zoo._sharding.show import mesh_picture, weights_table
-from zoo._storage import check_can_write_to, path_of
-from zoo._train.fit import Report
-from zoo._train.state import TrainState
-from zoo.data import Conversations, ImageSource, LabelledTexts
-from zoo.data._batches import Batches
-from zoo.data._text import Windows
+from zoo._runs import Events, Recipe, RunDirectory, Start, new_run_directory, start_run, with_splits
+from zoo._sharding import arrays_in, describe, mesh_picture, on_first_host, weights_table
+from zoo._train import Report, TrainState
+from zoo.data import Batches, Conversations, ImageSource, LabelledTexts, Windows
 
 _DESCRIBED = (ImageSource, Windows, Conversations, LabelledTexts)
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import click
 
+from zoo._base import UsageError, printable, takes
 from zoo._cli.recipes import cpu_option, mesh_option, start_devices, trust_option
 from zoo._cli.spreadsheet import as_text
-from zoo._errors import UsageError, printable
-from zoo._inspection import takes
-from zoo._runs.export import export_run
-from zoo._runs.trained import Trained
-from zoo._sharding.mesh import mesh_from, parse_sizes
+from zoo._runs import Trained, export_run
+from zoo._sharding import mesh_from, parse_sizes
 
 best_option = click.option(
     "--best", is_flag=True, help="Take a run's checkpoint that evaluated best, not its newest."

@@ -14,8 +14,7 @@ from zoo._generation.route import has_only_our_caches
 from zoo._generation.rows import Rows, differs_by_row, map_rows
 from zoo._generation.sampling import Callback, Sampling
 from zoo._generation.unrolling import unrolled, unrolled_cache
-from zoo._sharding.constraints import constrain
-from zoo._sharding.split import REPLICATED
+from zoo._sharding import REPLICATED, constrain
 
 _SHORTEST = 16  # of the sizes that lengths are rounded up to
 

@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from zoo._inspection import inherits
+from zoo._base import inherits
 from zoo.models import AbstractEncoderDecoder
-from zoo.nn._caching import call_cached, new_cache
-from zoo.nn._language_model import has_standard_shape
-from zoo.nn._parts import call_part
-from zoo.nn._positions import default_positions
+from zoo.nn import call_cached, call_part, default_positions, has_standard_shape, new_cache
 
 
 class Place(NamedTuple):

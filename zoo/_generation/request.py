@@ -7,11 +7,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Bool, Int
 
-from zoo._errors import UsageError, check_count
-from zoo._inspection import needs
-from zoo._sharding.placement import to_host
-from zoo.models import AbstractEncoderDecoder, AbstractLanguageModel
-from zoo.models._formats.registry import family_of
+from zoo._base import UsageError, check_count, needs
+from zoo._sharding import to_host
+from zoo.models import AbstractEncoderDecoder, AbstractLanguageModel, family_of
 
 
 class Source(NamedTuple):

@@ -8,15 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from zoo._errors import warn
+from zoo._base import warn
 from zoo._generation.decoding import Decoder
 from zoo._generation.request import Request, Source, logits_of
-from zoo._kernels.broadcast import widened
-from zoo._parallel.batched import batched
-from zoo._sharding.layout import arrays_in
-from zoo._sharding.placement import is_tracing
-from zoo.nn._caching import has_cache, has_our_cache, has_own_cache, layers_in, why_uncached
-from zoo.nn._parts import is_tokenwise
+from zoo._kernels import widened
+from zoo._parallel import batched
+from zoo._sharding import arrays_in, is_tracing
+from zoo.nn import has_cache, has_our_cache, has_own_cache, is_tokenwise, layers_in, why_uncached
 
 _TRIAL_TOKENS, _SINGLE_TOKENS = 8, 3
 

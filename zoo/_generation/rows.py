@@ -10,8 +10,8 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PyTree
 
-from zoo._parallel.batched import BATCH_AXIS
-from zoo._sharding.batch import constrain_batch
+from zoo._parallel import BATCH_AXIS
+from zoo._sharding import constrain_batch
 
 
 class Rows(NamedTuple):

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from zoo._generation.request import Request, logits_of
 from zoo._generation.sampling import Callback, Sampling
-from zoo._parallel.batched import batched
+from zoo._parallel import batched
 
 Model = Callable[..., Array]
 

@@ -5,9 +5,8 @@ from typing import Any
 import jax
 from jaxtyping import PyTree
 
-from zoo._kernels.loops import unstack_for_decoding
-from zoo.nn import Series, Stack
-from zoo.nn._caching import has_our_cache
+from zoo._kernels import unstack_for_decoding
+from zoo.nn import Series, Stack, has_our_cache
 
 
 def unrolled(part: Any, tokens: int) -> Any:

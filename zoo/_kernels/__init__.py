@@ -1,1 +1,42 @@
 """Each computation as a plain reference, beside the forms that are tuned for some hardware."""
+
+from zoo._kernels.attention.blockwise import Places, Ring, attend_blocks, block_size, soft_capped
+from zoo._kernels.attention.forms import (
+    BLOCKWISE,
+    FUSED,
+    LONGEST_DENSE,
+    Implementation,
+    attend,
+    attend_densely,
+    check_implementation,
+    is_fused,
+    softmax_over,
+)
+from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
+from zoo._kernels.broadcast import add_bias, add_shared, expand_to_rank, take_rows, widened
+from zoo._kernels.convolution import convolve, convolve_in_time, relu_and_pool
+from zoo._kernels.cpu.loops import before_update, step_loop, unstack_for_decoding
+from zoo._kernels.dense import project
+from zoo._kernels.experts.mixing import (
+    Activation,
+    Experts,
+    Routed,
+    kernel_name,
+    mix_densely,
+    mix_in_groups,
+)
+from zoo._kernels.label_loss import cross_entropy, sum_in_chunks
+from zoo._kernels.leading import with_vmap_dimensions
+from zoo._kernels.marks import cost_in, kernel_in, kernel_named, share_in
+from zoo._kernels.padding import pad_to_multiple
+from zoo._kernels.per_device import on_each_device
+from zoo._kernels.primitives import jaxprs_in, varying_axes
+from zoo._kernels.recompute import per_example, saving_only_inputs, saving_only_products
+from zoo._kernels.selector import (
+    Form,
+    current_form,
+    tuned_form,
+    tuned_kernels,
+    using,
+    without_fused_kernels,
+)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from zoo._sharding.explicit import left_to_the_compiler
+from zoo._sharding import left_to_the_compiler
 
 
 def widened(x: Array) -> Array:

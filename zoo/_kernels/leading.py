@@ -18,7 +18,7 @@ from jaxtyping import Array, PyTree
 
 from zoo._kernels.primitives import new_primitive, varying_axes
 from zoo._kernels.selector import Form, current_form, using
-from zoo._sharding.split import STAGE_AXIS
+from zoo._sharding import STAGE_AXIS
 
 Function = Callable[[PyTree, PyTree], Array]
 

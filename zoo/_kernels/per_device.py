@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from zoo._sharding.mesh import ambient_sizes
+from zoo._sharding import ambient_sizes
 
 
 def on_each_device(

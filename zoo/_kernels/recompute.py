@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from zoo._kernels.broadcast import widened
 from zoo._kernels.leading import with_vmap_dimensions
 from zoo._kernels.selector import current_form, is_tuned
-from zoo._sharding.mesh import ambient_sizes
+from zoo._sharding import ambient_sizes
 
 # In elements of the largest intermediate value: what a CPU's cache holds, and the size of batch
 # from which staying in it is worth a second forward pass.

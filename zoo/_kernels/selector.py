@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import jax
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 
 T = TypeVar("T")
 Form = Literal["reference", "plain", "cpu", "accelerator"]

@@ -9,24 +9,21 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from zoo._kernels.experts import (
+from zoo._kernels import (
     Activation,
     Experts,
     Routed,
+    current_form,
     kernel_name,
+    kernel_named,
     mix_densely,
     mix_in_groups,
+    on_each_device,
+    pad_to_multiple,
+    varying_axes,
+    with_vmap_dimensions,
 )
-from zoo._kernels.leading import with_vmap_dimensions
-from zoo._kernels.marks import kernel_named
-from zoo._kernels.padding import pad_to_multiple
-from zoo._kernels.per_device import on_each_device
-from zoo._kernels.primitives import varying_axes
-from zoo._kernels.selector import current_form
-from zoo._sharding.batch import batch_axes
-from zoo._sharding.explicit import left_to_the_compiler
-from zoo._sharding.layout import Groups, count_of
-from zoo._sharding.mesh import ambient_sizes
+from zoo._sharding import Groups, ambient_sizes, batch_axes, count_of, left_to_the_compiler
 
 
 def mix_experts(

@@ -14,14 +14,18 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, PyTree
 
-from zoo._kernels.broadcast import widened
-from zoo._parallel.batched import BATCH_AXIS, is_mapped
+from zoo._kernels import widened
+from zoo._parallel.batching import BATCH_AXIS, is_mapped
 from zoo._parallel.whole_batch import over_batch
-from zoo._sharding.batch import batch_axes, batch_size, constrain_batch
-from zoo._sharding.constraints import constrain_spec
-from zoo._sharding.layout import count_of
-from zoo._sharding.mesh import ambient_sizes
-from zoo._sharding.split import STAGE_AXIS
+from zoo._sharding import (
+    STAGE_AXIS,
+    ambient_sizes,
+    batch_axes,
+    batch_size,
+    constrain_batch,
+    constrain_spec,
+    count_of,
+)
 
 _PER_STAGE = 4  # microbatches; more would shrink the bubble, but also the products
 

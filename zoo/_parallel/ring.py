@@ -7,10 +7,16 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
-from zoo._kernels.blockwise import Places, Ring, attend_blocks, block_size
-from zoo._kernels.marks import kernel_named
-from zoo._kernels.padding import pad_to_multiple
-from zoo._kernels.visibility import PADDING, Visibility
+from zoo._kernels import (
+    PADDING,
+    Places,
+    Ring,
+    Visibility,
+    attend_blocks,
+    block_size,
+    kernel_named,
+    pad_to_multiple,
+)
 
 
 def holders(devices: int, causal: bool) -> list[int]:

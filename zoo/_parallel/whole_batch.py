@@ -10,7 +10,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
-from zoo._parallel.batched import BATCH_AXIS
+from zoo._parallel.batching import BATCH_AXIS
 
 
 def over_batch(function: Callable[..., PyTree], *examples: PyTree) -> PyTree:

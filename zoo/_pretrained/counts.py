@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo._pretrained.table import Entry
-from zoo.models._formats.family import Family
+from zoo.models import Family
 
 # By the name of a setting, in transformers' configs or in ours.
 _MOST = {

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError
-from zoo._hub import Repository
-from zoo.models._formats.family import Family
+from zoo._base import Repository, UsageError
+from zoo.models import Family
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PREPARING_INPUT = (

@@ -13,18 +13,14 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
-from zoo._errors import UsageError, first_few, interpreting, warn
-from zoo._hub import ADAPTER_CONFIG, Repository
+from zoo._base import ADAPTER_CONFIG, Repository, UsageError, first_few, interpreting, warn
 from zoo._pretrained.counts import check_depth, check_pieces
 from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.read_adapter import Adapter
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
-from zoo._sharding.annotations import weights_in
-from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
-from zoo._sharding.placement import is_tracing, put
-from zoo.models._formats.family import Family
-from zoo.models._formats.registry import is_ours
+from zoo._sharding import array_shardings, arrays_in, is_tracing, put, weights_in, with_arrays
+from zoo.models import Family, is_ours
 from zoo.nn import store_statistics
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from zoo.models._formats.family import Family
+from zoo.models import Family
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Ours: peft's files do not say what a new head's classes are.

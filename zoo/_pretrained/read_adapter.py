@@ -9,17 +9,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo._errors import UsageError, check_count, check_number, first_few, interpreting, warn
-from zoo._hub import ADAPTER_CONFIG, Repository
+from zoo._base import (
+    ADAPTER_CONFIG,
+    Repository,
+    UsageError,
+    check_count,
+    check_number,
+    first_few,
+    interpreting,
+    warn,
+)
 from zoo._pretrained import peft_format
 from zoo._pretrained.counts import check_counts
 from zoo._pretrained.files import Tensors, read_tensor, shapes_in
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
-from zoo._sharding.annotations import parts_of, path_name
+from zoo._sharding import parts_of, path_name
 from zoo.lora import Adapted
-from zoo.models._formats.family import Family
-from zoo.models._formats.keys import read_labels
+from zoo.models import Family, read_labels
 from zoo.nn import Linear
 
 # Settings that make an adapter compute something other than `scale * B @ A`.

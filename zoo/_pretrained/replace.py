@@ -7,14 +7,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo._errors import MALFORMED, UsageError, first_few, warn
-from zoo._hub import ADAPTER_CONFIG
-from zoo._json import read_json
+from zoo._base import (
+    ADAPTER_CONFIG,
+    MALFORMED,
+    UsageError,
+    absolute,
+    first_few,
+    read_json,
+    staged,
+    warn,
+)
 from zoo._pretrained.files import INDEX, PREPARING_INPUT
 from zoo._pretrained.settings import CONFIG
-from zoo._staging import staged
-from zoo._storage import absolute
-from zoo.models._formats.registry import families
+from zoo.models import families
 
 # The files that make a checkpoint, by its key file. Replacing it means deleting them.
 _PARTS = {

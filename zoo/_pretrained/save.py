@@ -15,8 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo import lora
-from zoo._errors import UsageError, first_few, warn
-from zoo._inspection import inherits
+from zoo._base import UsageError, first_few, inherits, path_of, warn
 from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import skeleton
 from zoo._pretrained.peft_format import ADAPTER_WEIGHTS
@@ -24,11 +23,8 @@ from zoo._pretrained.replace import replace_checkpoint
 from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
 from zoo._pretrained.write_adapter import adapter_files
-from zoo._sharding.annotations import parts_of
-from zoo._sharding.hosts import on_first_host
-from zoo._storage import path_of
-from zoo.models._formats.family import Family
-from zoo.models._formats.registry import family_of
+from zoo._sharding import on_first_host, parts_of
+from zoo.models import Family, family_of
 
 
 def save_pretrained(

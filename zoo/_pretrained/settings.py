@@ -7,13 +7,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import MALFORMED, UsageError, first_few, interpreting, warn
-from zoo._hub import Repository, UnavailableError
+from zoo._base import (
+    MALFORMED,
+    Repository,
+    UnavailableError,
+    UsageError,
+    first_few,
+    interpreting,
+    warn,
+)
 from zoo._pretrained.counts import check_counts
-from zoo.models._formats.extras import Extras
-from zoo.models._formats.family import Family
-from zoo.models._formats.keys import OF_ANY_CONFIG, require
-from zoo.models._formats.registry import family_for, is_ours
+from zoo.models import OF_ANY_CONFIG, Extras, Family, family_for, is_ours, require
 
 CONFIG, GENERATION = "config.json", "generation_config.json"
 _MOST_SUSPECTS = 200  # keys that are tried, to find the one that a config fails on

@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError
-from zoo._sharding.annotations import Leaf, parts_of, weights_in
-from zoo._sharding.placement import to_host
-from zoo.models._formats.family import Family, StoredWeight
-from zoo.nn._vocabulary import AbstractVocabulary
+from zoo._base import UsageError
+from zoo._sharding import Leaf, parts_of, to_host, weights_in
+from zoo.models import Family, StoredWeight
+from zoo.nn import AbstractVocabulary
 
 Index = tuple[slice, ...]
 

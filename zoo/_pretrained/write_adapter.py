@@ -8,15 +8,13 @@ import jax
 import numpy as np
 
 from zoo import lora
-from zoo._errors import UsageError
-from zoo._hub import ADAPTER_CONFIG, Repository
+from zoo._base import ADAPTER_CONFIG, Repository, UsageError
 from zoo._pretrained import peft_format
 from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
-from zoo._sharding.annotations import parts_of, path_name
-from zoo._sharding.placement import to_host
-from zoo.models._formats.family import Family
+from zoo._sharding import parts_of, path_name, to_host
+from zoo.models import Family
 
 _TASKS = {
     "ForSequenceClassification": "SEQ_CLS",

@@ -8,15 +8,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from zoo._checkpoint.checksum import checksum
-from zoo._checkpoint.manifest import Shared, raw
-from zoo._errors import UsageError
-from zoo._hub import Repository
-from zoo._pretrained.files import Tensors, weight_files
-from zoo._pretrained.load import from_pretrained
-from zoo._pretrained.settings import CONFIG
-from zoo._sharding.annotations import weights_in
-from zoo.models._formats.registry import family_for
+from zoo._base import Repository, UsageError
+from zoo._checkpoint import Shared, checksum, raw
+from zoo._pretrained import CONFIG, Tensors, from_pretrained, weight_files
+from zoo._sharding import weights_in
+from zoo.models import family_for
 
 COPY = "base"  # the folder in a run, and the name that stands for it
 

@@ -10,14 +10,11 @@ import equinox as eqx
 import jax
 
 from zoo import lora, models
-from zoo._errors import MALFORMED, UsageError, interpreting
-from zoo._pretrained.counts import check_counts
-from zoo._sharding.annotations import parts_of
-from zoo._variants import plain_class
-from zoo.models._config import ACTIVATIONS
-from zoo.models._formats.extras import Extras
-from zoo.models._formats.registry import family_named, family_of, is_ours
-from zoo.nn._linear import mark_as_new, new_layers
+from zoo._base import MALFORMED, UsageError, interpreting, plain_class
+from zoo._pretrained import check_counts
+from zoo._sharding import parts_of
+from zoo.models import ACTIVATIONS, Extras, family_named, family_of, is_ours
+from zoo.nn import mark_as_new, new_layers
 
 _WITHOUT_A_FAMILY = {"MLP": models.MLP, "CNN": models.CNN}
 _CHECKPOINT = "checkpoint"  # a registered family's config.json, which gives its config's class

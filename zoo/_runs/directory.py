@@ -9,17 +9,22 @@ from typing import Any
 import numpy as np
 from jax.experimental import multihost_utils
 
-from zoo._checkpoint.folder import steps_in
-from zoo._checkpoint.older import upgraded_record
-from zoo._errors import UsageError, changes, interpreting
-from zoo._json import parse_json, read_json
+from zoo._base import (
+    UsageError,
+    absolute,
+    changes,
+    interpreting,
+    is_occupied,
+    parse_json,
+    read_json,
+    read_text,
+    write_whole,
+)
+from zoo._checkpoint import steps_in, upgraded_record
 from zoo._runs.base import Base
 from zoo._runs.trust import note_as_own
-from zoo._sharding.hosts import on_first_host
-from zoo._sharding.split import Split
-from zoo._storage import absolute, is_occupied, write_whole
-from zoo._text import read_text
-from zoo._train.fit import Report
+from zoo._sharding import Split, on_first_host
+from zoo._train import Report
 from zoo.data import Tokenizer
 
 FORMAT = 2

@@ -5,13 +5,11 @@ from pathlib import Path
 
 import jax
 
-from zoo._errors import UsageError
-from zoo._hub import Repository
+from zoo._base import Repository, UsageError, absolute, scratch
 from zoo._runs.directory import enclosing_run
 from zoo._runs.export import write_as_checkpoint
 from zoo._runs.trained import Trained
-from zoo._sharding.mesh import mesh_from
-from zoo._storage import absolute, scratch
+from zoo._sharding import mesh_from
 
 
 def _written_out(name: str, trust_code: bool) -> str:

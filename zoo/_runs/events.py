@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from zoo._storage import files_in, in_bucket, scratch, upload
-from zoo._train.fit import Report
+from zoo._base import files_in, in_bucket, scratch, upload
+from zoo._train import Report
 
 _POINTS = 1000  # of a curve; a longer run logs only every so many steps
 _PROFILED_STEPS = 10

@@ -5,17 +5,20 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from zoo._checkpoint.older import base_named_by
-from zoo._errors import UsageError
-from zoo._hub import ADAPTER_CONFIG, Repository
-from zoo._pretrained.files import PREPARING_INPUT
-from zoo._pretrained.save import save_pretrained
-from zoo._pretrained.settings import CONFIG
+from zoo._base import (
+    ADAPTER_CONFIG,
+    Repository,
+    UsageError,
+    is_occupied,
+    path_of,
+    plan_in_force,
+    staged,
+    with_fields,
+)
+from zoo._checkpoint import base_named_by
+from zoo._pretrained import CONFIG, PREPARING_INPUT, save_pretrained
 from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
-from zoo._staging import plan_in_force, staged
-from zoo._storage import is_occupied, path_of
-from zoo._variants import with_fields
 
 
 def export_run(trained: Trained, directory: str, dtype: str | None, adapter: bool) -> str:

@@ -9,14 +9,12 @@ import numpy as np
 import optax
 
 from zoo import lora, losses
-from zoo._errors import check_count
-from zoo._loss import Loss
-from zoo._parallel.batched import batched
-from zoo._pretrained.load import from_pretrained
+from zoo._base import Loss, check_count
+from zoo._parallel import batched
+from zoo._pretrained import from_pretrained
 from zoo._runs.recipe import Recipe
-from zoo._sharding.annotations import parts_of
-from zoo.models._formats.inputs import image_side, inputs_of
-from zoo.models._formats.registry import family_of
+from zoo._sharding import parts_of
+from zoo.models import family_of, image_side, inputs_of
 
 MESH = "fsdp=-1"
 

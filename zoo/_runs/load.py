@@ -5,10 +5,9 @@ from typing import Any, Literal, TypeVar
 
 from jax.sharding import Mesh
 
-from zoo._checkpoint.load import read_checkpoint
-from zoo._errors import UsageError
+from zoo._base import UsageError, absolute
+from zoo._checkpoint import read_checkpoint
 from zoo._runs.directory import enclosing_run
-from zoo._storage import absolute
 
 T = TypeVar("T")
 

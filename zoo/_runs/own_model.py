@@ -12,8 +12,8 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from zoo._analysis.explain import abstract_state
-from zoo._errors import UsageError
+from zoo._analysis import abstract_state
+from zoo._base import UsageError, read_text, readable
 from zoo._runs.directory import RunDirectory
 from zoo._runs.recipe import (
     abstract_model,
@@ -25,8 +25,6 @@ from zoo._runs.recipe import (
 )
 from zoo._runs.stand_in import stand_in_for_base
 from zoo._runs.trust import is_own
-from zoo._storage import readable
-from zoo._text import read_text
 
 
 def own_shapes(run: RunDirectory, mesh: Mesh, trust_code: bool) -> Any:

@@ -16,18 +16,12 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError
-from zoo._pretrained.load import from_pretrained
-from zoo._sharding.annotations import annotate
-from zoo._sharding.mesh import mesh_from
-from zoo._sharding.placement import init_from
-from zoo._sharding.split import Split
-from zoo._tasks.choice import task_for
-from zoo._tasks.task import Given, Task
-from zoo._train.fit import Callback, Report
-from zoo._train.trainer import Trainer
-from zoo.data import ImageFormat, TextFormat, Tokenizer
-from zoo.data._batches import Batches
+from zoo._base import UsageError
+from zoo._pretrained import from_pretrained
+from zoo._sharding import Split, annotate, init_from, mesh_from
+from zoo._tasks import Given, Task, task_for
+from zoo._train import Callback, Report, Trainer
+from zoo.data import Batches, ImageFormat, TextFormat, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

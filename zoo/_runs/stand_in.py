@@ -11,22 +11,25 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from zoo import lora
-from zoo._checkpoint.folder import steps_in
-from zoo._checkpoint.manifest import CorruptError, Manifest
-from zoo._errors import UsageError, interpreting
-from zoo._hub import Repository
-from zoo._pretrained.files import PREPARING_INPUT, Tensors, weight_files
-from zoo._pretrained.load import skeleton
-from zoo._pretrained.settings import CONFIG, GENERATION, Settings, settings_files
-from zoo._pretrained.table import entries
+from zoo._base import Repository, UsageError, in_bucket, interpreting, readable, scratch, staged
+from zoo._checkpoint import CorruptError, Manifest, steps_in
+from zoo._pretrained import (
+    CONFIG,
+    GENERATION,
+    PREPARING_INPUT,
+    Settings,
+    Tensors,
+    entries,
+    settings_files,
+    skeleton,
+    weight_files,
+)
 from zoo._runs.base import Base
 from zoo._runs.description import is_known, model_from
 from zoo._runs.directory import RunDirectory
-from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
-from zoo._staging import staged
-from zoo._storage import in_bucket, readable, scratch
-from zoo.data._processors import PROCESSOR
-from zoo.models._formats.registry import family_for, family_of
+from zoo._sharding import array_shardings, arrays_in, with_arrays
+from zoo.data import PROCESSOR
+from zoo.models import family_for, family_of
 from zoo.nn import store_statistics
 
 _KEPT = "base-settings"  # the folder in a run

@@ -9,23 +9,17 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from zoo._pretrained.load import from_pretrained
-from zoo._pretrained.replace import is_of_a_checkpoint
-from zoo._pretrained.settings import CONFIG
+from zoo._base import staged
+from zoo._pretrained import CONFIG, from_pretrained, is_of_a_checkpoint
 from zoo._runs.base import COPY, Base, paths_by_contents, shared_with
 from zoo._runs.description import describe_model, is_of_ours
 from zoo._runs.directory import RunDirectory
 from zoo._runs.earlier import is_temporary
 from zoo._runs.recipe import Recipe, keys_for, model_for, task_of, trainer_for
 from zoo._runs.stand_in import blank_model, is_stand_in, keep_settings
-from zoo._sharding.annotations import parts_of
-from zoo._sharding.hosts import on_first_host
-from zoo._sharding.split import Split
-from zoo._staging import staged
-from zoo._tasks.task import Task
-from zoo._train.optimizers import keeps_an_average
-from zoo._train.state import TrainState
-from zoo._train.trainer import Trainer
+from zoo._sharding import Split, on_first_host, parts_of
+from zoo._tasks import Task
+from zoo._train import Trainer, TrainState, keeps_an_average
 from zoo.lora import Adapted
 
 

@@ -8,17 +8,14 @@ import equinox as eqx
 from jax.sharding import Mesh
 
 from zoo import lora
-from zoo._errors import UsageError, interpreting
-from zoo._pretrained.load import from_pretrained
+from zoo._base import UsageError, absolute, interpreting
+from zoo._pretrained import from_pretrained
 from zoo._runs.description import is_known, model_from
 from zoo._runs.directory import RunDirectory, enclosing_run
 from zoo._runs.load import load_checkpoint
 from zoo._runs.own_model import own_shapes
-from zoo._storage import absolute
-from zoo._tasks.choice import task_for, task_named
-from zoo._tasks.task import Given, Loaded, Task, given_in
-from zoo._train.precision import cast_weights
-from zoo._train.state import TrainState
+from zoo._tasks import Given, Loaded, Task, given_in, task_for, task_named
+from zoo._train import TrainState, cast_weights
 from zoo.data import Tokenizer
 
 

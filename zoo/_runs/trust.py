@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zoo._errors import warn
+from zoo._base import warn
 
 
 def _mark(source: str, record: Mapping[str, Any]) -> Path:

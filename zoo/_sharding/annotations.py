@@ -10,9 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError, first_few
+from zoo._base import UsageError, first_few, mark_of, marked
 from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
-from zoo._variants import mark_of, marked
 
 T = TypeVar("T")
 _SPLIT, _NDIM, _STACKED, _STATISTIC = "zoo.split", "zoo.ndim", "zoo.stacked", "zoo.statistic"

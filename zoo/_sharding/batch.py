@@ -7,10 +7,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo._sharding.annotations import is_shaped, path_name
 from zoo._sharding.constraints import constrain_spec
-from zoo._sharding.layout import count_of, to_spec
+from zoo._sharding.layouts import count_of, to_spec
 from zoo._sharding.mesh import ambient_sizes, sizes_of
 from zoo._sharding.placement import is_tracing, put
 from zoo._sharding.split import BATCH_AXES

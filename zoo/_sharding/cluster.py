@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from zoo._errors import warn
+from zoo._base import warn
 
 _PCI = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"

@@ -7,7 +7,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Shaped
 
 from zoo._sharding.annotations import weights_in
-from zoo._sharding.layout import Groups, resolve, to_spec, with_arrays
+from zoo._sharding.layouts import Groups, resolve, to_spec, with_arrays
 from zoo._sharding.mesh import ambient_sizes
 from zoo._sharding.split import Split, check_split, rank_error
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo._sharding.batch import batch_sharding
 from zoo._sharding.cluster import local_device_ids
 

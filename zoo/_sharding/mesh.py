@@ -10,8 +10,7 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
-from zoo._allocator import keep_freed_memory
-from zoo._errors import UsageError, check_count
+from zoo._base import UsageError, check_count, keep_freed_memory
 from zoo._sharding.split import AXES
 
 COMMON_AXES = ("data", "fsdp", "tensor")

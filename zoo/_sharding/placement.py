@@ -11,8 +11,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError
-from zoo._sharding.layout import array_shardings, arrays_in, with_arrays
+from zoo._base import UsageError
+from zoo._sharding.layouts import array_shardings, arrays_in, with_arrays
 from zoo._sharding.mesh import mesh_from, sizes_of
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from zoo._errors import UsageError, check_count, plural
+from zoo._base import UsageError, check_count, plural
 
 # Outermost first: the later an axis, the more it communicates, so the closer its devices lie.
 AXES = ("pipeline", "data", "fsdp", "expert", "context", "tensor")

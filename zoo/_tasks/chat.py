@@ -3,11 +3,10 @@
 import dataclasses
 from typing import Any
 
+from zoo._base import with_fields
 from zoo._tasks.task import Given
 from zoo._tasks.text import Text
-from zoo._variants import with_fields
-from zoo.data import Conversations
-from zoo.data._answers import end_of_answer
+from zoo.data import Conversations, end_of_answer
 
 
 class Chat(Text):

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo._tasks.chat import Chat
 from zoo._tasks.images import Images, ImagesAndTexts
 from zoo._tasks.labels import Labels
 from zoo._tasks.speech import Speech
 from zoo._tasks.task import Given, Task
 from zoo._tasks.text import Text, TextToText
-from zoo.models._formats.registry import family_of
+from zoo.models import family_of
 
 # The first that is chosen wins. The last for a kind of family is the one that it has otherwise.
 TASKS: tuple[type[Task], ...] = (Images, ImagesAndTexts, Labels, Chat, Text, TextToText, Speech)

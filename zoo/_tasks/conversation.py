@@ -6,12 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo._errors import UsageError
-from zoo._generation.generate import generate
-from zoo._generation.stream import TextStream
-from zoo._sharding.placement import to_host
-from zoo.data import Tokenizer
-from zoo.data._answers import end_of_answer
+from zoo._base import UsageError
+from zoo._generation import TextStream, generate
+from zoo._sharding import to_host
+from zoo.data import Tokenizer, end_of_answer
 
 _SHORTEST = 64  # tokens in a padded prompt
 

@@ -9,21 +9,23 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from zoo._errors import UsageError
-from zoo._inspection import takes
-from zoo._parallel.batched import batched
-from zoo._storage import as_named, path_of, readable
+from zoo._base import UsageError, as_named, path_of, readable, takes
+from zoo._parallel import batched
 from zoo._tasks.ranking import problem_type_of, ranked
 from zoo._tasks.task import Given, Loaded, Table, Task
-from zoo.data import ImageFormat, batches
-from zoo.data._find import find_splits
-from zoo.data._folders import Photos, files_under, photos_in
-from zoo.data._images import ImageSource
-from zoo.data._load import open_source
-from zoo.data._processors import PROCESSOR, write_processor
-from zoo.models import ViT
-from zoo.models._formats.registry import family_of
-from zoo.models._vision.vit import at_size
+from zoo.data import (
+    PROCESSOR,
+    ImageFormat,
+    ImageSource,
+    Photos,
+    batches,
+    files_under,
+    find_splits,
+    open_source,
+    photos_in,
+    write_processor,
+)
+from zoo.models import ViT, at_size, family_of
 
 _BATCH = 32
 

@@ -9,8 +9,8 @@ import equinox as eqx
 import jax
 
 from zoo import data
-from zoo._errors import UsageError, first_few, plural, warn
-from zoo._parallel.batched import batched
+from zoo._base import UsageError, first_few, plural, warn
+from zoo._parallel import batched
 from zoo._tasks.ranking import problem_type_of, ranked
 from zoo._tasks.task import Given, Loaded, Table, Task
 

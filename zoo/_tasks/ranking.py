@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from zoo._errors import UsageError
-from zoo.models._formats.extras import Extras
-from zoo.models._formats.registry import family_of
+from zoo._base import UsageError
+from zoo.models import Extras, family_of
 
 
 def problem_type_of(model: Any) -> str | None:

@@ -7,14 +7,12 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from zoo._errors import UsageError, first_few
-from zoo._generation.generate import fulfil
-from zoo._generation.request import make_request
-from zoo._generation.sampling import Sampling
-from zoo._sharding.placement import to_host
+from zoo._base import UsageError, first_few
+from zoo._generation import Sampling, fulfil, make_request
+from zoo._sharding import to_host
 from zoo._tasks.task import Loaded, Table, Task
 from zoo.data import SoundFormat
-from zoo.models._formats.extras import Extras
+from zoo.models import Extras
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,13 +10,12 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError
-from zoo._kernels.selector import tuned_kernels
-from zoo._sharding.batch import shard_batch
-from zoo._sharding.placement import to_host
-from zoo._train.fit import Report
+from zoo._base import UsageError
+from zoo._kernels import tuned_kernels
+from zoo._sharding import shard_batch, to_host
+from zoo._train import Report
 from zoo.data import ImageFormat, TextFormat, Tokenizer
-from zoo.models._formats.family import Kind
+from zoo.models import Kind
 
 Table = tuple[list[str], Iterable[Sequence[Any]]]  # a header, and the lines below it
 

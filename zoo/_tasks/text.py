@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 
-from zoo._generation.generate import generate
-from zoo._generation.stream import TextStream
+from zoo._generation import TextStream, generate
 from zoo._tasks.conversation import Conversation
 from zoo._tasks.task import Given, Loaded, Task
-from zoo.data._spellings import point_out
+from zoo.data import point_out
 
 
 class TextToText(Task):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Int
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo._train.step import CONFUSION, Metrics
 
 

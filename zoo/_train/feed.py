@@ -10,12 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError
-from zoo._sharding.batch import checked_batch, place_batch
-from zoo._sharding.hosts import rows_of_this_host
-from zoo._sharding.placement import is_key
+from zoo._base import UsageError
+from zoo._sharding import checked_batch, is_key, place_batch, rows_of_this_host
 from zoo._train.program import batch_signature
-from zoo.data._batches import Batches
+from zoo.data import Batches
 
 
 @runtime_checkable

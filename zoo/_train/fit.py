@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from zoo._checkpoint.save import Writer
-from zoo._errors import warn
-from zoo._sharding.layout import arrays_in
+from zoo._base import warn
+from zoo._checkpoint import Writer
+from zoo._sharding import arrays_in
 from zoo._train.feed import Chunk, batches_from, chunks
 from zoo._train.identity import fingerprint_of_batches, summary_of_weights
 from zoo._train.program import Program, batch_signature, flatten
@@ -23,7 +23,7 @@ from zoo._train.resume import resumed
 from zoo._train.state import TrainState
 from zoo._train.step import GRADIENT_NORM, Metrics
 from zoo._train.stopping import StopRequest
-from zoo.data._batches import Batches
+from zoo.data import Batches
 
 Report = dict[str, Any]  # numbers, and perhaps a confusion matrix
 Callback = Callable[[TrainState, Report], bool | None]

@@ -8,13 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from zoo._checkpoint.checksum import checksum, random_signs
-from zoo._checkpoint.manifest import Manifest, named_arrays, raw
-from zoo._checkpoint.older import has_first_values
-from zoo._sharding.layout import arrays_in
-from zoo._sharding.placement import to_host
-from zoo.data._batches import Batches
-from zoo.data._source import fingerprint_of
+from zoo._checkpoint import Manifest, checksum, has_first_values, named_arrays, random_signs, raw
+from zoo._sharding import arrays_in, to_host
+from zoo.data import Batches, fingerprint_of
 
 
 def _weights(model: PyTree) -> list[Array]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import jax
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError
-from zoo._sharding.batch import lengths_of
+from zoo._base import UsageError
+from zoo._sharding import lengths_of
 
 
 def microbatch_count(rows: PyTree, wanted: int) -> int:

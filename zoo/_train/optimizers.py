@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError, first_few, warn
-from zoo._inspection import takes
-from zoo._sharding.annotations import parts_of, weights_in
+from zoo._base import UsageError, first_few, takes, warn
+from zoo._sharding import parts_of, weights_in
 
 
 class WithSlowWeights(NamedTuple):

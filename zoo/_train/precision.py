@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from zoo._inspection import inherits
-from zoo._kernels.broadcast import widened
-from zoo._sharding.annotations import walk
-from zoo._variants import MethodWrapper, marked
+from zoo._base import MethodWrapper, inherits, marked
+from zoo._kernels import widened
+from zoo._sharding import walk
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,15 +15,21 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PyTree, UInt
 
-from zoo._kernels.loops import step_loop
-from zoo._sharding.annotations import is_shaped, shape_of, weights_in
-from zoo._sharding.batch import batch_sharding
-from zoo._sharding.layout import array_shardings, arrays_in
-from zoo._sharding.placement import check_alive, place_copies
+from zoo._kernels import step_loop
+from zoo._sharding import (
+    array_shardings,
+    arrays_in,
+    batch_sharding,
+    check_alive,
+    is_shaped,
+    place_copies,
+    shape_of,
+    weights_in,
+)
 from zoo._train.pace import Pace
 from zoo._train.state import TrainState
 from zoo._train.step import Metrics, Step
-from zoo.nn._stock_tables import build_global_tables, has_global_tables
+from zoo.nn import build_global_tables, has_global_tables
 
 # One dispatch takes up to this many steps and bytes of input.
 _MOST_STEPS = 64

@@ -6,11 +6,8 @@ from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
-from zoo._checkpoint.folder import steps_in
-from zoo._checkpoint.load import newest_intact
-from zoo._checkpoint.manifest import CorruptError, Manifest, named_arrays
-from zoo._checkpoint.save import Writer
-from zoo._errors import UsageError, changes
+from zoo._base import UsageError, changes
+from zoo._checkpoint import CorruptError, Manifest, Writer, named_arrays, newest_intact, steps_in
 from zoo._train.identity import began_from, is_saved_in
 from zoo._train.state import TrainState
 

@@ -5,7 +5,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo._train.optimizers import averaged_model
 
 

@@ -11,15 +11,16 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt
 
-from zoo._errors import UsageError
-from zoo._inspection import needs
-from zoo._kernels.loops import before_update
-from zoo._kernels.selector import tuned_kernels
-from zoo._loss import Loss
-from zoo._sharding.annotations import walk
-from zoo._sharding.batch import constrain_batch, lengths_of, listed_lengths
-from zoo._sharding.layout import arrays_in
-from zoo._sharding.placement import constrain_tree
+from zoo._base import Loss, UsageError, needs
+from zoo._kernels import before_update, tuned_kernels
+from zoo._sharding import (
+    arrays_in,
+    constrain_batch,
+    constrain_tree,
+    lengths_of,
+    listed_lengths,
+    walk,
+)
 from zoo._train.loss_scaling import scaled_gradient
 from zoo._train.microbatches import microbatch_count, stacked_microbatches
 from zoo._train.precision import cast_weights

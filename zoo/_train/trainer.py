@@ -13,14 +13,9 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from zoo._checkpoint.manifest import Shared
-from zoo._checkpoint.save import writing
-from zoo._errors import UsageError, check_count
-from zoo._inspection import takes
-from zoo._sharding.batch import checked_batch, place_batch
-from zoo._sharding.layout import warn_idle_axes
-from zoo._sharding.mesh import describe, sizes_of
-from zoo._sharding.placement import shard
+from zoo._base import UsageError, check_count, takes
+from zoo._checkpoint import Shared, writing
+from zoo._sharding import checked_batch, describe, place_batch, shard, sizes_of, warn_idle_axes
 from zoo._train.evaluation import combine
 from zoo._train.feed import HasEpochs, batches_from, check_iterable
 from zoo._train.fit import Callback, Fit, Report

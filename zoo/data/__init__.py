@@ -1,16 +1,23 @@
 """Sources of examples, and batches of them."""
 
-from zoo.data._batches import batches
-from zoo.data._conversations import Conversations, conversations
-from zoo.data._format import ImageFormat
-from zoo.data._images import ImageSource
-from zoo.data._labelled import LabelledTexts, TextFormat, labelled_texts
-from zoo.data._load import load, load_splits
-from zoo.data._rows import RowSource, rows
+from zoo.data._batches import Batches, batches
+from zoo.data._find import find_splits
+from zoo.data._images.folders import Photos, files_under, photos_in
+from zoo.data._images.format import ImageFormat
+from zoo.data._images.processors import PROCESSOR, write_processor
+from zoo.data._images.source import ImageSource
+from zoo.data._load import load, load_splits, open_source
 from zoo.data._sound import SoundFormat
-from zoo.data._text import TextSource, token_windows
-from zoo.data._tokenizer import Tokenizer
+from zoo.data._source import fingerprint_of
+from zoo.data._tables.labelled_texts import LabelledTexts, TextFormat, labelled_texts
+from zoo.data._tables.rows import RowSource, rows
+from zoo.data._text.answers import end_of_answer
+from zoo.data._text.conversations import Conversations, conversations
+from zoo.data._text.passages import TextSource, Windows, token_windows
+from zoo.data._text.spellings import point_out
+from zoo.data._text.tokenizer import Tokenizer
 
+# The other names above are for zoo's own packages.
 __all__ = [
     "Conversations",
     "ImageFormat",

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from zoo._errors import UsageError, check_count, without_orbax_deprecations
+from zoo._base import UsageError, check_count, without_orbax_deprecations
 from zoo.data._source import AbstractSource, ArraySource, Source
 
 # From a batch's size to the rows of it that this host's devices need.

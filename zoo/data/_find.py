@@ -7,13 +7,12 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from zoo._errors import UsageError
-from zoo._storage import readable
-from zoo.data import _arrays, _folders, _tfds, _tfrecords
-from zoo.data._csv import read_csv
-from zoo.data._images import Records
+from zoo._base import UsageError, readable
+from zoo.data._images import arrays, folders, tfds, tfrecords
+from zoo.data._images.pixel_csv import read_csv
+from zoo.data._images.source import Records
 from zoo.data._splits import Layout, split_folders, split_name, splits_of_files
-from zoo.data._text import TextSource, read_texts
+from zoo.data._text.passages import TextSource, read_texts
 
 Reader = Callable[[], Records | TextSource]
 _RECORDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
@@ -22,11 +21,11 @@ _RECORDS = (".json", ".jsonl", ".ndjson", ".parquet", ".arrow")
 def _kind(file: str) -> str | None:
     name = os.path.basename(file).lower()
     suffix = os.path.splitext(name.removesuffix(".gz"))[1]
-    if _arrays.IDX_IMAGES.fullmatch(name) or suffix in (".idx", ".idx3-ubyte"):
+    if arrays.IDX_IMAGES.fullmatch(name) or suffix in (".idx", ".idx3-ubyte"):
         return "idx"
-    if suffix.startswith(_tfrecords.SUFFIXES):
+    if suffix.startswith(tfrecords.SUFFIXES):
         return "tfrecord"
-    if _folders.photos_in([file]):
+    if folders.photos_in([file]):
         return "photo"
     if suffix in _RECORDS:
         return "records"
@@ -55,9 +54,9 @@ def find_splits(name: str | os.PathLike[str], layout: Layout = None) -> dict[str
 
 
 def _in_tfds(source: str | Path) -> dict[str, Reader]:
-    builder = _tfds.builder_for(source)
+    builder = tfds.builder_for(source)
     splits = builder.info.splits
-    return {split_name(s): functools.partial(_tfds.TFDSRecords, builder, s) for s in splits}
+    return {split_name(s): functools.partial(tfds.TFDSRecords, builder, s) for s in splits}
 
 
 def _in_folder(folder: Path, layout: Layout) -> dict[str, Reader]:
@@ -67,21 +66,21 @@ def _in_folder(folder: Path, layout: Layout) -> dict[str, Reader]:
                 raise UsageError(f"Name one of {', '.join(sorted(str(p.parent) for p in found))}.")
             return _in_tfds(found[0].parent)
     splits = split_folders(folder, layout)
-    if not splits and layout != "classes" and (inner := _folders.wrapped(folder)):
+    if not splits and layout != "classes" and (inner := folders.wrapped(folder)):
         return _in_folder(inner, layout)
     if splits:
-        while (train := splits.get("train")) and _folders.wrapped(train):
-            splits = {split: _folders.wrapped(path) or path for split, path in splits.items()}
+        while (train := splits.get("train")) and folders.wrapped(train):
+            splits = {split: folders.wrapped(path) or path for split, path in splits.items()}
         return {
             split: functools.partial(_read_split, path, train) for split, path in splits.items()
         }
-    return _in_files(_folders.files_under(folder), str(folder), folder=folder)
+    return _in_files(folders.files_under(folder), str(folder), folder=folder)
 
 
 def _read_split(folder: Path, train: Path | None) -> Records | TextSource:
-    files = _folders.files_under(folder)
-    if _folders.photos_in(files):
-        return _folders.read_folder(folder, train)
+    files = folders.files_under(folder)
+    if folders.photos_in(files):
+        return folders.read_folder(folder, train)
     kind, files = _of_one_kind(files, str(folder))
     return _read(kind, files)
 
@@ -108,11 +107,11 @@ def _in_files(
 ) -> dict[str, Reader]:
     kind, files = _of_one_kind(files, name, default)
     if kind == "photo" and folder is not None:
-        return {"train": lambda: _folders.read_folder(folder, None)}
+        return {"train": lambda: folders.read_folder(folder, None)}
     if kind == "npz" and len(files) == 1:
         path = Path(files[0])
-        read = functools.partial(functools.partial, _arrays.read_npz, path)
-        return {split_name(split): read(split) for split in _arrays.npz_splits(path)}
+        read = functools.partial(functools.partial, arrays.read_npz, path)
+        return {split_name(split): read(split) for split in arrays.npz_splits(path)}
     groups: dict[str | None, list[str]] = {}
     for file, split in splits_of_files(files, kind).items():
         groups.setdefault(split, []).append(file)
@@ -131,9 +130,9 @@ def _in_files(
 
 def _read(kind: str, files: Sequence[str]) -> Records | TextSource:
     if kind == "tfrecord":
-        return _tfrecords.TFRecords(files)
+        return tfrecords.TFRecords(files)
     if kind == "photo":
-        return _folders.Photos(list(files))
+        return folders.Photos(list(files))
     if kind == "text":
         return read_texts([Path(file) for file in files])
     # The same file may lie there both gzipped and not, or under both spellings.
@@ -142,5 +141,5 @@ def _read(kind: str, files: Sequence[str]) -> Records | TextSource:
         raise UsageError(f"There are several {kind} files: {', '.join(files[:4])}. Name one.")
     path = min(map(Path, files), key=lambda path: len(path.parts))
     if kind == "npz":
-        return _arrays.read_npz(path, _arrays.npz_splits(path)[0])
-    return read_csv(path) if kind == "csv" else _arrays.read_idx(path)
+        return arrays.read_npz(path, arrays.npz_splits(path)[0])
+    return read_csv(path) if kind == "csv" else arrays.read_idx(path)

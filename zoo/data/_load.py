@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count, warn
+from zoo._base import UsageError, check_count, warn
 from zoo.data._find import Reader, find_splits
-from zoo.data._format import ImageFormat
-from zoo.data._images import ArrayRecords, ImageSource
-from zoo.data._photos import Resizing
+from zoo.data._images.decoding import Resizing
+from zoo.data._images.format import ImageFormat
+from zoo.data._images.source import ArrayRecords, ImageSource
 from zoo.data._splits import Layout, split_name
-from zoo.data._text import TextSource
+from zoo.data._text.passages import TextSource
 
 
 def load(

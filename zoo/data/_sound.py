@@ -10,10 +10,8 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float
 
-from zoo._errors import UsageError, check_count
-from zoo._hub import Repository
-from zoo._storage import readable
-from zoo.data._processors import PROCESSOR
+from zoo._base import Repository, UsageError, check_count, readable
+from zoo.data._images.processors import PROCESSOR
 
 _MOST_VALUES = 10**8
 _KEYS = {

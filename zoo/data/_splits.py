@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from zoo._errors import UsageError, first_few, warn
-from zoo.data._folders import children, has_photos, loose_photos
+from zoo._base import UsageError, first_few, warn
+from zoo.data._images.folders import children, has_photos, loose_photos
 
 Layout = Literal["classes", "splits"] | None
 

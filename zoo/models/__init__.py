@@ -1,5 +1,6 @@
 """Model families."""
 
+from zoo.models._config import ACTIVATIONS
 from zoo.models._decoders.deepseek_v3 import DeepSeekV3, DeepSeekV3Config
 from zoo.models._decoders.gemma2 import Gemma2, Gemma2Config
 from zoo.models._decoders.gemma3 import Gemma3, Gemma3Config
@@ -20,8 +21,18 @@ from zoo.models._encoders.modernbert import ModernBERT, ModernBERTConfig
 from zoo.models._encoders.mpnet import MPNet, MPNetConfig
 from zoo.models._encoders.roberta import RoBERTa, RoBERTaConfig
 from zoo.models._encoders.xlm_roberta import XLMRoBERTa
-from zoo.models._formats.family import Family, StoredWeight
-from zoo.models._formats.registry import register_family
+from zoo.models._formats.extras import Extras
+from zoo.models._formats.family import Family, Kind, StoredWeight
+from zoo.models._formats.inputs import Input, image_side, inputs_of
+from zoo.models._formats.keys import OF_ANY_CONFIG, read_labels, require
+from zoo.models._formats.registry import (
+    families,
+    family_for,
+    family_named,
+    family_of,
+    is_ours,
+    register_family,
+)
 from zoo.models._heads import with_classes
 from zoo.models._mlp import MLP
 from zoo.models._vision.clip import CLIP, CLIPConfig, CLIPTower
@@ -29,9 +40,10 @@ from zoo.models._vision.cnn import CNN, CNNConfig
 from zoo.models._vision.convnext import ConvNeXt, ConvNeXtConfig
 from zoo.models._vision.dinov2 import DINOv2, DINOv2Config
 from zoo.models._vision.resnet import ResNet, ResNetConfig
-from zoo.models._vision.vit import ViT, ViTConfig
-from zoo.nn._language_model import AbstractLanguageModel
+from zoo.models._vision.vit import ViT, ViTConfig, at_size
+from zoo.nn import AbstractLanguageModel
 
+# The other names above are for zoo's own packages.
 __all__ = [
     "BART",
     "BERT",

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from zoo._errors import UsageError, check_count, check_number
-from zoo._kernels.attention import FUSED, Implementation, check_implementation
+from zoo._base import UsageError, check_count, check_number
+from zoo._kernels import FUSED, Implementation, check_implementation
 
 
 def exact_gelu(x: Array) -> Array:

@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from zoo._errors import UsageError
-from zoo._sharding.annotations import annotate, splits_of
-from zoo._sharding.layout import arrays_in
-from zoo._variants import plain_class, with_fields
+from zoo._base import UsageError, plain_class, with_fields
+from zoo._sharding import annotate, arrays_in, splits_of
 from zoo.models._formats.extras import Extras
-from zoo.nn._linear import Linear, mark_as_new
+from zoo.nn import Linear, mark_as_new
 
 _PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 

@@ -7,10 +7,9 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import UsageError, check_function
-from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
-from zoo.nn import Linear
-from zoo.nn._parts import call_part
+from zoo._base import UsageError, check_function
+from zoo._sharding import COLUMN, REPLICATED, ROW, Split
+from zoo.nn import Linear, call_part
 
 
 class MLP(eqx.Module):

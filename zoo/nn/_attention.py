@@ -7,9 +7,8 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count
-from zoo._kernels.attention import Implementation, check_implementation
-from zoo._kernels.recompute import saving_only_products
+from zoo._base import UsageError, check_count
+from zoo._kernels import Implementation, check_implementation, saving_only_products
 from zoo.nn._heads import as_heads, head_size_for, into_heads, out_of_heads
 from zoo.nn._linear import Linear
 from zoo.nn._norm import RMSNorm

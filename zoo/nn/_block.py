@@ -6,10 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError
-from zoo._inspection import inherits, takes
-from zoo._sharding.constraints import constrain_to
-from zoo._sharding.mesh import ambient_sizes
+from zoo._base import UsageError, inherits, takes
+from zoo._sharding import ambient_sizes, constrain_to
 from zoo.nn._caching import call_cached, check_tokenwise, new_cache
 from zoo.nn._keys import split_key
 from zoo.nn._parts import HasAuxiliaryLoss, call_part, call_with_loss, check_takes_sequences

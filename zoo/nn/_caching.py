@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PyTree
 
-from zoo._errors import UsageError
-from zoo._inspection import declares, takes
+from zoo._base import UsageError, declares, takes
 from zoo.nn._parts import call_part, is_tokenwise
 
 _NOTHING = ()  # the cache of a tokenwise part, since None means that there is no caching

@@ -6,12 +6,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count
-from zoo._kernels.convolution import convolve, convolve_in_time
-from zoo._sharding.annotations import param, split_of
-from zoo._sharding.constraints import constrain, gathered
-from zoo._sharding.explicit import left_to_the_compiler
-from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
+from zoo._base import UsageError, check_count
+from zoo._kernels import convolve, convolve_in_time
+from zoo._sharding import (
+    REPLICATED,
+    Split,
+    check_split,
+    constrain,
+    gathered,
+    left_to_the_compiler,
+    param,
+    rank_error,
+    split_of,
+)
 from zoo.nn._weights import bias_split, init_weight_and_bias, output_split
 
 

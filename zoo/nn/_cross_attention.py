@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count
-from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
+from zoo._base import UsageError, check_count
+from zoo._kernels import PADDING, Pattern, Segments, Visibility
 from zoo.nn._heads import (
     AbstractAttention,
     as_heads,

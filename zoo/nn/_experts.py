@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from zoo._errors import UsageError, check_function
-from zoo._inspection import inherits
-from zoo._kernels.experts import Experts, Routed
-from zoo._kernels.padding import pad_to_multiple
-from zoo._parallel.experts import mix_experts
-from zoo._sharding.annotations import param, split_of, statistic_field
-from zoo._sharding.constraints import constrain, gathered
-from zoo._sharding.layout import resolve
-from zoo._sharding.mesh import ambient_sizes
-from zoo._sharding.split import Split
+from zoo._base import UsageError, check_function, inherits
+from zoo._kernels import Experts, Routed, pad_to_multiple
+from zoo._parallel import mix_experts
+from zoo._sharding import (
+    Split,
+    ambient_sizes,
+    constrain,
+    gathered,
+    param,
+    resolve,
+    split_of,
+    statistic_field,
+)
 from zoo.nn._linear import Linear
 from zoo.nn._parts import call_part, is_tokenwise
 from zoo.nn._routing import Routing, check_routing, choose, picked, scores_of, shares_of

@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import check_function
-from zoo._kernels.recompute import saving_only_products
-from zoo._sharding.split import COLUMN, ROW
+from zoo._base import check_function
+from zoo._kernels import saving_only_products
+from zoo._sharding import COLUMN, ROW
 from zoo.nn._linear import Linear
 from zoo.nn._parts import call_part, is_tokenwise
 

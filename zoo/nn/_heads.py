@@ -8,13 +8,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import UsageError
-from zoo._kernels.attention import Implementation, attend, attend_densely, is_fused
-from zoo._kernels.visibility import Visibility
-from zoo._parallel.ring import attend_in_ring
-from zoo._sharding.constraints import constrain
-from zoo._sharding.mesh import ambient_sizes
-from zoo._sharding.split import REPLICATED, Split
+from zoo._base import UsageError
+from zoo._kernels import Implementation, Visibility, attend, attend_densely, is_fused
+from zoo._parallel import attend_in_ring
+from zoo._sharding import REPLICATED, Split, ambient_sizes, constrain
 from zoo.nn._kv_cache import BY_HEADS
 from zoo.nn._linear import Linear
 

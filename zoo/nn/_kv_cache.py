@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from zoo._kernels.visibility import PADDING
-from zoo._sharding.constraints import constrain
-from zoo._sharding.split import Split
+from zoo._kernels import PADDING
+from zoo._sharding import Split, constrain
 from zoo.nn._positions import default_positions
 
 BY_HEADS = Split("tensor", None)  # of (..., heads, size)

@@ -5,9 +5,9 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from zoo._inspection import inherits
-from zoo._kernels.blockwise import soft_capped
-from zoo._sharding.constraints import constrain_sequence
+from zoo._base import inherits
+from zoo._kernels import soft_capped
+from zoo._sharding import constrain_sequence
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part, call_with_loss
 from zoo.nn._positions import in_range_where_masked, positions_for

@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import check_count
-from zoo._inspection import inherits
-from zoo._kernels.attention import Implementation, check_implementation, softmax_over
-from zoo._kernels.padding import pad_to_multiple
-from zoo._kernels.visibility import Visibility
-from zoo._sharding.constraints import gathered
+from zoo._base import check_count, inherits
+from zoo._kernels import (
+    Implementation,
+    Visibility,
+    check_implementation,
+    pad_to_multiple,
+    softmax_over,
+)
+from zoo._sharding import gathered
 from zoo.nn._heads import as_heads, into_heads, out_of_heads
 from zoo.nn._linear import Linear
 from zoo.nn._norm import RMSNorm

@@ -5,13 +5,19 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count
-from zoo._kernels.broadcast import add_bias
-from zoo._kernels.dense import project
-from zoo._sharding.annotations import param, parts_of, split_of
-from zoo._sharding.constraints import constrain, gathered
-from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
-from zoo._variants import mark_of, marked
+from zoo._base import UsageError, check_count, mark_of, marked
+from zoo._kernels import add_bias, project
+from zoo._sharding import (
+    REPLICATED,
+    Split,
+    check_split,
+    constrain,
+    gathered,
+    param,
+    parts_of,
+    rank_error,
+    split_of,
+)
 from zoo.nn._weights import bias_split, init_weight_and_bias, output_split
 
 

@@ -7,11 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import UsageError
-from zoo._kernels.broadcast import expand_to_rank, widened
-from zoo._kernels.recompute import saving_only_inputs
-from zoo._parallel.batched import BATCH_AXIS, is_mapped
-from zoo._sharding.annotations import param, statistic_field
+from zoo._base import UsageError
+from zoo._kernels import expand_to_rank, saving_only_inputs, widened
+from zoo._parallel import BATCH_AXIS, is_mapped
+from zoo._sharding import param, statistic_field
 
 T = TypeVar("T")
 

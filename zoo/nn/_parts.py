@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._errors import UsageError
-from zoo._inspection import declares, defining_class, needs, takes
+from zoo._base import UsageError, declares, defining_class, needs, takes
 
 
 @runtime_checkable

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from zoo._errors import UsageError
-from zoo._kernels.broadcast import add_shared, take_rows, widened
-from zoo._sharding.constraints import gathered
+from zoo._base import UsageError
+from zoo._kernels import add_shared, take_rows, widened
+from zoo._sharding import gathered
 
 
 def default_positions(

@@ -8,12 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree, Shaped
 
-from zoo._inspection import inherits
-from zoo._kernels.blockwise import soft_capped
-from zoo._kernels.cross_entropy import cross_entropy, sum_in_chunks
-from zoo._sharding.batch import constrain_batch
-from zoo._sharding.constraints import gathered
-from zoo._sharding.explicit import left_to_the_compiler
+from zoo._base import inherits
+from zoo._kernels import cross_entropy, soft_capped, sum_in_chunks
+from zoo._sharding import constrain_batch, gathered, left_to_the_compiler
 from zoo.nn._language_model import AbstractLanguageModel
 from zoo.nn._parts import call_part
 from zoo.nn._vocabulary import Embedding, OutputHead

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from zoo._errors import check_count
-from zoo._kernels.broadcast import take_rows, widened
-from zoo._sharding.annotations import param
-from zoo._sharding.constraints import constrain, gathered
-from zoo._sharding.split import Split
+from zoo._base import check_count
+from zoo._kernels import take_rows, widened
+from zoo._sharding import Split, constrain, gathered, param
 from zoo.nn._weights import scaled_normal
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from zoo._errors import UsageError
-from zoo._kernels.broadcast import expand_to_rank, widened
-from zoo._sharding.annotations import param
+from zoo._base import UsageError
+from zoo._kernels import expand_to_rank, widened
+from zoo._sharding import param
 
 
 class LayerScale(eqx.Module):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from zoo._errors import UsageError, check_number
+from zoo._base import UsageError, check_number
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from zoo._errors import UsageError, check_count
-from zoo._kernels.broadcast import widened
+from zoo._base import UsageError, check_count
+from zoo._kernels import widened
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

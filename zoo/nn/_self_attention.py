@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from zoo._errors import UsageError
-from zoo._kernels.visibility import PADDING, Pattern, Segments, Visibility
-from zoo._sharding.constraints import constrain, constrain_sequence
+from zoo._base import UsageError
+from zoo._kernels import PADDING, Pattern, Segments, Visibility
+from zoo._sharding import constrain, constrain_sequence
 from zoo.nn._heads import AbstractAttention, merged_heads
 from zoo.nn._kv_cache import (
     BY_HEADS,

@@ -6,7 +6,7 @@ from typing import Any
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.nn._caching import call_cached, new_cache
 from zoo.nn._keys import split_key
 from zoo.nn._parts import call_part, call_with_loss

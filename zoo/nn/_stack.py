@@ -8,15 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from zoo._errors import UsageError, check_count
-from zoo._inspection import takes
-from zoo._parallel.batched import BATCH_AXIS, is_mapped
-from zoo._parallel.pipeline import pipelined, stage_count
-from zoo._sharding.annotations import stacked_field
-from zoo._sharding.constraints import gathered
-from zoo._sharding.layout import arrays_in, count_of
-from zoo._sharding.mesh import ambient_sizes
-from zoo._sharding.split import BATCH_AXES
+from zoo._base import UsageError, check_count, takes
+from zoo._parallel import BATCH_AXIS, is_mapped, pipelined, stage_count
+from zoo._sharding import BATCH_AXES, ambient_sizes, arrays_in, count_of, gathered, stacked_field
 from zoo.nn._caching import call_cached, new_cache
 from zoo.nn._parts import call_with_loss
 

@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from zoo._sharding.annotations import parts_of
+from zoo._sharding import parts_of
 
 
 def has_global_tables(model: PyTree) -> bool:

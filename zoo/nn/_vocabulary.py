@@ -6,13 +6,19 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from zoo._errors import UsageError, check_count
-from zoo._kernels.broadcast import take_rows
-from zoo._kernels.dense import project
-from zoo._sharding.annotations import param, split_of
-from zoo._sharding.constraints import constrain, constrain_to, gathered
-from zoo._sharding.mesh import ambient_sizes
-from zoo._sharding.split import COLUMN, Split, check_split
+from zoo._base import UsageError, check_count
+from zoo._kernels import project, take_rows
+from zoo._sharding import (
+    COLUMN,
+    Split,
+    ambient_sizes,
+    check_split,
+    constrain,
+    constrain_to,
+    gathered,
+    param,
+    split_of,
+)
 from zoo.nn._weights import scaled_normal
 
 # Rows are padded with zeros to a multiple of this, which 2, 3, 4, 6, 8, 12 and 16 divide.

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from zoo._sharding.annotations import split_of
-from zoo._sharding.split import REPLICATED, Split
+from zoo._sharding import REPLICATED, Split, split_of
 
 
 def init_weight_and_bias(

@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from zoo.testing._equivalence import assert_same_outputs, assert_same_training
+from zoo.testing._equivalence import every_mesh as every_mesh
 from zoo.testing._family import assert_family_works
+from zoo.testing._recipe import check_recipe as check_recipe
 from zoo.testing._weights import with_random_weights
 
 if TYPE_CHECKING:

@@ -9,10 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._kernels.selector import Form, tuned_form
-from zoo._sharding.annotations import weights_in
-from zoo._sharding.mesh import describe
-from zoo._sharding.placement import to_host
+from zoo._kernels import Form, tuned_form
+from zoo._sharding import describe, to_host, weights_in
 
 
 @dataclasses.dataclass(frozen=True)

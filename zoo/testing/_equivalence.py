@@ -14,17 +14,24 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
-from zoo._errors import ShardingWarning, UsageError, check_count
-from zoo._kernels.selector import Form, tuned_form, using
-from zoo._parallel.batched import batched
-from zoo._sharding.batch import as_arrays, place_batch
-from zoo._sharding.layout import arrays_in, usable_axes, warn_idle_axes
-from zoo._sharding.mesh import COMMON_AXES, factorings, mesh_from, sizes_of
-from zoo._sharding.placement import shard, to_host
-from zoo._train.optimizers import for_trainer
-from zoo._train.state import TrainState
-from zoo._train.trainer import Trainer
-from zoo.nn._stock_tables import build_global_tables, has_global_tables
+from zoo._base import ShardingWarning, UsageError, check_count
+from zoo._kernels import Form, tuned_form, using
+from zoo._parallel import batched
+from zoo._sharding import (
+    COMMON_AXES,
+    arrays_in,
+    as_arrays,
+    factorings,
+    mesh_from,
+    place_batch,
+    shard,
+    sizes_of,
+    to_host,
+    usable_axes,
+    warn_idle_axes,
+)
+from zoo._train import Trainer, TrainState, for_trainer
+from zoo.nn import build_global_tables, has_global_tables
 from zoo.testing import _rounding as rounding
 from zoo.testing._compare import Comparison, Difference, Inconclusive, TooDifferent, Trial
 from zoo.testing._shards import check_must_split, check_shards

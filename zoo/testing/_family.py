@@ -10,18 +10,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from zoo import losses
-from zoo._errors import ShardingWarning, UsageError
-from zoo._generation.generate import generate
-from zoo._loss import Loss
-from zoo._parallel.batched import batched
-from zoo._pretrained.load import from_pretrained
-from zoo._pretrained.save import save_pretrained
-from zoo._sharding.annotations import parts_of, weights_in
-from zoo._sharding.mesh import mesh_from
-from zoo._sharding.placement import to_host
-from zoo.models import Family
-from zoo.models._formats.inputs import image_side, inputs_of
-from zoo.models._formats.registry import families
+from zoo._base import Loss, ShardingWarning, UsageError
+from zoo._generation import generate
+from zoo._parallel import batched
+from zoo._pretrained import from_pretrained, save_pretrained
+from zoo._sharding import mesh_from, parts_of, to_host, weights_in
+from zoo.models import Family, families, image_side, inputs_of
 from zoo.testing._equivalence import Meshes, assert_same_training
 from zoo.testing._shards import check_shards
 from zoo.testing._weights import with_random_weights

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from jax.sharding import Mesh
 
-from zoo._errors import ShardingWarning
-from zoo._runs.recipe import Recipe, first_batch, model_for, trainer_options
-from zoo._sharding.layout import layout
-from zoo._sharding.mesh import describe, mesh_from, sizes_of
+from zoo._base import ShardingWarning
+from zoo._runs import Recipe, first_batch, model_for, trainer_options
+from zoo._sharding import describe, layout, mesh_from, sizes_of
 from zoo.testing._equivalence import assert_same_training
 
 _KINDS = {"loss": "loss", "gradient of": "gradients", "weight": "weights"}

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PyTree
 
-from zoo._sharding.mesh import mesh_from
-from zoo._train.state import TrainState
+from zoo._sharding import mesh_from
+from zoo._train import TrainState
 from zoo.testing._compare import Comparison, TooDifferent, Trial
 
 # The share of the tolerance beyond which a difference may be rounding, and what to say then.

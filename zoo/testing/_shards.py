@@ -11,9 +11,8 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._errors import plural
-from zoo._sharding.annotations import Leaf, matching, weights_in
-from zoo._sharding.mesh import describe, sizes_of
+from zoo._base import plural
+from zoo._sharding import Leaf, describe, matching, sizes_of, weights_in
 
 
 def _expected_shape(leaf: Leaf, sizes: Mapping[str, int]) -> tuple[int, ...]:

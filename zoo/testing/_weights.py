@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from zoo._sharding.annotations import Leaf, parts_of, weights_in
-from zoo._sharding.layout import with_arrays
+from zoo._sharding import Leaf, parts_of, weights_in, with_arrays
 from zoo.nn import RMSNorm
 
 T = TypeVar("T")

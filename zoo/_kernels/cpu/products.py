@@ -10,9 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from zoo._kernels.leading import Function, with_vmap_dimensions
-from zoo._sharding.layout import count_of
-from zoo._sharding.mesh import ambient_sizes
-from zoo._sharding.split import BATCH_AXES
+from zoo._sharding import BATCH_AXES, ambient_sizes, count_of
 
 _FEW_ROWS = 64  # on a device
 # A CPU computes in float32 whatever is asked, but asked for more, JAX 0.12.2 takes a slower kernel.

@@ -9,8 +9,7 @@ from zoo import nn
 from zoo.models._config import ACTIVATIONS, layer_options
 from zoo.models._decoders.config import DecoderConfig
 from zoo.models._layering import stacked
-from zoo.nn._language_model import AbstractLanguageModel
-from zoo.nn._rotary import yarn_scale
+from zoo.nn import AbstractLanguageModel, yarn_scale
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

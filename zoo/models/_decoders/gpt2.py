@@ -9,9 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo.models._config import ACTIVATIONS, TransformerConfig
-from zoo.nn._language_model import AbstractLanguageModel
-from zoo.nn._positions import add_rows
-from zoo.nn._weights import scaled_normal
+from zoo.nn import AbstractLanguageModel, add_rows, scaled_normal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

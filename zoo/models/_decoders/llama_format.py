@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models._decoders import llama_like
 from zoo.models._decoders.llama import Llama, LlamaConfig
 from zoo.models._formats.family import Family

@@ -6,10 +6,10 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models._config import ACTIVATIONS, attention_options
 from zoo.models._decoders.llama import LlamaConfig
-from zoo.nn._language_model import AbstractLanguageModel
+from zoo.nn import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

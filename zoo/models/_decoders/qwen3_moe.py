@@ -9,7 +9,7 @@ from zoo import nn
 from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._decoders.config import GroupedConfig
 from zoo.models._layering import stacked
-from zoo.nn._language_model import AbstractLanguageModel
+from zoo.nn import AbstractLanguageModel
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

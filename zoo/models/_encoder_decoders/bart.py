@@ -8,13 +8,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._kernels.broadcast import add_bias
-from zoo._sharding.annotations import statistic_field
+from zoo._kernels import add_bias
+from zoo._sharding import statistic_field
 from zoo.models._encoder_decoders import bart_blocks, encoder_decoder
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._positions import add_rows, in_range_where_masked, positions_for
-from zoo.nn._weights import scaled_normal
+from zoo.nn import (
+    add_rows,
+    call_part,
+    in_range_where_masked,
+    positions_for,
+    scaled_normal,
+    split_key,
+)
 
 _OFFSET = 2  # the first rows of a table of positions are not used
 

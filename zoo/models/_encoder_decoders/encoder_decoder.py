@@ -8,9 +8,7 @@ import equinox as eqx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo.models._config import TransformerConfig
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._positions import positions_for
+from zoo.nn import call_part, positions_for, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo import nn
 from zoo.models._config import ACTIVATIONS, refuse_fused_attention
 from zoo.models._encoder_decoders import encoder_decoder
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._positions import in_range_where_masked, positions_for
+from zoo.nn import call_part, in_range_where_masked, positions_for, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

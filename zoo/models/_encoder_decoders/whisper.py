@@ -8,16 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
-from zoo._kernels.broadcast import add_shared
-from zoo._sharding.annotations import statistic_field
-from zoo._sharding.split import COLUMN, ROW
+from zoo._base import UsageError
+from zoo._kernels import add_shared
+from zoo._sharding import COLUMN, ROW, statistic_field
 from zoo.models._config import exact_gelu
 from zoo.models._encoder_decoders import bart_blocks, encoder_decoder
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._positions import add_rows
-from zoo.nn._weights import scaled_normal
+from zoo.nn import add_rows, call_part, scaled_normal, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

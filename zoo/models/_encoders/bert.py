@@ -11,10 +11,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo import nn
 from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._encoders import encoder
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._positions import add_rows, in_range_where_masked, positions_for
-from zoo.nn._weights import scaled_normal
+from zoo.nn import (
+    add_rows,
+    call_part,
+    in_range_where_masked,
+    positions_for,
+    scaled_normal,
+    split_key,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.models._encoders import bert, encoder
-from zoo.nn._parts import call_part
+from zoo.nn import call_part
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

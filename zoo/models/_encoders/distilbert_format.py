@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models._encoders import bert_format, heads
 from zoo.models._encoders.distilbert import DistilBERT, DistilBERTConfig
 from zoo.models._formats.keys import (

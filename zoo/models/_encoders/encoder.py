@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models._encoder_config import EncoderConfig
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
+from zoo.nn import call_part, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
-from zoo._kernels.broadcast import widened
+from zoo._base import UsageError
+from zoo._kernels import widened
 from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._encoders import encoder
 from zoo.models._layering import repeated, stacked
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._positions import in_range_where_masked, positions_for
+from zoo.nn import call_part, in_range_where_masked, positions_for, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

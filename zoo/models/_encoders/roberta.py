@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo.models._encoders import bert
-from zoo.nn._positions import in_range_where_masked
+from zoo.nn import in_range_where_masked
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

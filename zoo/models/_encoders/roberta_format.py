@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._errors import check_count
+from zoo._base import check_count
 from zoo.models._encoders import bert_format, heads
 from zoo.models._encoders.encoder import TextEncoderConfig, pools
 from zoo.models._encoders.roberta import RoBERTa, RoBERTaConfig, position_rows

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from zoo._errors import UsageError, check_count
+from zoo._base import UsageError, check_count
 
 Kind = Literal["decoder", "encoder", "seq2seq", "speech", "image", "image-text"]
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models._formats.extras import NEUTRAL_GENERATION
 
 # Keys that any config may have. Each is checked on loading, or does not

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models import _decoders, _encoder_decoders, _encoders, _vision
 from zoo.models._formats.family import Family
 

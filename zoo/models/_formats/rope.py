@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from zoo import nn
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models._formats.keys import BY_HAND, require
-from zoo.nn._rotary import yarn_scale
+from zoo.nn import yarn_scale
 
 KEYS = {
     "rope_parameters": BY_HAND,

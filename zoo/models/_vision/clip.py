@@ -9,17 +9,21 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo import nn
-from zoo._kernels.broadcast import widened
+from zoo._kernels import widened
 from zoo.models._config import (
     ACTIVATIONS,
     TransformerConfig,
     check_config,
 )
 from zoo.models._vision import patches
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._positions import add_rows, in_range_where_masked, positions_for
-from zoo.nn._weights import scaled_normal
+from zoo.nn import (
+    add_rows,
+    call_part,
+    in_range_where_masked,
+    positions_for,
+    scaled_normal,
+    split_key,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,9 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
-from zoo._inspection import inherits
-from zoo._kernels.convolution import relu_and_pool
-from zoo._kernels.recompute import per_example
-from zoo._sharding.split import COLUMN, REPLICATED, ROW
+from zoo._base import UsageError, inherits
+from zoo._kernels import per_example, relu_and_pool
+from zoo._sharding import COLUMN, REPLICATED, ROW
 from zoo.models._config import check_config
 
 

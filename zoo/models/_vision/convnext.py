@@ -10,11 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
+from zoo._base import UsageError
 from zoo.models._config import ACTIVATIONS, check_config
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._residual import dropped_at_random
+from zoo.nn import call_part, dropped_at_random, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from zoo import nn
 from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._vision import patches, vit
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
-from zoo.nn._weights import scaled_normal
+from zoo.nn import call_part, scaled_normal, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from zoo._errors import UsageError
-from zoo._kernels.broadcast import add_shared
+from zoo._base import UsageError
+from zoo._kernels import add_shared
 
 
 def token_count(image_size: int, patch_size: int) -> int:

@@ -9,10 +9,10 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._errors import UsageError
-from zoo._sharding.split import COLUMN, REPLICATED, ROW, Split
+from zoo._base import UsageError
+from zoo._sharding import COLUMN, REPLICATED, ROW, Split
 from zoo.models._config import check_config
-from zoo.nn._norm import name_statistics
+from zoo.nn import name_statistics
 
 State = eqx.nn.State | None
 

@@ -7,12 +7,11 @@ import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
-from zoo._variants import with_fields
+from zoo._base import with_fields
 from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._encoder_config import EncoderConfig
 from zoo.models._vision import patches
-from zoo.nn._keys import split_key
-from zoo.nn._weights import scaled_normal
+from zoo.nn import scaled_normal, split_key
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,13 +13,10 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from zoo import models, nn
-from zoo._errors import ShardingWarning
-from zoo._inspection import takes
-from zoo._loss import Loss
-from zoo._parallel.batched import batched
-from zoo._sharding.annotations import parts_of
-from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part
+from zoo._base import Loss, ShardingWarning, takes
+from zoo._parallel import batched
+from zoo._sharding import parts_of
+from zoo.nn import call_part, split_key
 from zoo.testing._compare import Difference, Inconclusive
 
 

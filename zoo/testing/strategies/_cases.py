@@ -10,13 +10,10 @@ import jax
 from hypothesis import strategies as st
 
 from zoo import nn
-from zoo._errors import UsageError
-from zoo._inspection import takes
-from zoo._sharding.annotations import parts_of, weights_in
-from zoo._sharding.layout import usable_axes
-from zoo.models import Family
-from zoo.models._formats.inputs import image_side, inputs_of
-from zoo.models._formats.registry import families as registered_families
+from zoo._base import UsageError, takes
+from zoo._sharding import parts_of, usable_axes, weights_in
+from zoo.models import Family, image_side, inputs_of
+from zoo.models import families as registered_families
 from zoo.testing.strategies._case import Case, Code, call
 from zoo.testing.strategies._ingredients import OPTIMIZERS, rarely
 from zoo.testing.strategies._parts import KEY, Parts, draw_mesh

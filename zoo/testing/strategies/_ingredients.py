@@ -10,8 +10,7 @@ import optax
 from hypothesis import strategies as st
 from jax.sharding import Mesh
 
-from zoo._sharding.mesh import factorings, mesh_from
-from zoo._sharding.split import AXES, REPLICATED, Split
+from zoo._sharding import AXES, REPLICATED, Split, factorings, mesh_from
 
 # With no state, state shaped like the weights, factored state, and norms over whole arrays.
 OPTIMIZERS = [

@@ -7,10 +7,9 @@ from typing import Any
 import jax
 from hypothesis import strategies as st
 
-from zoo._errors import UsageError
-from zoo._sharding.layout import FSDP_MIN_MATRIX, count_of
-from zoo._sharding.split import BATCH_AXES, COLUMN, REPLICATED, ROW
-from zoo.models._formats.inputs import Input
+from zoo._base import UsageError
+from zoo._sharding import BATCH_AXES, COLUMN, FSDP_MIN_MATRIX, REPLICATED, ROW, count_of
+from zoo.models import Input
 from zoo.testing.strategies._case import Code, call
 from zoo.testing.strategies._ingredients import rarely
 

@@ -1,0 +1,1 @@
+"""Finding a model's splits from the trace of its loss."""

@@ -1,1 +1,0 @@
-"""Splits from a trace: which dimensions go together, what splitting them costs, and a search."""

@@ -1,0 +1,1 @@
+"""Attention over queries, keys and values."""

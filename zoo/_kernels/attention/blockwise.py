@@ -1,0 +1,204 @@
+"""Exact attention a block of scores at a time, on one device or round a ring of them.
+
+The forward pass keeps a running maximum and sum for each query. The backward pass computes each
+block's scores again from those, so neither holds more than one block.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from zoo._kernels.attention.visibility import PADDING, Pattern, Visibility
+from zoo._kernels.gradient import with_gradient
+from zoo._kernels.marks import running_share
+from zoo._kernels.padding import pad_to_multiple
+
+_HIDDEN = -1e30
+
+
+class Ring(NamedTuple):
+    """The devices that hold keys, and a function that passes a tree on to the next of them."""
+
+    size: int = 1
+    pass_on: Callable[[PyTree], PyTree] = lambda tree: tree
+
+
+class Places(NamedTuple):
+    """Of each block: the index of its first token, and the segments of all."""
+
+    starts: Int[Array, " blocks"]
+    segments: Int[Array, "blocks size"]
+
+
+Queries = Float[Array, "blocks kv_heads group size dim"]
+Keys = Float[Array, "blocks kv_heads size dim"]
+
+
+def _wide(x: Array) -> Any:
+    """The type that sums are kept in."""
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def _product(spec: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(spec, a.astype(b.dtype), b, preferred_element_type=_wide(b))
+
+
+def soft_capped(scores: Array, cap: float | None) -> Array:
+    return scores if cap is None else cap * jnp.tanh(scores / cap)
+
+
+def _scores(q: Array, k: Array, soft_cap: float | None) -> Array:
+    return soft_capped(_product("hgqd,hkd->hgqk", q, k) * q.shape[-1] ** -0.5, soft_cap)
+
+
+def _seen(pattern: Pattern, rows: Places, columns: Places) -> Bool[Array, "1 1 size size"]:
+    index = jnp.arange(len(rows.segments))
+    seen = pattern.allows(rows.starts - columns.starts + index[:, None] - index[None, :])
+    return (seen & (rows.segments[:, None] == columns.segments[None, :]))[None, None]
+
+
+def _sweep(
+    pattern: Pattern,
+    ring: Ring,
+    visit: Callable[..., tuple[PyTree, PyTree]],
+    rows: tuple[Places, PyTree, PyTree],
+    columns: tuple[Places, PyTree, PyTree],
+) -> tuple[PyTree, PyTree]:
+    """Visits every pair of blocks that the pattern does not hide, and returns both sides' sums.
+
+    Each side is (places, data, sums), by block. The columns travel round the ring, sums and all.
+    """
+    blocks, size = rows[0].segments.shape
+    share = pattern.share_of_blocks(ring.size * blocks, size)
+
+    def pair(row: Any, column: Any) -> tuple[Any, PyTree]:
+        needed = pattern.allows_any(row[0].starts - column[0].starts, size)
+        with running_share(share):
+            sums = jax.lax.cond(needed, visit, lambda r, c: (r[2], c[2]), row, column)
+        return (*row[:2], sums[0]), sums[1]
+
+    def one_row(columns: Any, row: Any) -> tuple[Any, PyTree]:
+        row, sums = jax.lax.scan(pair, row, columns)
+        return (*columns[:2], sums), row[2]
+
+    def turn(both: Any, _: None) -> tuple[Any, None]:
+        columns, sums = jax.lax.scan(one_row, both[1], both[0])
+        return ((*both[0][:2], sums), ring.pass_on(columns)), None
+
+    rows, columns = jax.lax.scan(turn, (rows, columns), length=ring.size)[0]
+    return rows[2], columns[2]
+
+
+def _forward(
+    pattern: Pattern,
+    soft_cap: float | None,
+    ring: Ring,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    rows: Places,
+    columns: Places,
+) -> Any:
+    def visit(row: Any, column: Any) -> tuple[PyTree, None]:
+        (at, q, (most, total, out)), (other, (k, v), _) = row, column
+        seen = _seen(pattern, at, other)
+        scores = jnp.where(seen, _scores(q, k, soft_cap), _HIDDEN)
+        new = jnp.maximum(most, scores.max(-1, keepdims=True))
+        weights, fading = jnp.where(seen, jnp.exp(scores - new), 0), jnp.exp(most - new)
+        out = fading * out + _product("hgqk,hkd->hgqd", weights, v)
+        return (new, fading * total + weights.sum(-1, keepdims=True), out), None
+
+    # Tied to q, or a scan over layers would hoist the masks, which they share, and store them all.
+    q, rows, columns = jax.lax.optimization_barrier((q, rows, columns))
+    zeros = jnp.zeros(q.shape, _wide(q))
+    sums = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
+    (most, total, out), _ = _sweep(pattern, ring, visit, (rows, q, sums), (columns, (k, v), None))
+    total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
+    out = (out / total).astype(q.dtype)
+    return out, (out, most + jnp.log(total))
+
+
+def _backward(
+    pattern: Pattern,
+    soft_cap: float | None,
+    ring: Ring,
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    rows: Places,
+    columns: Places,
+    saved: tuple[Queries, Array],
+    d_out: Queries,
+) -> tuple[Queries, Keys, Keys]:
+    out, log_total = saved
+
+    def visit(row: Any, column: Any) -> tuple[PyTree, PyTree]:
+        (at, (q, d_out, log_total, mean), d_q), (other, (k, v), (d_k, d_v)) = row, column
+        seen, scores = _seen(pattern, at, other), _scores(q, k, soft_cap)
+        weights = jnp.where(seen, jnp.exp(jnp.where(seen, scores, _HIDDEN) - log_total), 0)
+        d_scores = weights * (_product("hgqd,hkd->hgqk", d_out, v) - mean) * q.shape[-1] ** -0.5
+        if soft_cap is not None:
+            d_scores *= 1 - (scores / soft_cap) ** 2
+        d_k += _product("hgqk,hgqd->hkd", d_scores, q)
+        d_v += _product("hgqk,hgqd->hkd", weights, d_out)
+        return d_q + _product("hgqk,hkd->hgqd", d_scores, k), (d_k, d_v)
+
+    d_out, rows, columns = jax.lax.optimization_barrier((d_out, rows, columns))
+    mean = (out.astype(_wide(out)) * d_out).sum(-1, keepdims=True)
+    d_q, d_k, d_v = (jnp.zeros(x.shape, _wide(x)) for x in (q, k, v))
+    d_q, (d_k, d_v) = _sweep(
+        pattern,
+        ring,
+        visit,
+        (rows, (q, d_out, log_total, mean), d_q),
+        (columns, (k, v), (d_k, d_v)),
+    )
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype)
+
+
+def block_size(length: int) -> int:
+    return min(max(length // 8, 128), 512, length)
+
+
+def attend_blocks(
+    q: Float[Array, "time heads dim"],
+    k: Float[Array, "keys kv_heads dim"],
+    v: Float[Array, "keys kv_heads dim"],
+    pattern: Pattern,
+    rows: Places,
+    columns: Places,
+    ring: Ring,
+    soft_cap: float | None,
+) -> Float[Array, "time heads dim"]:
+    """For sequences that are already padded to whole blocks."""
+    size, kv_heads, dim = rows.segments.shape[1], *k.shape[1:]
+    blocks = q.reshape(-1, size, kv_heads, q.shape[1] // kv_heads, dim).transpose(0, 2, 3, 1, 4)
+    k, v = (x.reshape(-1, size, kv_heads, dim).swapaxes(1, 2) for x in (k, v))
+    forward = functools.partial(_forward, pattern, soft_cap, ring)
+    backward = functools.partial(_backward, pattern, soft_cap, ring)
+    out = with_gradient(forward, backward, (blocks, k, v), (rows, columns))
+    return out.transpose(0, 3, 1, 2, 4).reshape(q.shape)
+
+
+def attend_blockwise(
+    q: Float[Array, "time heads dim"],
+    k: Float[Array, "keys kv_heads dim"],
+    v: Float[Array, "keys kv_heads dim"],
+    visibility: Visibility,
+    soft_cap: float | None,
+) -> Float[Array, "time heads dim"]:
+    """On one device."""
+    size, segments = block_size(len(q)), visibility.segments_or_one(len(q), len(k))
+    rows = Places(
+        visibility.start + jnp.arange(0, len(q), size),
+        pad_to_multiple(segments.queries, size).reshape(-1, size),
+    )
+    columns = Places(
+        jnp.arange(0, len(k), size), pad_to_multiple(segments.keys, size, PADDING).reshape(-1, size)
+    )
+    length, (q, k, v) = len(q), (pad_to_multiple(x, size) for x in (q, k, v))
+    return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring(), soft_cap)[:length]

@@ -1,0 +1,1 @@
+"""Experts, each working on its own tokens."""

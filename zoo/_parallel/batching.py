@@ -1,0 +1,111 @@
+"""Mapping a model over a batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray, PyTree
+
+from zoo._base import needs, position_of, takes
+from zoo._sharding import batch_size, constrain_batch, gathered, is_key, weights_in
+
+BATCH_AXIS = "batch"
+
+
+def _is_state(x: Any) -> bool:
+    return isinstance(x, eqx.nn.State)
+
+
+def _is_adapter(x: Any) -> bool:
+    """An adapter computes in the precision of its `base`, whatever that of its own weights."""
+    return hasattr(type(x), "_adapts_base")
+
+
+def is_mapped(axis: str = BATCH_AXIS) -> bool:
+    """Whether the caller is inside a vmap with this axis name."""
+    try:
+        jax.lax.axis_size(axis)
+    except NameError:
+        return False
+    return axis not in jax.sharding.get_abstract_mesh().axis_names  # else it is a shard_map's
+
+
+def _in_precision_of(model: PyTree, inputs: PyTree) -> PyTree:
+    """Float32 inputs would promote a half-precision model's arithmetic back to float32."""
+    without_adapters = jax.tree.map(
+        lambda node: node.base if _is_adapter(node) else node, model, is_leaf=_is_adapter
+    )
+    weights = [leaf.value for leaf in weights_in(without_adapters) if not leaf.is_state]
+    dtypes = {x.dtype for x in weights if eqx.is_inexact_array(x)}
+    if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize != 2:
+        return inputs
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, inputs)
+
+
+def _key_for_each(key: PRNGKeyArray, size: int) -> PRNGKeyArray:
+    """One key is split. Keys that are split already stay as they are."""
+    is_one = key.ndim == (0 if is_key(key) else 1)
+    return jax.random.split(key, size) if is_one else key
+
+
+def _with_positional_key_split(model: Any, inputs: tuple[Any, ...], size: int) -> tuple[Any, ...]:
+    """Shared like other scalars, it would give every example the same dropout."""
+    at = position_of(model, "key")
+    if at is None or at >= len(inputs) or not is_key(inputs[at]):
+        return inputs
+    return (*inputs[:at], _key_for_each(inputs[at], size), *inputs[at + 1 :])
+
+
+def _lacks_key(model: Any, inputs: tuple[Any, ...]) -> bool:
+    at = position_of(model, "key")
+    return needs(model, "key") and (at is None or at >= len(inputs))
+
+
+def _is_per_example(x: Any) -> bool:
+    return eqx.is_array(x) and jnp.ndim(x) > 0
+
+
+def batched(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Maps a single-example model over the leading axis of its array arguments.
+
+    The mapped axis is named "batch", and stays split over the mesh that `jax.set_mesh` set.
+
+    Args:
+        model: any callable that takes one example.
+
+    Returns:
+        A function of the model's arguments, each with a row for every example. Each example gets
+        its own `key`: give one to split, or one for each. An `eqx.nn.State`, scalars and other
+        arguments are shared.
+
+    Example:
+        `logits = zoo.batched(model)(images, key=key)`
+    """
+
+    def call(*inputs: Any, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
+        size = batch_size(eqx.filter((inputs, kwargs), _is_per_example, is_leaf=_is_state))
+        inputs = _with_positional_key_split(model, inputs, size)
+        if key is None and _lacks_key(model, inputs):
+            kwargs["key"] = None
+        mapped, shared = eqx.partition((inputs, kwargs), _is_per_example, is_leaf=_is_state)
+        keys = _key_for_each(key, size) if key is not None and takes(model, "key") else None
+        mapped = (_in_precision_of(model, mapped[0]), mapped[1])
+        ready = gathered(model)
+
+        def one(mapped: PyTree, key: PRNGKeyArray | None) -> tuple[PyTree, PyTree]:
+            # A State can be used once; the copy leaves the caller's intact.
+            inputs, kwargs = eqx.combine(
+                mapped, jax.tree.map(lambda x: x, shared), is_leaf=_is_state
+            )
+            out = ready(*inputs, **kwargs, **({} if key is None else {"key": key}))
+            return eqx.partition(out, eqx.is_array, is_leaf=_is_state)
+
+        # Not spmd_axis_name, which raises around a layer's own partial-manual shard_map. The
+        # split reaches every activation from the constraints at the two ends.
+        over_batch = eqx.filter_vmap(one, out_axes=(0, None), axis_name=BATCH_AXIS)
+        per_example, common = over_batch(*constrain_batch((mapped, keys)))
+        return eqx.combine(constrain_batch(per_example), common, is_leaf=_is_state)
+
+    return call

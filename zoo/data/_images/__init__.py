@@ -1,0 +1,1 @@
+"""Images, in each of the ways that they are stored."""

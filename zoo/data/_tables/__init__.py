@@ -1,0 +1,1 @@
+"""Tables of the user's own, and their labels."""

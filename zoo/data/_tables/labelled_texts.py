@@ -1,0 +1,191 @@
+"""Texts and pairs of texts for an encoder, with or without labels."""
+
+import array
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from zoo._base import UsageError, check_count, first_few, plural
+from zoo.data._source import AbstractSource, blocks_of, checksum
+from zoo.data._spool import Ragged
+from zoo.data._tables.label_cells import classes_among, index_of, names_in, number_in
+from zoo.data._tables.rows import Row, as_rows, missing_column, whole_text
+from zoo.data._text.spellings import point_out
+from zoo.data._text.tokenizer import Tokenizer
+
+Task = Literal["single-label", "multi-label", "regression"]
+_SHORTEST = 32  # tokens in a padded batch
+_SWITCHES = {"0", "1", "false", "true"}
+
+
+@dataclasses.dataclass(frozen=True)
+class TextFormat:
+    """Which columns of a table an encoder reads, and how much of them.
+
+    Args:
+        text: the column with the texts.
+        pair: the one with the second text of each pair, if any.
+        label: the one with the labels. None if there are none.
+        task: a row has one label, as a word or a number; any number of them, as a list or
+            separated by , ; or |; or a number to predict.
+        length: the most tokens of a row. Longer ones lose their end.
+    """
+
+    text: str = "text"
+    pair: str | None = None
+    label: str | None = "label"
+    task: Task = "single-label"
+    length: int = 256
+
+    def __post_init__(self) -> None:
+        check_count("length", self.length, 8)
+        if self.task not in get_args(Task):
+            raise UsageError(f"task is {self.task!r}. Choose from {', '.join(get_args(Task))}.")
+
+    @property
+    def columns(self) -> list[str]:
+        """Their names, for `zoo.data.rows`."""
+        return [name for name in (self.text, self.pair, self.label) if name is not None]
+
+    def classes_in(self, rows: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+        """The names of a model's outputs: the labels that occur in `rows`, sorted."""
+        if self.label is None or self.task == "regression":
+            return () if self.label is None else (self.label,)
+        several, count = self.task == "multi-label", 0
+        lengths: set[int] = set()
+
+        def names(column: str) -> Iterator[str]:
+            nonlocal count
+            for row in as_rows(rows):
+                count += 1
+                self.texts_in(row)  # a mistake there is named first
+                found = names_in(row, column, several)
+                lengths.add(len(found))
+                yield from found
+
+        classes = classes_among(names(self.label))
+        if len(lengths) == 1 and min(lengths) > 1 and {c.lower() for c in classes} <= _SWITCHES:
+            raise UsageError(
+                f"Every row has {min(lengths)} zeros and ones under {self.label!r}, which do not "
+                'name the classes. List the labels that apply instead, as in ["billing", "urgent"] '
+                "or [0, 2]."
+            )
+        if len(classes) < 2 or (not several and len(classes) > max(0.9 * count, 20)):
+            raise UsageError(
+                f"The column {self.label!r} has {plural(len(classes), 'label')} in "
+                f"{plural(count, 'row')}: {first_few(classes, 3)}. Name another with "
+                "--label-column, or predict numbers with --task regression."
+            )
+        return classes
+
+    def texts_in(self, row: Mapping[str, Any]) -> tuple[str, str | None]:
+        """The text of `row`, and its second text or None."""
+        [row] = as_rows([row])
+        second = None if self.pair is None else _text(row, self.pair, "--pair-column")
+        return _text(row, self.text, "--text-column"), second
+
+
+def _text(row: Row, column: str, flag: str) -> str:
+    if column not in row:
+        raise missing_column(row, repr(column), f"Name the one with the texts with {flag}.")
+    if row[column] is None or isinstance(row[column], list | dict) or not str(row[column]).strip():
+        raise UsageError(
+            f"{row.place} has no text under {column!r}. Fill it in, or delete the row."
+        )
+    return whole_text(str(row[column]), row)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LabelledTexts(AbstractSource):
+    """What `labelled_texts` gives.
+
+    Attributes:
+        cut: how many rows were longer than the format's `length`, and lost their end.
+    """
+
+    tokens: Ragged  # with their types
+    labels: np.ndarray | None
+    length: int
+    cut: int
+    in_memory = True
+    pads_batches = True
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, index: Any) -> dict[str, np.ndarray]:
+        found = [self.tokens[i] for i in np.ravel(index)]
+        # Each length costs a compilation, so there are few: the powers of two, and the limit.
+        longest = max(_SHORTEST, *map(len, found))
+        length = min(2 ** (longest - 1).bit_length(), self.length)
+        padded = np.zeros((len(found), length, 2), np.int32)
+        for row, tokens in zip(padded, found, strict=True):
+            row[: len(tokens)] = tokens
+        mask = np.arange(length) < np.array([len(tokens) for tokens in found])[:, None]
+        fields = {"tokens": padded[..., 0], "token_types": padded[..., 1], "mask": mask}
+        if self.labels is not None:
+            fields["label"] = self.labels[np.ravel(index)]
+        return fields if np.ndim(index) else {name: x[0] for name, x in fields.items()}
+
+    def fingerprint(self) -> int:
+        labels = [] if self.labels is None else [self.labels]
+        return checksum([checksum(blocks_of(self.tokens.values)), *labels])
+
+    def __str__(self) -> str:
+        return f"{plural(len(self), 'text')}, {self.cut:,} cut to {self.length} tokens"
+
+
+def labelled_texts(
+    rows: Iterable[Mapping[str, Any]],
+    tokenizer: Tokenizer,
+    texts: TextFormat,
+    classes: Sequence[str] = (),
+) -> LabelledTexts:
+    """Examples `{"tokens", "token_types", "mask", "label"}` for an encoder.
+
+    `zoo.data.batches` pads each batch only to the next power of two.
+
+    Args:
+        rows: from `zoo.data.rows`, or any dictionaries.
+        tokenizer: the encoder's.
+        texts: which columns to read.
+        classes: from `texts.classes_in`. A label is its class's index; with several labels, a row
+            of booleans; for regression, the number itself.
+    """
+    indices = {name.casefold(): index for index, name in enumerate(classes)}
+    kind = {"single-label": "i", "multi-label": "B", "regression": "f"}[texts.task]
+    labels: Any = array.array(kind)
+    cut = 0
+    spellings: dict[str, str] = {}  # of special tokens, with where each first stands
+
+    def encoded() -> Iterator[np.ndarray]:
+        nonlocal cut
+        for row in as_rows(rows):
+            first, second = texts.texts_in(row)
+            if spelled := tokenizer._spellings.first_in(f"{first} {second or ''}"):
+                spellings.setdefault(spelled, row.place)
+            tokens, types = tokenizer.encode_pair(first, second)
+            if len(tokens) > texts.length:
+                tokens, types = tokenizer.encode_pair(first, second, texts.length)
+                cut += 1
+            if texts.label is not None:
+                labels.extend(_label(row, texts.label, texts.task, indices))
+            yield np.array([tokens, types]).T
+
+    tokens = Ragged.collect(encoded(), (2,), np.int32)
+    if spellings:
+        point_out(*next(iter(spellings.items())))
+    found = None if texts.label is None else np.array(labels)
+    if found is not None and texts.task == "multi-label":
+        found = found.astype(bool).reshape(len(tokens), len(classes))
+    return LabelledTexts(tokens, found, texts.length, cut)
+
+
+def _label(row: Row, column: str, task: Task, indices: Mapping[str, int]) -> list[Any]:
+    if task == "regression":
+        return [number_in(row, column)]
+    several = task == "multi-label"
+    found = [index_of(name, indices, row) for name in names_in(row, column, several)]
+    return [index in found for index in range(len(indices))] if several else found

@@ -1,0 +1,1 @@
+"""Texts and conversations, and their tokens."""
