@@ -63,9 +63,13 @@ def lay_out_stand_ins(folder):
     wavfile.write(folder / "speech.wav", 16_000, np.zeros(16_000, np.int16))
 
 
-@each(page for page in PAGES if program_in(page) or commands_in(page))
+def with_its_marks(page):
+    """`make test` runs the README. The rest take long, and T5 and Whisper have no stand-ins."""
+    return page if page.name == "README.md" else pytest.param(page, marks=pytest.mark.hub)
+
+
+@each(with_its_marks(page) for page in PAGES if program_in(page) or commands_in(page))
 @pytest.mark.filterwarnings("ignore::UserWarning")  # that a stand-in is too small
-@pytest.mark.hub  # T5 and Whisper have no stand-ins
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lay_out_stand_ins(tmp_path)

@@ -120,18 +120,13 @@ def test_public_api():
     assert lines == SNAPSHOT.read_text().splitlines()
 
 
-# The same four meshes, and any other that is as good as the best.
-NEW_DEFAULTS = {("zoo.plan", "top=4"): "top=None"}
-
-
 def test_released_signatures_still_hold():
     """A released parameter keeps its name, its default and, unless it is a keyword, its place."""
     released = [line for line in RELEASED.read_text().splitlines() if "(" in line]
     for line in released:
         name, _, listed = line.partition("(")
         found = ", " + str(signature(pkgutil.resolve_name(name)))[1:-1] + ","
-        found = found.replace("=Ellipsis", "")  # an argument that may now be left out
         positional, _, keywords = listed[:-1].partition("*")
         assert found.startswith(", " + positional.rstrip(", ")), name
         for keyword in re.split(r", (?=[*\w]+(?:=|,|$))", keywords)[1:]:
-            assert f", {NEW_DEFAULTS.get((name, keyword), keyword)}," in found, name
+            assert f", {keyword}," in found, name

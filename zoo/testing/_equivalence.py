@@ -127,8 +127,8 @@ def assert_same_outputs(
         rtol: relative to an array's largest element; by default 1e-4, or 0.06 in half precision.
         atol: by default 1e-6, or 0.002 in half precision.
         must_split: patterns of weights that must be split over all of `tensor` and `fsdp`.
-        kernels: which forms of zoo's kernels run on the meshes: "cpu", "accelerator" or
-            "reference". By default those of these devices, and those that accelerators get.
+        kernels: which forms of zoo's kernels run on the meshes: "cpu", "accelerator", "plain"
+            or "reference". By default those of these devices, and those that accelerators get.
         key: for dropout.
         kwargs: further arguments of the model.
 
@@ -212,8 +212,8 @@ def assert_same_training(
         rtol: relative to an array's largest element; by default 1e-4, or 0.06 in half precision.
         atol: by default 1e-6, or 0.002 in half precision.
         must_split: patterns of weights that must be split over all of `tensor` and `fsdp`.
-        kernels: which forms of zoo's kernels run on the meshes: "cpu", "accelerator" or
-            "reference". By default those of these devices, and those that accelerators get.
+        kernels: which forms of zoo's kernels run on the meshes: "cpu", "accelerator", "plain"
+            or "reference". By default those of these devices, and those that accelerators get.
         trainer_options: `accumulation_steps`, `compute_dtype` and `trainable`.
 
     Returns:
