@@ -38,9 +38,9 @@ def each_family(quick):
 
 # Each is built of the same layers as a family that is not listed here, or nearly so.
 _LIKE_ANOTHER = {
-    *("Llama", "Gemma2", "Phi3", "OLMo2", "GPTNeoX", "Qwen3MoE"),
+    *("Llama", "Gemma2", "Phi3", "OLMo2", "GPTNeoX", "Mixtral", "Qwen3MoE"),
     *("RoBERTa", "XLMRoBERTa", "DistilBERT", "MPNet", "ModernBERT"),
-    *("BART", "ViT", "DINOv2"),
+    *("BART", "Whisper", "ViT", "DINOv2"),
 }
 
 

@@ -11,7 +11,7 @@ from tests.files import MEANINGS, edit_json, json_lines
 from tests.helpers import TINY
 from zoo._cli.app import run
 from zoo._cli.display import confusion_table, draw_curves
-from zoo._runs.trained import Trained
+from zoo._tasks.text import Text
 
 COMMANDS = "\x1b]0;title\x07\x9b2J\rover"
 SHOWN = r"\x1b]0;title\x07\x9b2J\rover"
@@ -49,7 +49,7 @@ def test_predictions(tmp_path, capsys):
 
 
 def test_generated_text(monkeypatch, capsys):
-    monkeypatch.setattr(Trained, "complete", lambda _, prompt, write, **__: write(COMMANDS))
+    monkeypatch.setattr(Text, "generate", lambda _, loaded, prompt, write, **__: write(COMMANDS))
     assert run(["generate", str(MEANINGS / "llama"), "w6"]) == 0
     assert capsys.readouterr().out == SHOWN + "\n"
 

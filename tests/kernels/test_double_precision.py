@@ -28,7 +28,7 @@ def in_float64(tree):
 
 
 @pytest.mark.parametrize("form", ["cpu", "accelerator"])
-@pytest.mark.parametrize("family", each_structure(quick=["Mixtral"]))
+@pytest.mark.parametrize("family", each_structure(quick=["DeepSeekV3"]))
 def test_no_step_rounds_to_float32(family, form):
     model = in_float64(eqx.filter_eval_shape(family.model, family.example(2), key=KEY))
     loss, batch = example_task(family, model.config)

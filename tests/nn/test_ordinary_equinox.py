@@ -72,7 +72,7 @@ def example(family, rows):
     return on_devices(eqx.nn.inference_mode(random_model(family.model, config))), inputs
 
 
-@pytest.mark.parametrize("family", each_structure(quick=["Mixtral"]))
+@pytest.mark.parametrize("family", each_structure(quick=["DeepSeekV3"]))
 def test_a_family_exports_for_any_batch_size_and_for_tpus(family):
     model, inputs = example(family, 3)
     (rows,), call = jax.export.symbolic_shape("rows"), jax.jit(lambda *x: jax.vmap(model)(*x))
@@ -83,7 +83,8 @@ def test_a_family_exports_for_any_batch_size_and_for_tpus(family):
 
 
 @pytest.mark.parametrize(
-    "family", [x for x in each_structure(["Mixtral"]) if x.id in ("Mixtral", "T5", "ConvNeXt")]
+    "family",
+    [x for x in each_structure(["DeepSeekV3"]) if x.id in ("DeepSeekV3", "T5", "ConvNeXt")],
 )
 def test_a_family_has_its_gradient_under_a_default_jax_mesh(family):
     model, inputs = example(family, 4)

@@ -12,7 +12,8 @@ from safetensors.numpy import load_file, save_file
 import zoo
 from tests.helpers import KEY, assert_equal, cli, mesh
 from zoo import nn
-from zoo.models import Family, StoredWeight, _registry
+from zoo.models import Family, StoredWeight
+from zoo.models._formats import registry
 
 PAGE = (Path(__file__).parents[2] / "docs/how-to/add-a-family.md").read_text()
 SOURCE = re.search(r'```python title="tiny.py"\n(.*?)```', PAGE, re.S)[1]
@@ -20,7 +21,7 @@ SOURCE = re.search(r'```python title="tiny.py"\n(.*?)```', PAGE, re.S)[1]
 
 @pytest.fixture(autouse=True)
 def _own_registry(monkeypatch):
-    monkeypatch.setattr(_registry, "_by_type", dict(_registry._by_type))
+    monkeypatch.setattr(registry, "_by_type", dict(registry._by_type))
 
 
 @pytest.fixture
@@ -40,7 +41,7 @@ def test_the_command_imports_a_family(tiny, tmp_path):
     (tmp_path / "tokenizer.json").write_text(letters.definition)
     (tmp_path / "tiny.py").write_text(SOURCE)
     expected = "AB" + letters.decode(zoo.generate(model, [[0, 1]], 3)[0])
-    del _registry._by_type["tiny"]
+    del registry._by_type["tiny"]
     line = "generate", tmp_path, "AB", "--max-new-tokens", 3
     with pytest.raises(zoo.UsageError, match=r"model_type='tiny'.*register_family"):
         cli(*line)

@@ -12,7 +12,7 @@ import pytest
 import zoo
 from tests.files import contents_of, write
 from tests.helpers import KEY, TINY, assert_equal
-from zoo import _lock
+from zoo._base import lock
 from zoo._checkpoint.lock import locked
 from zoo._pretrained import load
 
@@ -142,7 +142,7 @@ def test_a_tokenizer_with_another_vocabulary_of_the_same_size_is_set_aside(old, 
 
 
 def test_two_saves_at_once_are_refused(old, tmp_path):
-    with _lock.only_writer(tmp_path, "model"), pytest.raises(zoo.UsageError, match="in use"):
+    with lock.only_writer(tmp_path, "model"), pytest.raises(zoo.UsageError, match="in use"):
         zoo.save_pretrained(old, tmp_path)
 
 

@@ -13,7 +13,7 @@ from tests.helpers import KEY, draws, each_family, mesh, random_model, tokens
 from tests.split_coverage import USES
 from zoo import nn
 from zoo._sharding.layouts import usable_axes
-from zoo.models._decoders import gpt2, llama
+from zoo.models._decoders import gpt2_format, llama_format
 from zoo.testing import strategies
 from zoo.testing.strategies._case import Code
 
@@ -70,7 +70,7 @@ def test_a_composed_model_trains_with_any_options(count, case, kernels):
     count(case)
 
 
-@pytest.mark.parametrize("family", [gpt2.FAMILY, llama.FAMILY], ids=["GPT2", "Llama"])
+@pytest.mark.parametrize("family", [gpt2_format.FAMILY, llama_format.FAMILY], ids=["GPT2", "Llama"])
 @given(st.data(), KERNELS)
 @draws(1)
 def test_a_family_trains_with_any_options(count, family, data, kernels):

@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.helpers import assert_close, draws, mesh
-from zoo._kernels import cross_entropy, recompute
+from zoo._kernels import label_loss, recompute
 from zoo._kernels.attention.forms import attend, attend_densely
 from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._kernels.convolution import convolve, relu_and_pool
@@ -144,16 +144,16 @@ def test_experts(count, length, experts, top_k, lopsided):
 @given(st.integers(1, 20), st.integers(1, 2))
 @draws(4)
 def test_a_sum_in_chunks(count, monkeypatch, rows, groups):
-    monkeypatch.setattr(cross_entropy, "_CPU_LOGITS", 1)
-    monkeypatch.setattr(cross_entropy, "_ACCELERATOR_LOGITS", 40)
+    monkeypatch.setattr(label_loss, "_CPU_LOGITS", 1)
+    monkeypatch.setattr(label_loss, "_ACCELERATOR_LOGITS", 40)
     labels = np.random.default_rng(0).integers(0, 7, (groups, rows))
 
     def total(weight, x, data):
-        losses = cross_entropy.cross_entropy(jnp.einsum("gcd,grd->grc", weight, x), data[0], 7)
+        losses = label_loss.cross_entropy(jnp.einsum("gcd,grd->grc", weight, x), data[0], 7)
         return jnp.where(data[1], losses, 0).sum()
 
     def kernel(x, weight):
-        return cross_entropy.sum_in_chunks(total, weight, x, (labels, labels != 1), weight.shape[1])
+        return label_loss.sum_in_chunks(total, weight, x, (labels, labels != 1), weight.shape[1])
 
     assert_forms_agree(kernel, (1, groups, rows, 3), (groups, 8, 3))
     count()

@@ -16,7 +16,7 @@ import zoo
 from tests.helpers import TINY, assert_equal, cli
 from tests.runs.emulator import ADDRESS
 from tests.runs.test_fine_tuning import ANSWER, chat_inputs
-from zoo import _lock
+from zoo._base import lock as lease
 from zoo._checkpoint import lock
 from zoo._checkpoint.folder import steps_in
 
@@ -40,7 +40,7 @@ def check(folder):
         finally:
             first.send_signal(signal.SIGKILL)  # while the second checkpoint is being written
     assert steps_in(run / "checkpoints")[-1] < 40
-    with mock.patch.object(_lock, "_LASTS", 1.0):  # rather than wait for the dead run's lease
+    with mock.patch.object(lease, "_LASTS", 1.0):  # rather than wait for the dead run's lease
         assert "Resuming" in cli(*line, "--out", run)
     metrics = [(path / "metrics.jsonl").read_text() for path in (run, folder / "local")]
     assert metrics[0] == metrics[1]
@@ -64,7 +64,7 @@ def check_neighbours():
     theirs += ["model/notes/a.txt", "model/README.md", "model/.partial/mine.txt"]
     for name in theirs:
         (bucket / name).write_text("mine")
-    with mock.patch.object(_lock, "_SETTLES", 0):
+    with mock.patch.object(lease, "_SETTLES", 0):
         zoo.save_checkpoint(bucket / "project/phase1", model)
         for _ in range(2):
             zoo.save_checkpoint(bucket / "project", model, keep=1)

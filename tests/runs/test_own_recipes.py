@@ -238,8 +238,9 @@ def test_a_run_of_a_registered_family_opens(tmp_path, monkeypatch):
     (tmp_path / "family.py").write_text(FAMILY)
     mine, ours = import_file(str(tmp_path / "family.py")), dict(registry._by_type)
     zoo.save_pretrained(mine.Mine(mine.Sizes(), key=KEY), tmp_path / "base")
-    for file in chat_model(tmp_path / "llama").glob("[tc][oh]*"):
-        shutil.copy(file, tmp_path / "base")
+    for file in chat_model(tmp_path / "llama").iterdir():
+        if file.name.startswith(("tokenizer", "chat_template")):
+            shutil.copy(file, tmp_path / "base")
     cli("train", "chat", *chat_flags(tmp_path), "--remat")
     record = json.loads((file := tmp_path / "run/run.json").read_text())
     answer = cli("chat", tmp_path / "run", "w6", "--max-new-tokens", 2)

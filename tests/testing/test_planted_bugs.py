@@ -115,7 +115,10 @@ except ValueError as error:
 
 @pytest.mark.parametrize(
     ("kernel", "subject"),
-    [("_for_cpu", "data=2"), ("_for_accelerator", "data=2.*with the accelerator kernels")],
+    [
+        ("convolve_on_cpus", "data=2"),
+        ("with_channels_last", "data=2.*with the accelerator kernels"),
+    ],
 )
 def test_a_kernel_that_is_wrong_on_every_mesh(monkeypatch, kernel, subject):
     monkeypatch.setattr(convolution, kernel, lambda *x: 1.01 * convolution._reference(*x))

@@ -11,7 +11,7 @@ from hypothesis import Phase, find, given, settings
 import zoo
 from tests import mutants, split_coverage
 from tests.helpers import draws
-from zoo.models import _registry
+from zoo.models._formats import registry
 from zoo.testing import strategies
 from zoo.testing.strategies._case import Case, Code
 
@@ -73,8 +73,8 @@ def test_a_users_family_is_drawn(monkeypatch):
     class Mine(zoo.models.Llama):
         pass
 
-    mine = dataclasses.replace(_registry.family_for("llama"), model=Mine, model_types=("mine",))
-    monkeypatch.setattr(_registry, "_by_type", {})
+    mine = dataclasses.replace(registry.family_for("llama"), model=Mine, model_types=("mine",))
+    monkeypatch.setattr(registry, "_by_type", {})
     zoo.models.register_family(mine)
     assert isinstance(find(strategies.families(), lambda case: True).model, Mine)
 
