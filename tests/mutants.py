@@ -207,9 +207,9 @@ MUTANTS = [
     ),
     Mutant(
         "a tied table's gradient from one shard of the batch",
-        "nn/_table_loss.py",
-        "jnp.broadcast_to(weight, (shards, *weight.shape))",
-        "jnp.stack([weight, *[jax.lax.stop_gradient(weight)] * (shards - 1)])",
+        "nn/_read_out_loss.py",
+        "jnp.broadcast_to(a, (shards, *a.shape))",
+        "jnp.stack([a, *[jax.lax.stop_gradient(a)] * (shards - 1)])",
         "a_family_trains and Llama",
     ),
     Mutant(
