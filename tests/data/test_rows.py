@@ -97,7 +97,7 @@ def test_a_cell_never_becomes_the_header(tmp_path, cell):
             cell,
             "fr",
         ]
-    with pytest.raises(zoo.UsageError, match=f"two readings.*line 1.*no column '{cell}'.*line 3"):
+    with pytest.raises(zoo.UsageError, match=r"two readings.*line 1.*line 3"):
         zoo.data.rows(tmp_path / "t.csv", [cell])
 
 
@@ -133,17 +133,31 @@ def test_a_quoted_text_is_kept_whole(tmp_path):
     assert list(zoo.data.rows(tmp_path / "t.csv")) == [{"body": texts[-1], "kind": "a"}]
 
 
+def test_a_quote_that_takes_in_rows_is_pointed_out(tmp_path):
+    (tmp_path / "t.tsv").write_text('text\tlabel\n"Oh\ta\nno\tb\nof 12"\tc\n')
+    with pytest.warns(UserWarning, match="line 2, opens a quote that takes in the rows"):
+        assert len(zoo.data.rows(tmp_path / "t.tsv")) == 1
+
+
+def test_a_single_column_keeps_a_text_that_is_its_name(tmp_path):
+    (tmp_path / "t.csv").write_text("Words\n\ntext\nword\nText\n")
+    assert [row["text"] for row in zoo.data.rows(tmp_path / "t.csv", ["text"])] == ["word", "Text"]
+
+
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "asked"),
     [
-        ('text\tlabel\n"Oh\ta\nno\tb\nof 12"\tc\n', "line 2, opens a quote that takes in the rows"),
-        ("text\nword\nText\n", "line 3, repeats the header"),
+        ("sentence\nhello\nworld\ntext\nbye\n", ["text"]),
+        ("Label,Sentiment v2\n\ntext,label\na,pos\n", ["text", "label"]),
+        ("text\nhello, world\nfoo\nbar, baz\n", []),
+        ("text,label\na, b,pos\nc, d,neg\ne, f,pos\n", []),
+        ("sentence\nhello\nbye\nc; d\ne; f\ng; h\n", []),
     ],
 )
-def test_rows_that_may_be_lost_are_pointed_out(tmp_path, text, message):
-    (tmp_path / "t.tsv").write_text(text)
-    with pytest.warns(UserWarning, match=message):
-        assert len(zoo.data.rows(tmp_path / "t.tsv")) == 1
+def test_rows_are_never_lost_as_a_title(tmp_path, text, asked):
+    (tmp_path / "t.csv").write_text(text)
+    with pytest.raises(zoo.UsageError, match="two readings"):
+        zoo.data.rows(tmp_path / "t.csv", asked)
 
 
 def test_bytes_are_text_and_nan_is_empty(tmp_path):

@@ -125,6 +125,17 @@ def test_a_subclass_that_outdates_its_inherited_cache_is_called_whole():
     assert_greedy(model, PROMPTS[:1], zoo.generate(model, PROMPTS[:1], 4))
 
 
+class ByPosition(nn.Attention):
+    def __call__(self, x, **options):
+        return super().__call__(x * jnp.where(jnp.arange(len(x)) > 10, 3, 1)[:, None], **options)
+
+
+@pytest.mark.slow
+def test_a_subclass_that_departs_only_late_in_the_text_is_called_whole():
+    model, prompts = random_model(Model, attention(ByPosition)), [list(range(10))]
+    assert_greedy(model, prompts, zoo.generate(model, prompts, 6))
+
+
 class Forgetful(RunningSum):
     def __call__(self, x, *, mask=None, cache=None):
         y = super().__call__(x)
@@ -134,7 +145,7 @@ class Forgetful(RunningSum):
 @pytest.mark.parametrize(
     ("mixer", "after", "reason"),
     [
-        (Forgetful(), None, "On 8 tokens, it gives other logits"),
+        (Forgetful(), None, r"On \d+ tokens, it gives other logits"),
         (RunningSum(), eqx.nn.Lambda(jnp.tanh), "Lambda may look at earlier.*tokenwise = True"),
     ],
 )

@@ -19,6 +19,7 @@ from tests.helpers import (
     tokens,
     uses_a_cache,
 )
+from zoo._base import with_fields
 
 CONFIG = zoo.models.LlamaConfig(
     vocab_size=50, hidden_size=16, num_layers=2, num_heads=2, intermediate_size=32
@@ -196,3 +197,12 @@ def test_an_export_says_that_it_leaves_a_subclass_behind(tmp_path):
     model = CHANGES["block"][0](on_random_weights(lambda: zoo.models.Llama(CONFIG, key=KEY)))
     with pytest.warns(UserWarning, match=r"code of blocks\.layers is not that of a Llama"):
         zoo.save_pretrained(model, tmp_path)
+
+
+def test_an_export_refuses_a_setting_that_the_config_does_not_have(tmp_path):
+    model = on_random_weights(lambda: zoo.models.Llama(CONFIG, key=KEY))
+    other = with_fields(model.blocks.layers.feed_forward, activation=jax.nn.relu)
+    edited = eqx.tree_at(lambda m: m.blocks.layers.feed_forward, model, other)
+    with pytest.raises(zoo.UsageError, match=r"feed_forward\.activation is not as .* config says"):
+        zoo.save_pretrained(edited, tmp_path)
+    assert not list(tmp_path.iterdir())

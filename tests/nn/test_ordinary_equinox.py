@@ -75,7 +75,7 @@ def example(family, rows):
 @pytest.mark.parametrize("family", each_structure(quick=["DeepSeekV3"]))
 def test_a_family_exports_for_any_batch_size_and_for_tpus(family):
     model, inputs = example(family, 3)
-    (rows,), call = jax.export.symbolic_shape("rows"), jax.jit(lambda *x: jax.vmap(model)(*x))
+    (rows,), call = jax.export.symbolic_shape("rows"), jax.jit(lambda *x: zoo.batched(model)(*x))
     shapes = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in inputs]
     exported = jax.export.export(call, platforms=["cpu", "tpu"])(*shapes)
     assert "barrier" not in exported.mlir_module()
@@ -89,7 +89,7 @@ def test_a_family_exports_for_any_batch_size_and_for_tpus(family):
 def test_a_family_has_its_gradient_under_a_default_jax_mesh(family):
     model, inputs = example(family, 4)
     expected = eqx.filter_jit(gradient)(model, *inputs)
-    with jax.set_mesh(jax.make_mesh((4, 2), ("data", "model"))):
+    with jax.set_mesh(jax.make_mesh((4, 2), ("data", "model"))), zoo.tuned_kernels():
         found = eqx.filter_jit(gradient)(model, *jax.device_put(inputs, P("data")))
     assert_close(found, expected, atol=1e-5)
 

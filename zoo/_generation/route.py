@@ -16,7 +16,7 @@ from zoo._parallel import batched
 from zoo._sharding import arrays_in, is_tracing
 from zoo.nn import has_cache, has_our_cache, has_own_cache, is_tokenwise, layers_in, why_uncached
 
-_TRIAL_TOKENS, _SINGLE_TOKENS = 8, 3
+_MOST_SINGLE_TOKENS = 64  # of a trial
 
 
 def has_only_our_caches(decoder: Decoder) -> bool:
@@ -52,7 +52,8 @@ def _failed_trial(decoder: Decoder, request: Request) -> str | None:
     """A subclass inherits `init_cache`, whatever its call does. So a user's code is tried first."""
     if is_tracing(decoder.model):
         return "Inside jit, it cannot be compared with the plain call."
-    length = min(_TRIAL_TOKENS, int(request.mask.sum(1).max()) + request.new_tokens)
+    # As long as the text will be, since a layer may look far back, or change with the position.
+    length = int(request.mask.sum(1).max()) + request.new_tokens
     text = np.random.default_rng(0).integers(0, request.vocab_size, (1, length), np.int32)
     source = jax.tree.map(lambda x: x[:1], request.source)
     try:
@@ -74,7 +75,7 @@ def _both_ways(
     """The logits after each of the last few tokens."""
 
     def of_text(text: Array, source: Source | None) -> tuple[Array, Array]:
-        first = max(len(text) - _SINGLE_TOKENS, 1)
+        first = max(len(text) - _MOST_SINGLE_TOKENS, min(len(text) // 2, 4), 1)
         place, memory = decoder.start(source)
         logits, place = decoder.advance(place, memory, text[:first])
 

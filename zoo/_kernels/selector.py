@@ -42,7 +42,8 @@ def tuned_form() -> Form:
 def current_form() -> Form:
     if _forced.value is not None:
         return _forced.value
-    return tuned_form() if _tuned.value else "plain"
+    is_explicit = bool(jax.sharding.get_abstract_mesh().explicit_axes)  # tuned forms reshape freely
+    return tuned_form() if _tuned.value and not is_explicit else "plain"
 
 
 def is_tuned() -> bool:

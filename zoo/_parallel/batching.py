@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.extend
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
@@ -29,6 +30,8 @@ def is_mapped(axis: str = BATCH_AXIS) -> bool:
         jax.lax.axis_size(axis)
     except NameError:
         return False
+    except jax.extend.core.InconclusiveDimensionOperation:  # its size is a symbol, in an export
+        return True
     return axis not in jax.sharding.get_abstract_mesh().axis_names  # else it is a shard_map's
 
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo import lora
-from zoo._base import UsageError, first_few, inherits, path_of, warn
+from zoo._base import UsageError, first_few, inherits, path_of, plain_class, warn
 from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import skeleton
 from zoo._pretrained.peft_format import ADAPTER_WEIGHTS
@@ -23,8 +23,12 @@ from zoo._pretrained.replace import replace_checkpoint
 from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
 from zoo._pretrained.write_adapter import adapter_files
-from zoo._sharding import on_first_host, parts_of
+from zoo._sharding import arrays_in, on_first_host, parts_of
 from zoo.models import Family, family_of
+
+_WITHOUT_EFFECT = (
+    *("inference", "remat", "implementation", "split_bias", "dropout", "_depth_without_arrays"),
+)
 
 
 def save_pretrained(
@@ -115,6 +119,12 @@ def _check(model: Any, table: list[Entry], stored: dict[str, Any], family: Famil
             "model's config. Either transformers has no such combination of options, or a layer "
             "was replaced: build the model from a config that describes it."
         )
+    if edited := next(_with_other_settings(model, skeleton(family, model.config), ""), None):
+        raise UsageError(
+            f"{edited} is not as this model's config says, so the checkpoint would compute "
+            "something else. Build the model from a config that describes it, or keep it with "
+            "zoo.save_checkpoint."
+        )
     if changed := list(_with_other_code(model, described, "")):
         warn(
             f"The code of {first_few(changed)} is not that of a {family.model.__name__}. Only "
@@ -134,6 +144,30 @@ def _with_other_code(part: Any, described: Any, path: str) -> Iterator[str]:
     for name, child in parts_of(vars(described), eqx.Module).items():
         if not isinstance(child, eqx.nn.Dropout):  # which a layer lacks if its rate is 0
             yield from _with_other_code(own.get(name), child, f"{path}.{name}".lstrip("."))
+
+
+def _with_other_settings(part: Any, built: Any, path: str) -> Iterator[str]:
+    """The paths of the settings that are not those which the config gives, such as activations."""
+    if plain_class(part) is not plain_class(built) or isinstance(built, eqx.nn.Dropout):
+        return
+    own = vars(part)
+    for name, expected in vars(built).items():
+        if name not in _WITHOUT_EFFECT and _setting(own.get(name)) != _setting(expected):
+            yield f"{path}.{name}".lstrip(".")
+    children = parts_of(own, eqx.Module)
+    for name, child in parts_of(vars(built), eqx.Module).items():
+        yield from _with_other_settings(children.get(name), child, f"{path}.{name}".lstrip("."))
+
+
+def _setting(x: Any) -> Any:
+    """What can be compared of a field. A function may be made anew for each model."""
+    if isinstance(x, functools.partial):
+        return _setting(x.func), [*map(_setting, (*x.args, *x.keywords.values()))]
+    if callable(x) and not isinstance(x, eqx.Module):
+        return getattr(x, "__qualname__", type(x))
+    if isinstance(x, eqx.Module):
+        return None if arrays_in(x) else eqx.Module  # one without weights may have been removed
+    return x if isinstance(x, bool | int | float | str) else None
 
 
 def _tensors(table: list[Entry], family: Family, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:

@@ -5,22 +5,21 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from zoo._base import UsageError, first_few, warn
-from zoo.data._tables.structure import BLANK, Record, open_table
+from zoo.data._tables.structure import BLANK, Record, follows_a_gap, open_table, two_readings
 
 Cell = tuple[str, str]  # its column, and its text
 
 
 def csv_rows(path: Path, asked: Collection[str]) -> Iterator[tuple[str, list[Cell]]]:
     """Where each row is, and its cells."""
-    with open_table(path, asked) as (separator, _, header, rows):
+    with open_table(path, asked) as (separator, title, header, rows):
         names = header.names
+        # What looks like a title may be the header of rows whose separators lack quotes.
+        is_unsure = title and set(asked).isdisjoint(names) and not follows_a_gap(header, title)
         for row in rows:
-            if row.names == names:  # where files were joined
-                if len(names) == 1:
-                    warn(
-                        f"{path}, line {row.line}, repeats the header, and is skipped.",
-                        stacklevel=1,
-                    )
+            if is_unsure and (len(title) > 2 or title[-1].width > 1 or len(row.cells) == 1):
+                raise two_readings(path, title[0], header)
+            if row.names == names and len(names) > 1:  # where files were joined
                 continue
             if separator == "\t" and _takes_in_rows(row, len(names)):
                 warn(

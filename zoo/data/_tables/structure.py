@@ -34,6 +34,10 @@ class Record(NamedTuple):
         return [column_name(cell) for cell in self.cells]
 
     @property
+    def last_line(self) -> int:
+        return self.line + sum(cell.count("\n") for cell in self.cells)
+
+    @property
     def width(self) -> int:
         """Up to its last cell that is not blank."""
         width = len(self.cells)
@@ -138,15 +142,28 @@ def _below_a_title(records: list[Record], wide: list[Record]) -> list[Record]:
 def _check_one_reading(
     reading: _Reading, header: Record, asked: Collection[str], path: Path
 ) -> None:
-    """One name below a full record may as well be a cell that happens to say it."""
+    """A name may as well be a cell that happens to say it, or a word of a title."""
     named = set(asked).intersection(header.names)
-    above = [record for record in reading.wide if record.line < header.line and record.width > 1]
-    if len(named) == 1 and above:
-        raise UsageError(
-            f"{path} has two readings. Its header may be line {above[0].line}, which has "
-            f"{first_few(above[0].names)} but no column {min(named)!r}; or line {header.line}, "
-            "below a title. Name the column that you mean, or delete the title."
-        )
+    for record in reading.wide:
+        is_title = record.width == 1 and follows_a_gap(header, reading.records)
+        if record.line < header.line and len(named) == 1 and not is_title:
+            raise two_readings(path, record, header)
+        fits_better = 0 < len(named) < len(set(asked).intersection(record.names))
+        if record.line > header.line and fits_better and follows_a_gap(record, reading.records):
+            raise two_readings(path, header, record)
+
+
+def follows_a_gap(record: Record, records: Iterable[Record]) -> bool:
+    """Whether the line above it is empty."""
+    return all(other.last_line != record.line - 1 for other in records)
+
+
+def two_readings(path: Path, upper: Record, lower: Record) -> UsageError:
+    return UsageError(
+        f"{path} has two readings. Its header may be line {upper.line}, which has "
+        f"{first_few(upper.names)}; or line {lower.line}, below a title. Name the column that you "
+        "mean, put quotes around texts that hold a separator, or delete the title."
+    )
 
 
 @contextlib.contextmanager
