@@ -64,7 +64,9 @@ class TablePerShard:
 
         def of_batch(weights: PyTree, *batch: Array) -> Array:
             hidden, *data = map(self._by_shard, batch)
-            return sum_in_chunks(of_chunk, weights, hidden, data, self.model.config.vocab_size)
+            padded_rows = [x.shape[1] for x in jax.tree.leaves(weights) if x.ndim > 1]
+            classes = max([self.model.config.vocab_size, *padded_rows])
+            return sum_in_chunks(of_chunk, weights, hidden, data, classes)
 
         return left_to_the_compiler(of_batch, self.weights, hidden, targets, counted)
 
