@@ -51,6 +51,7 @@ nav:
   - How to:
       - how-to/own-model.md
       - how-to/own-layer.md
+      - how-to/shard-map.md
       - how-to/add-a-family.md
       - how-to/fine-tune.md
       - how-to/accelerators.md

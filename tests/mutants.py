@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-FAILED_ASSERTIONS = ("AssertionError", "assert", "zoo.testing._compare.TooDifferent")
+FAILED_ASSERTIONS = ("AssertionError", "assert", "zoo.testing._mismatch.Mismatch")
 
 
 class Mutant(NamedTuple):

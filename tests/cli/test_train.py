@@ -90,7 +90,8 @@ def test_check(folder):
     printed = command("check", "mine.py", "--cpu-devices", "2", cwd=folder)
     assert all(word in printed for word in ("data=2", "fsdp=2", "tensor=2", "Passed on 3 meshes"))
     printed = command("check", "mine.py", "--mesh", "data=2", "--buggy", cwd=folder, code=1)
-    assert "FAILED: On the mesh data=2 at step 1, the loss differs" in printed
+    assert "FAILED: The loss is wrong on data=2, in the forward pass" in printed
+    assert "  mine.py:" in printed and "On the mesh data=2 at step 1, the loss differs" in printed
 
 
 @pytest.mark.slow

@@ -47,7 +47,13 @@ def by_hand(bug=None):
 def test_a_correct_shard_map_passes():
     assert_same_outputs(by_hand(), BATCH["x"], meshes=MESHES)
     found = assert_same_training(by_hand(), loss_fn, BATCH, MESHES)
-    assert {d.kind for d in found} == {"loss", "gradient of", "weight", "optimizer state"}
+    assert {d.kind for d in found} == {
+        "loss",
+        "gradient of",
+        "update of",
+        "weight",
+        "optimizer state",
+    }
 
 
 @pytest.mark.slow
@@ -68,7 +74,7 @@ def test_a_wrong_gradient_under_right_outputs():
 @pytest.mark.slow
 def test_a_wrong_optimizer_step():
     optimizer = optax.stateless(lambda g, _: optax.tree.scale(-0.01 * tensor_size(), g))
-    with pytest.raises(AssertionError, match=r"the weight layers\.0\.weight differs"):
+    with pytest.raises(AssertionError, match=r"the update of layers\.0\.weight differs"):
         assert_same_training(mlp(), loss_fn, BATCH, MESHES, optimizer)
 
 
@@ -130,7 +136,7 @@ def test_a_kernel_that_is_wrong_on_every_mesh(monkeypatch, kernel, subject):
 
 
 @pytest.mark.slow
-def test_a_difference_that_half_precision_may_explain_says_so():
+def test_a_resnet_that_magnifies_half_precision_passes():
     config = zoo.models.ResNetConfig(
         num_classes=3, stem_size=12, hidden_sizes=(48,), depths=(3,), block="bottleneck"
     )
@@ -138,9 +144,7 @@ def test_a_difference_that_half_precision_may_explain_says_so():
     batch = {"x": np.random.default_rng(0).standard_normal((2, 3, 16, 16), "f4")}
     arguments = model, strategies.loss_fn, batch, mesh(data=2, tensor=3)
     options = {"model_state": eqx.nn.State(model), "steps": 1, "kernels": ["cpu"]}
-    with pytest.raises(AssertionError, match="may be rounding"):
-        zoo.testing.assert_same_training(*arguments, **options, compute_dtype="bfloat16")
-    zoo.testing.assert_same_training(*arguments, **options)
+    assert zoo.testing.assert_same_training(*arguments, **options, compute_dtype="bfloat16")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", None])
@@ -151,5 +155,5 @@ def test_a_fault_is_not_put_down_to_rounding(dtype):
         return factor * y - jax.lax.stop_gradient(factor * y)
 
     model, x = random_model(eqx.nn.Linear, 4, 4), np.ones((4, 4), "f4")
-    with pytest.raises(AssertionError, match=r"gradient of weight differs.*\)\.$"):
+    with pytest.raises(AssertionError, match=r"gradient of weight differs.* is [\d.]+\.$"):
         zoo.testing.assert_same_training(model, loss, x, mesh(data=2), compute_dtype=dtype)

@@ -113,14 +113,11 @@ def test_a_case_that_magnifies_rounding_is_decided_in_float64():
         _batch={"x": Code("np.ones((2, 2))")},
     )
     options = {"steps": 1, "kernels": ["cpu"]}
-    rounding = magnifying_loss(lambda w: 16 * jnp.finfo(w.dtype).eps * w)
-    with pytest.raises(AssertionError, match=r"last bit alone.*float64"):
-        zoo.testing.assert_same_training(case.model, rounding, case.batch, case.mesh, **options)
+    rounding = magnifying_loss(lambda w: (w + 16) - 16 - w)
     dataclasses.replace(case, _loss=rounding).assert_same_training(**options)
-    fault = magnifying_loss(lambda w: 2e-6 * w)
-    with pytest.raises(AssertionError, match="compute_dtype='float64'") as failure:
+    fault = magnifying_loss(lambda w: 2e-4 * w)
+    with pytest.raises(zoo.testing.Mismatch, match="The loss is wrong"):
         dataclasses.replace(case, _loss=fault).assert_same_training(**options)
-    assert "may be rounding" not in str(failure.value)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import equinox as eqx
 import jax
 
 from zoo._base import MethodWrapper, marked
-from zoo._sharding import path_name
+from zoo._sharding import map_modules
 
 
 def scopes_in(source: str) -> list[str]:
@@ -34,21 +34,13 @@ class _InScope(MethodWrapper):
         return call
 
 
-def with_scopes(node: Any, path: str = "") -> Any:
+def with_scopes(model: Any) -> Any:
     """The methods of each module that has weights then run in a scope of its path."""
-    children, structure = jax.tree.flatten_with_path(
-        node, is_leaf=lambda x: x is not node and isinstance(x, eqx.Module)
-    )
-    node = jax.tree.unflatten(
-        structure,
-        [
-            with_scopes(child, f"{path}.{path_name(keys)}".lstrip("."))
-            if isinstance(child, eqx.Module)
-            else child
-            for keys, child in children
-        ],
-    )
-    weighted = isinstance(node, eqx.Module) and any(map(eqx.is_array, jax.tree.leaves(node)))
-    if not path or not weighted or isinstance(node, eqx.nn.StateIndex):
-        return node
-    return marked(node, scope=_InScope(path))
+
+    def mark(module: eqx.Module, path: str) -> eqx.Module:
+        has_weights = any(map(eqx.is_array, jax.tree.leaves(module)))
+        if not path or not has_weights or isinstance(module, eqx.nn.StateIndex):
+            return module
+        return marked(module, scope=_InScope(path))
+
+    return map_modules(mark, model)

@@ -62,7 +62,7 @@ def explain(
     """
     devices = None if topology is None else tpu_devices(topology)
     report = explain_step(
-        **abstract_step(*chosen.on_mesh(devices, memory_limit)),
+        **abstract_step(*chosen.on_mesh(devices, memory_limit, to_run=False)),
         memory_limit=memory_limit,
         infer=infer,
     )

@@ -7,7 +7,7 @@ import traceback
 import click
 import jax
 
-from zoo._base import as_named, plural, printable
+from zoo._base import as_named, printable
 from zoo._cli.analysis import explain, plan
 from zoo._cli.devices import describe_devices, versions
 from zoo._cli.errors import message_for
@@ -15,9 +15,9 @@ from zoo._cli.process import set_up_process
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, start_devices
 from zoo._cli.train import run_recipe
 from zoo._cli.trained import chat, export, generate, predict
-from zoo._runs import abstract_model, import_file
+from zoo._runs import import_file
 from zoo.models import families
-from zoo.testing import check_recipe, every_mesh
+from zoo.testing import check_recipe
 
 
 @click.group(context_settings={"max_content_width": 100, "show_default": True})
@@ -51,22 +51,17 @@ def train(chosen: Chosen, out: str | None, profile: bool = False) -> None:
 @zoo.command(cls=RecipeCommand, devices=8)
 def check(chosen: Chosen) -> None:
     """Compare a recipe's training with one device's, on --mesh or on every mesh that fits."""
-    if chosen.asked_mesh:
-        recipe, mesh = chosen.on_mesh()
-        meshes = [mesh]
-    else:
-        recipe, meshes = chosen.recipe, every_mesh(abstract_model(chosen.recipe)[0])
+    recipe, mesh = chosen.on_mesh() if chosen.asked_mesh else (chosen.recipe, None)
     click.echo(f"Largest differences from one device, on {describe_devices(jax.device_count())}")
     click.echo(
         "One device runs the reference kernels. Each mesh runs its own, and an accelerator's."
     )
     try:
-        for line in check_recipe(recipe, meshes):
+        for line in check_recipe(recipe, mesh):
             click.echo(line)
     except AssertionError as error:
         click.echo(printable(f"FAILED: {error}"), err=True)
         sys.exit(1)
-    click.echo(f"Passed on {plural(len(meshes), 'mesh', 'es')}.")
 
 
 @zoo.command()

@@ -34,6 +34,7 @@ from zoo._runs import (
     with_splits,
 )
 from zoo._sharding import Split, in_cluster, init_distributed, mesh_from, use_cpu_devices
+from zoo.testing import why_not_accumulate
 
 mesh_option = click.option(
     "--mesh", metavar="AXIS=N,...", help="For example data=2,tensor=2; for a recipe, also auto."
@@ -110,9 +111,29 @@ class Chosen:
         step = abstract_step(self.recipe, mesh_from({}))
         return plan(**step, devices=devices, memory_limit=memory_limit, **options)
 
-    def on_mesh(self, devices: Any = None, memory_limit: int | None = None) -> tuple[Recipe, Mesh]:
+    def _best_with_the_same_loss(self, reports: list[StepReport]) -> StepReport:
+        """The planner adds accumulation where memory needs it, but not every loss allows that."""
+        best, own = reports[0], self.recipe.accumulation_steps
+        if best.accumulation_steps == own:
+            return best
+        recipe = dataclasses.replace(self.recipe, accumulation_steps=best.accumulation_steps)
+        recipe = with_splits(recipe, best.inferred) if best.inferred else recipe
+        if (reason := why_not_accumulate(recipe, best.mesh)) is None:
+            return best
+        for report in reports:
+            if report.accumulation_steps == own:
+                return report
+        raise UsageError(
+            f"The best meshes fit only with accumulation, which changes this loss: {reason}\n"
+            "Use a smaller batch or more devices, or set the recipe's accumulation_steps yourself."
+        )
+
+    def on_mesh(
+        self, devices: Any = None, memory_limit: int | None = None, to_run: bool = True
+    ) -> tuple[Recipe, Mesh]:
         if self.asked_mesh == "auto":
-            best = self.plan(devices, memory_limit, infer=True)[0]
+            reports = self.plan(devices, memory_limit, infer=True)
+            best = self._best_with_the_same_loss(reports) if to_run else reports[0]
             recipe = dataclasses.replace(self.recipe, accumulation_steps=best.accumulation_steps)
             if best.inferred:
                 self.inferred, recipe = best.inferred, with_splits(recipe, best.inferred)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from zoo._base import UsageError, check_count, needs
-from zoo._sharding import to_host
+from zoo._sharding import any_mesh, to_host
 from zoo.models import AbstractEncoderDecoder, AbstractLanguageModel, family_of
 
 
@@ -53,16 +53,21 @@ def make_request(model: Any, tokens: Any, mask: Any, prompt: Any, count: int) ->
     if not mask[:, -1].all() or (mask[:, :-1] > mask[:, 1:]).any():
         raise UsageError("Each prompt needs at least one token, with any padding on the left.")
     longest = int(mask.sum(1).max())
-    if isinstance(model, AbstractLanguageModel | AbstractEncoderDecoder):
-        vocab, limit = model.config.vocab_size, model.config.max_length
-    else:
-        vocab, limit = _vocabulary_size(eqx.nn.inference_mode(model), longest), None
+    vocab, limit = limits_of(model, longest)
     if limit is not None and longest + count > limit:
         raise UsageError(
             f"A prompt of {longest} tokens and {count} new ones exceed the model's context length, "
             f"{limit}. Shorten the prompt, or ask for at most {max(limit - longest, 0)}."
         )
     return Request(_in_vocabulary(tokens, mask, vocab), mask, count, source, vocab)
+
+
+def limits_of(model: Any, length: int) -> tuple[int, int | None]:
+    """The size of its vocabulary, and the longest text that it takes if it says."""
+    if isinstance(model, AbstractLanguageModel | AbstractEncoderDecoder):
+        return model.config.vocab_size, model.config.max_length
+    with any_mesh():
+        return _vocabulary_size(eqx.nn.inference_mode(model), length), None
 
 
 def _source(model: AbstractEncoderDecoder, inputs: Any, mask: Any) -> Source:

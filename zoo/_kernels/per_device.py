@@ -10,7 +10,7 @@ from zoo._sharding import ambient_sizes
 
 
 def on_each_device(
-    function: Callable[..., Array], in_specs: Any, out_spec: Any
+    function: Callable[..., Array], in_specs: Any, out_spec: Any, check_vma: bool = True
 ) -> Callable[..., Array]:
     """`function` of each device's part of the arguments, on the mesh that is set, if any."""
     if not ambient_sizes():
@@ -19,6 +19,6 @@ def on_each_device(
     # aborts the CPU compiler.
     axes = set(jax.sharding.get_abstract_mesh().auto_axes)
     split = jax.shard_map(
-        function, in_specs=in_specs, out_specs=out_spec, axis_names=axes, check_vma=False
+        function, in_specs=in_specs, out_specs=out_spec, axis_names=axes, check_vma=check_vma
     )
     return jax.jit(split)

@@ -44,6 +44,11 @@ def _differentiate(primals: Any, tangents: Any, *, function: Callable[..., Array
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
+def function_of(equation: core.JaxprEqn) -> Callable[..., Array] | None:
+    """What the equation stands for, if its primitive is one of these."""
+    return equation.params["function"] if equation.primitive in _PRIMITIVES else None
+
+
 def jaxprs_in(equation: core.JaxprEqn) -> list[core.Jaxpr]:
     """The programs inside an equation, whether its primitive is JAX's or one of ours."""
     if equation.primitive not in _PRIMITIVES:

@@ -76,7 +76,7 @@ def _in_replicas(run: Run, layers: PyTree, *batch: PyTree) -> Any:
         in_specs=(PartitionSpec(), by_rows),
         out_specs=by_rows,
         axis_names={"data"},
-        check_vma=False,
+        check_vma=False,  # it would refuse a user's layer whose scan starts from zeros
     )
     # Reducing in bfloat16 here would abort the CPU compiler.
     wide = jax.tree.map(lambda a: widened(a) if eqx.is_inexact_array(a) else a, layers)

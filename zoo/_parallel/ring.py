@@ -63,8 +63,6 @@ def attend_in_ring(
     arrays = [pad_to_multiple(x, multiple) for x in (q, k, v, segments.queries)]
     arrays.append(pad_to_multiple(segments.keys, multiple, PADDING))
     # Only this axis is manual: the compiler still splits the batch, heads and stages.
-    ring = jax.shard_map(
-        local, in_specs=split, out_specs=split, axis_names={"context"}, check_vma=False
-    )
+    ring = jax.shard_map(local, in_specs=split, out_specs=split, axis_names={"context"})
     with kernel_named("blockwise, round a ring"):
         return ring(*arrays, jnp.arange(0, len(arrays[0]), size))[: len(q)]

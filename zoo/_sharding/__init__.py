@@ -4,6 +4,7 @@ from zoo._sharding.annotations import (
     Leaf,
     annotate,
     is_shaped,
+    map_modules,
     matching,
     param,
     parts_of,

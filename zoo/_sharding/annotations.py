@@ -186,6 +186,19 @@ def parts_of(tree: PyTree, cls: Any) -> dict[str, Any]:
     return {path_name(keys): node for keys, node in nodes if isinstance(node, cls)}
 
 
+def map_modules(change: Callable[[Any, str], Any], tree: PyTree, path: str = "") -> PyTree:
+    """Replaces each module by `change(module, path)`, from the innermost on."""
+    children, structure = jax.tree.flatten_with_path(
+        tree, is_leaf=lambda x: x is not tree and isinstance(x, eqx.Module)
+    )
+    changed = [
+        map_modules(change, x, _join(path, path_name(keys))) if isinstance(x, eqx.Module) else x
+        for keys, x in children
+    ]
+    tree = jax.tree.unflatten(structure, changed)
+    return change(tree, path) if isinstance(tree, eqx.Module) else tree
+
+
 def splits_of(model: PyTree) -> dict[str, Split]:
     """Each array's split, by its attribute path.
 

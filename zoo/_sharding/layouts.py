@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -154,8 +154,9 @@ def idle_axes(model: PyTree, sizes: Mapping[str, int]) -> list[str]:
     ]
 
 
-def warn_idle_axes(model: PyTree, mesh: Mesh) -> None:
-    for message in idle_axes(model, sizes_of(mesh)):
+def warn_idle_axes(model: PyTree, mesh: Mesh, in_use: Collection[str] = ()) -> None:
+    sizes = {axis: size for axis, size in sizes_of(mesh).items() if axis not in in_use}
+    for message in idle_axes(model, sizes):
         warn(message, ShardingWarning, stacklevel=1)
 
 

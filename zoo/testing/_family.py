@@ -16,8 +16,10 @@ from zoo._parallel import batched
 from zoo._pretrained import from_pretrained, save_pretrained
 from zoo._sharding import mesh_from, parts_of, to_host, weights_in
 from zoo.models import Family, families, image_side, inputs_of
-from zoo.testing._equivalence import Meshes, assert_same_training
+from zoo.testing._meshes import Meshes
+from zoo.testing._mismatch import Mismatch
 from zoo.testing._shards import check_shards
+from zoo.testing._training import assert_same_training
 from zoo.testing._weights import with_random_weights
 
 
@@ -90,10 +92,10 @@ def _check_round_trip(model: Any, inputs: Any) -> Any:
     weights = [leaf.value for leaf in weights_in(loaded)]
     split = sum(x.size for x in weights if not x.is_fully_replicated) / sum(x.size for x in weights)
     if split < 0.5:
-        raise AssertionError(f"tensor=2 splits only {split:.0%} of the weights. Annotate more.")
+        raise Mismatch(f"tensor=2 splits only {split:.0%} of the weights. Annotate more.")
     found, expected = _outputs(to_host(loaded), inputs), _outputs(model, inputs)
     if not eqx.tree_equal(found, expected, rtol=1e-5, atol=1e-5):
-        raise AssertionError(
+        raise Mismatch(
             "Exported and loaded again, the model computes something else. Check that read_config "
             "undoes write_config, and that no two weights have one name."
         )
@@ -106,7 +108,7 @@ def _check_generation(model: Any, source: tuple[Any, ...], prompts: np.ndarray) 
     logits = _outputs(to_host(model), (*source, np.concatenate([prompts, new], axis=1)))
     expected = np.argmax(logits, -1)[:, prompts.shape[1] - 1 : -1]
     if not np.array_equal(new, expected):
-        raise AssertionError(
+        raise Mismatch(
             f"The model generates {new.tolist()}, but its forward pass over those tokens predicts "
             f"{expected.tolist()}. Does a token see later ones?"
         )

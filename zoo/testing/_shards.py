@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from zoo._base import plural
 from zoo._sharding import Leaf, describe, matching, sizes_of, weights_in
+from zoo.testing._mismatch import Mismatch
 
 
 def _expected_shape(leaf: Leaf, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -37,9 +38,11 @@ def _expected_shape(leaf: Leaf, sizes: Mapping[str, int]) -> tuple[int, ...]:
 def _check_leaf(leaf: Leaf, expected: tuple[int, ...], mesh: Mesh) -> None:
     for shard in leaf.value.addressable_shards:
         if shard.data.shape != expected:
-            raise AssertionError(
+            raise Mismatch(
                 f"On the mesh {describe(mesh)}, {leaf.path} {leaf.shape} is not split as it could "
-                f"be: a device holds {shard.data.shape} instead of {expected}."
+                f"be: a device holds {shard.data.shape} instead of {expected}.",
+                layer=leaf.path.rpartition(".")[0] or "model",
+                mesh=mesh,
             )
 
 
@@ -64,8 +67,10 @@ def check_must_split(model: PyTree, mesh: Mesh, patterns: Sequence[str]) -> None
         x: jax.Array = weights[path].value
         parts = x.size // math.prod(x.sharding.shard_shape(x.shape))
         if parts < (wanted := sizes.get("tensor", 1) * sizes.get("fsdp", 1)):
-            raise AssertionError(
+            raise Mismatch(
                 f"On the mesh {describe(mesh)}, {path} {x.shape} is not split as it must be: it "
                 f"is in {plural(parts, 'part')} instead of {wanted}. Its annotation is "
-                f"{weights[path].split}; check that, and that its sizes divide."
+                f"{weights[path].split}; check that, and that its sizes divide.",
+                layer=path.rpartition(".")[0] or "model",
+                mesh=mesh,
             )

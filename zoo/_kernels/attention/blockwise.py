@@ -114,7 +114,7 @@ def _forward(
 
     # Tied to q, or a scan over layers would hoist the masks, which they share, and store them all.
     q, rows, columns = jax.lax.optimization_barrier((q, rows, columns))
-    zeros = jnp.zeros(q.shape, _wide(q))
+    zeros = jnp.zeros_like(q, _wide(q))
     sums = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
     (most, total, out), _ = _sweep(pattern, ring, visit, (rows, q, sums), (columns, (k, v), None))
     total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
@@ -149,7 +149,7 @@ def _backward(
 
     d_out, rows, columns = jax.lax.optimization_barrier((d_out, rows, columns))
     mean = (out.astype(_wide(out)) * d_out).sum(-1, keepdims=True)
-    d_q, d_k, d_v = (jnp.zeros(x.shape, _wide(x)) for x in (q, k, v))
+    d_q, d_k, d_v = (jnp.zeros_like(x, _wide(x)) for x in (q, k, v))
     d_q, (d_k, d_v) = _sweep(
         pattern,
         ring,

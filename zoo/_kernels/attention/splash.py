@@ -60,7 +60,9 @@ class _Splash:
         heads = "tensor" if "tensor" in sizes and kv_heads % sizes["tensor"] == 0 else None
         by_heads = PartitionSpec(rows or None, heads)
         in_specs = by_heads, by_heads, by_heads, PartitionSpec(rows or None)
-        out = on_each_device(self._local, in_specs, by_heads)(*jax.tree.map(merged, inputs))
+        # Unchecked, since the kernel does not say along which axes its results vary.
+        kernel = on_each_device(self._local, in_specs, by_heads, check_vma=False)
+        out = kernel(*jax.tree.map(merged, inputs))
         return out[:count].reshape(shape)
 
     def _local(self, *inputs: Any) -> Float[Array, "batch heads time size"]:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
@@ -17,7 +16,7 @@ from zoo._base import Loss, ShardingWarning, takes
 from zoo._parallel import batched
 from zoo._sharding import parts_of
 from zoo.nn import call_part, split_key
-from zoo.testing._compare import Difference, Inconclusive
+from zoo.testing._mismatch import Difference
 
 
 class Code(str):
@@ -61,7 +60,11 @@ def loss_fn(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray, state: An
         y = batched(model)(batch["x"], **options, key=key)
     else:
         y, state = batched(model)(batch["x"], **options, state=state, key=key)
-    targets = jnp.sin(jnp.arange(y.size, dtype=jnp.float32)).reshape(y.shape)
+    # An example's targets follow from its input, and not from its place in a microbatch.
+    phases = 7 * jnp.asarray(batch["x"], jnp.float32).reshape(len(y), -1)[:, :4].sum(
+        1, keepdims=True
+    )
+    targets = jnp.sin(phases + jnp.arange(y[0].size, dtype=jnp.float32)[None]).reshape(y.shape)
     return Loss(((y - targets) ** 2).mean(), state=state)
 
 
@@ -135,14 +138,8 @@ class Case:
         options = {"optimizer": self._optimizer, **self._options, **options}
         if parts_of(self.model, eqx.nn.StateIndex):
             options["model_state"] = Code("eqx.nn.State(model)")
-        name, arguments = "assert_same_training", (Code("model"), self._loss, Code("batch"))
-        try:
-            return self._run(name, *arguments, **options)
-        except Inconclusive:
-            if options.get("compute_dtype") is not None:
-                return self.assert_same_training(**options | {"compute_dtype": None})
-            with jax.enable_x64(True):  # if this fails too, the traceback shows both failures
-                return self._run(name, *arguments, **options | {"compute_dtype": "float64"})
+        arguments = Code("model"), self._loss, Code("batch")
+        return self._run("assert_same_training", *arguments, **options)
 
     def _run(self, name: str, *arguments: Any, **options: Any) -> list[Difference]:
         def value(x: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Faults planted in hand-written layers, to measure what the check finds."""

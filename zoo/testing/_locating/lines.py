@@ -1,0 +1,122 @@
+"""Which operation of a faulty layer is to blame.
+
+A healthy value is a copy, a slice or a term of one of one device's. So is many a value that is
+made from some that are not, as with arithmetic on `axis_index`. Only those are suspected that stay
+unrelated all the way to the wrong result.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from zoo.testing._locating.recording import Value
+from zoo.testing._locating.relations import Likeness, Pool, Relation
+from zoo.testing._rewriting import is_inexact
+from zoo.testing._source import line_of
+from zoo.testing._values import numbers
+
+_SUMS = ("psum", "psum_invariant", "reduce_scatter")
+_PASSING_ON = ("zoo_tap", "pvary", "convert_element_type", "broadcast_in_dim")
+_NOT_SUMMED = (
+    "From here on each device has only a term of one device's value. The terms are never added up, "
+    "as by psum or pmean."
+)
+_RANDOM = (
+    "Randomness is the cause: the devices draw other bits here than one device does. Draw the whole "
+    "array from one key outside the shard_map, and pass it in, split like the values it is for."
+)
+_LAID_OUT = "Its devices' values are right. Look at how this shard_map's specs put them together."
+
+
+class Blame(NamedTuple):
+    value: Value
+    reason: str
+
+
+def blame(wrong: Value, one_device: Sequence[Value], likeness: Likeness, unrelated: str) -> Blame:
+    """`unrelated` is what to say of a value that is like none of one device's."""
+    pool = Pool((value.array for value in one_device), likeness)
+
+    @functools.cache
+    def relation(value: Value) -> Relation | None:
+        if value.array is None or value.tap or value.equation is None:
+            return "copy"  # it lies outside the layer, and has been found right
+        return pool.relation(value.array, len(value.axes))
+
+    def terms_of(value: Value) -> list[Value]:
+        return [x for x in value.operands if relation(x) == "term" and not _is_a_count(x)]
+
+    suspects = _unrelated_before(wrong, relation)
+    excused = _index_arithmetic(suspects, one_device)
+    telling = (x for x in suspects if x.operation not in _PASSING_ON and x not in excused)
+    first = next(telling, wrong)
+    if first.operation.startswith(("random_", "threefry")):
+        return Blame(first, _RANDOM)
+    terms = terms_of(first)
+    if terms and not any(_is_summed_late(terms[0], first, later) for later in suspects):
+        while earlier := terms_of(terms[0]):
+            terms = earlier
+        return Blame(terms[0], _NOT_SUMMED)
+    if first.operation == "shard_map" and first.operands[0].equation is not None:
+        return Blame(first, _LAID_OUT)
+    return Blame(first, unrelated)
+
+
+def _unrelated_before(wrong: Value, relation: Callable[[Value], Relation | None]) -> list[Value]:
+    """Those of its own pass from which only unrelated values lead to it, in their order."""
+    found, waiting = {wrong}, [wrong]
+    while waiting:
+        for operand in waiting.pop().operands:
+            is_new = operand not in found and operand.is_backward == wrong.is_backward
+            if is_new and relation(operand) is None:
+                found.add(operand)
+                waiting.append(operand)
+    return sorted(found, key=lambda value: value.order)
+
+
+def _index_arithmetic(suspects: Sequence[Value], one_device: Sequence[Value]) -> set[Value]:
+    """Offsets and masks that come from `axis_index`, and so are like nothing on one device.
+
+    Not those that should be slices, such as positions, since one device has all on the same line.
+    """
+    found: set[Value] = set()
+    for value in suspects:
+        is_whole = value.operation != "random_fold_in" and not _is_real(value)
+        is_derived = is_whole and not found.isdisjoint(value.operands)
+        if value.operation == "axis_index" or (is_derived and not _is_miscut(value, one_device)):
+            found.add(value)
+    return found
+
+
+def _is_miscut(value: Value, one_device: Sequence[Value]) -> bool:
+    """Slices in another order are not, since a ring has those."""
+    together = np.sort(numbers(value.array), axis=None)
+    if len(together) == math.prod(np.shape(value.array)[: len(value.axes)]):
+        return False
+    wholes = [
+        np.sort(numbers(x.array), axis=None)
+        for x in one_device
+        if (x.operation, np.size(x.array)) == (value.operation, together.size)
+        and line_of(x.equation) == line_of(value.equation)
+    ]
+    return bool(wholes) and not any(np.array_equal(whole, together) for whole in wholes)
+
+
+def _is_real(value: Value) -> bool:
+    return value.array is None or is_inexact(value.array.dtype)
+
+
+def _is_a_count(value: Value) -> bool:
+    """A device's size is a term of the whole size, but nobody adds those up."""
+    x = numbers(value.array).ravel()
+    return bool(np.all(x == x[:1]) and np.all(x == np.round(x)))
+
+
+def _is_summed_late(term: Value, use: Value, later: Value) -> bool:
+    """Whether the term is worked on element by element, and only then added up."""
+    if later.operation not in _SUMS:
+        return False
+    return np.size(term.array) == np.size(use.array) == np.size(later.operands[0].array)
