@@ -49,9 +49,7 @@ def main(arguments: list[str]) -> None:
     print("\n| Kind | " + " | ".join(COLUMNS) + " |\n" + "|---" * (len(COLUMNS) + 1) + "|")
     for kind in sorted(totals, key=lambda kind: (kind == "All", kind)):
         print(f"| {kind} | " + " | ".join(str(totals[kind][c]) for c in COLUMNS) + " |")
-    print(
-        f"\nA failing check took {statistics.median(seconds):.0f} s, and at most {max(seconds):.0f} s."
-    )
+    print(f"\nA failure took {statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s.")
 
 
 if __name__ == "__main__":

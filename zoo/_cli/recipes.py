@@ -11,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from zoo._analysis import StepReport, annotation_code, plan
+from zoo._base import UsageError
 from zoo._cli.devices import (
     DEFAULT_MESH,
     choose_mesh,

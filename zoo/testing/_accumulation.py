@@ -42,7 +42,7 @@ def check_accumulation(step: Step, points: Sequence[Point], judge: Judge) -> Non
 
         found: Results = {"loss": None}
         step = dataclasses.replace(
-            step, optimizer=optax.GradientTransformationExtraArgs(print, keep)
+            step, optimizer=optax.GradientTransformationExtraArgs(step.optimizer.init, keep)
         )
         new, metrics = dataclasses.replace(step, observe=eqx.nn.inference_mode).train(state, batch)
         return found | {"loss": metrics["loss"], "model state": new.model_state}
@@ -77,7 +77,7 @@ def change_by_accumulation(step: Step, state: TrainState, batch: PyTree) -> str 
     rows = min(length, max(2, length // step.accumulation_steps))
 
     def loss(step: Step, state: TrainState, batch: PyTree) -> Results:
-        return {"loss": step.evaluate(state, batch, np.uint32(0))[1]["loss"]}
+        return {"loss": step.evaluate(state, batch, jax.numpy.uint32(0))[1]["loss"]}
 
     def rows_from(start: int) -> PyTree:
         return jax.tree.map(lambda x: x[start : start + rows] if x.ndim else x, batch)

@@ -48,8 +48,8 @@ class Check:
         expected = Expected(self.reference, arrays)
         if name := first_undefined(expected):
             raise Mismatch(
-                f"On one device{when}, the {name} holds NaN or infinity, so nothing can be compared "
-                "with it.",
+                f"On one device{when}, the {name} holds NaN or infinity, so nothing can be "
+                "compared with it.",
                 mesh=self.reference.trial.mesh,
             )
         self.points.append(Point(when, expected))

@@ -63,7 +63,7 @@ class Expected:
         return Expected(self.reference, nudged(self.arrays, size, seed), self.wide)
 
     def noise(self, size: float) -> np.ndarray:
-        """How far each result moves if the arguments are nudged, which draws every rounding anew."""
+        """How far each result moves under nudged arguments, which draw every rounding anew."""
         if size not in self._noise:
             own, moves = self._changes(self.values, self.arrays), []
             for seed in range(_DRAWS):

@@ -91,7 +91,7 @@ def axes_used_by_hand(program: Program) -> set[str]:
 
 
 def find_axes_used_by_hand(reference: Program, trace: Callable[[Trial], Program]) -> list[str]:
-    """A layer may skip its `shard_map` where the axis has size 1. So we also trace where none has."""
+    """A layer may skip its `shard_map` where the axis has size 1, so we trace at size 2 too."""
     used = axes_used_by_hand(reference)
     groups = [COMMON_AXES, [axis for axis in AXES if axis not in COMMON_AXES]]
     while groups:

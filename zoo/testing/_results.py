@@ -94,7 +94,7 @@ def assert_same_results(
     atol: float | None = None,
     kernels: Sequence[Form] | None = None,
 ) -> list[Difference]:
-    """Checks that any function, such as a step of your own, gives one device's results on each mesh.
+    """Checks that any function, such as your own step, gives one device's results on each mesh.
 
     It runs under `jit`, with each mesh set in turn. Where it needs the mesh, it takes
     `jax.sharding.get_abstract_mesh()`. A result that is an argument with a small change, as new

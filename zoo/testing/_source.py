@@ -4,7 +4,7 @@ import functools
 import linecache
 import os
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.extend import core
 
@@ -46,7 +46,8 @@ def is_machinery(file: str) -> bool:
 
 def _lines(equation: core.JaxprEqn) -> list[Line]:
     """From the innermost, up to where the check began the trace."""
-    traceback, lines = equation.source_info.traceback, []
+    traceback: Any = equation.source_info.traceback
+    lines: list[Line] = []
     for frame in traceback.frames if traceback else ():
         if frame.file_name == _CHECK + "_program.py":
             break

@@ -83,8 +83,8 @@ def assert_same_training(
 class Arguments(NamedTuple):
     """Of a step that is checked.
 
-    The optimizer gets one device's `gradients` on every mesh, in place of the mesh's own. Adam turns
-    a gradient of pure rounding noise into a full-sized update, which would hide any fault.
+    The optimizer gets one device's `gradients` on every mesh, in place of the mesh's own. Adam
+    turns a gradient of pure rounding noise into a full-sized update, which would hide any fault.
     """
 
     state: TrainState
@@ -133,7 +133,7 @@ def training_check(
 
 
 def _step(step: Step, arguments: Arguments) -> Results:
-    seen = {}
+    seen: dict[str, PyTree] = {}
 
     def update(own: PyTree, opt_state: Any, params: PyTree, **extra: Any) -> Any:
         extra["grad"] = arguments.gradients
@@ -172,7 +172,7 @@ def _after(arguments: Arguments, results: Results) -> Arguments:
 
 
 def _add_steps(check: Check, arguments: Arguments, count: int) -> Arguments:
-    """Gives the last one's. A warm-up from 0, or `optax.MultiSteps`, is followed until it updates."""
+    """Gives the last one's. A warm-up from 0, or `MultiSteps`, is followed until it updates."""
     for step in range(1, count + _MOST_IDLE_STEPS):
         arguments = _with_gradients(check, arguments)
         results = _on_one_device(check, arguments)

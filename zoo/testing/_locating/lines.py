@@ -25,8 +25,8 @@ _NOT_SUMMED = (
     "as by psum or pmean."
 )
 _RANDOM = (
-    "Randomness is the cause: the devices draw other bits here than one device does. Draw the whole "
-    "array from one key outside the shard_map, and pass it in, split like the values it is for."
+    "Randomness is the cause: the devices draw other bits here than one device does. Draw the "
+    "whole array from one key outside the shard_map, and pass it in with its values' split."
 )
 _LAID_OUT = "Its devices' values are right. Look at how this shard_map's specs put them together."
 

@@ -7,7 +7,7 @@ every device. All else runs on one device, since its result does not depend on w
 import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -96,12 +96,12 @@ class Recording:
         known = dict(
             zip([*program.constvars, *program.invars], [*constants, *operands], strict=True)
         )
-        last_use = {id(atom): equation for equation in program.eqns for atom in equation.invars}
+        last_use: dict[int, Any] = {id(x): each for each in program.eqns for x in each.invars}
         last_use |= dict.fromkeys(map(id, program.outvars))
 
         def read(atom: Any) -> Held:
             if isinstance(atom, core.Literal):
-                return Held(Value(), np.asarray(atom.val, atom.aval.dtype))
+                return Held(Value(), np.asarray(atom.val, cast(Any, atom.aval).dtype))
             return known[atom]
 
         for equation in program.eqns:
@@ -117,13 +117,12 @@ class Recording:
         name, arrays = equation.primitive.name, [x.array for x in operands]
         if name in _ONLY_PLACE:
             return operands
-        if name == "scan" and self._opens(equation):
+        if name == "scan" and self._opens_scan(equation):
             return self._scan(equation, operands, names)
         if name == "cond" and not self._is_on_device:
             return self._run(equation.params["branches"][int(arrays[0])], operands[1:], names)
-        if name == "while" and not self._is_on_device and _has_modules(equation):
-            if opened(equation.params["cond_jaxpr"]).outvars[0].aval.shape == ():
-                return self._while(equation, operands, names)
+        if name == "while" and self._opens_while(equation):
+            return self._while(equation, operands, names)
         if self._is_on_device:
             with equation.ctx.manager:
                 results = bind(equation, arrays)
@@ -148,11 +147,15 @@ class Recording:
         self.values.append(value)
         return Held(value, array)
 
-    def _opens(self, equation: core.JaxprEqn) -> bool:
-        length = equation.params["length"]
-        return 0 < length <= _LONGEST_LOOP or (
-            length and not self._is_on_device and _has_modules(equation)
-        )
+    def _opens_scan(self, equation: core.JaxprEqn) -> bool:
+        if equation.params["length"] <= _LONGEST_LOOP:
+            return equation.params["length"] > 0
+        return not self._is_on_device and _has_modules(equation)
+
+    def _opens_while(self, equation: core.JaxprEqn) -> bool:
+        """Not one in which each example stops in its own time."""
+        is_shared = equation.params["cond_jaxpr"].out_avals[0].shape == ()
+        return is_shared and not self._is_on_device and _has_modules(equation)
 
     def _scan(self, equation: core.JaxprEqn, operands: list[Held], names: str) -> list[Held]:
         constants, carry, sliced = parts_of_scan(equation, operands)
@@ -234,7 +237,7 @@ class Recording:
             results = recording._run(equation.params["jaxpr"], list(map(Held, inputs, parts)), "")
             inner[:] = recording.values if is_the_users(equation) else []
             outputs[:] = [x.value if inner else Value() for x in results]
-            arrays = [x.array for x in [*inner, *results]]
+            arrays = [x.array for x in inner] + [x.array for x in results]
             each = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x) for x in arrays]
             return [x.array for x in results], [x[None] for x in each]
 

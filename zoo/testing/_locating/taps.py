@@ -39,7 +39,7 @@ def turn_of_loop(index: int) -> str:
 
 
 class Watcher:
-    """Called on a model, it gives a copy whose modules tap their values and name their operations."""
+    """From a model to a copy whose modules tap their values and name their operations."""
 
     def __init__(self) -> None:
         self._ranks: dict[str, int] = {}  # of each module's first array, as it is stored
