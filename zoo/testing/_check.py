@@ -167,7 +167,8 @@ class Check:
                 ValueError, TypeError, AssertionError
             ):  # it takes no such mesh
                 program = self._program(Trial(mesh, trial.kernels))
-                if (verdict := self.judge(program, failure.point.expected)).wrong:
+                verdict = self.judge.again(program, failure.point.expected, failure.verdict)
+                if verdict.wrong:
                     return self._smallest(Failure(program, failure.point, verdict))
         return failure
 

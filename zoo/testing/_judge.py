@@ -139,6 +139,12 @@ class Judge:
         exactness = self._as_exact(program, rows, expected)
         return exactness if exactness.wrong else wide
 
+    def again(self, program: Program, expected: Expected, earlier: Verdict) -> Verdict:
+        """Looks for the same fault in another program, which saves one compilation."""
+        if earlier.is_wide:
+            return self._in_higher_precision(program, expected.in_higher_precision())
+        return self(program, expected)
+
     def _given(self, expected: Expected) -> np.ndarray:
         return (self.atol or 0) + (self.rtol or 0) * np.array(list(map(size_of, expected.values)))
 

@@ -157,7 +157,13 @@ def _subject(model: Any, tokens: Tokens, kinds: Sequence[str]) -> Subject:
         lambda mesh: weights_and_batch_on(mesh, model, None, tokens),
         outside="model",
         baseline="the plain call's",
-        lengths_differ=True,
+        starts=_starts(_WAYS[kinds[0]], Tokens(tokens.text[0], tokens.other[0])),
         accusation=_WAYS[kinds[0]].accusation,
         only=lambda kind: _subject(model, tokens, [kind]),
     )
+
+
+def _starts(way: Way, tokens: Tokens) -> Sequence[int]:
+    if way.function is _cached:
+        return range(len(tokens.text))
+    return [0] if way.function is _continued else [tokens.start]

@@ -52,7 +52,8 @@ class Subject:
         inspect: gets the arguments and the results as they lie on a mesh, and may raise.
         fixed_randomness: whether every random draw is to give the same number.
         holds_updates: whether a result may be an argument with a small change.
-        lengths_differ: whether the two functions give their layers texts of other lengths.
+        starts: if one function gives its layers longer texts than the other: where in those the
+            shorter ones may begin.
         accusation: what to say of a faulty layer.
         only: from one kind of result to a subject that computes no other.
     """
@@ -66,7 +67,7 @@ class Subject:
     inspect: Callable[[PyTree, Results, Mesh], None] = lambda *_: None
     fixed_randomness: bool = False
     holds_updates: bool = False
-    lengths_differ: bool = False
+    starts: Sequence[int] = ()
     accusation: str = "is wrong"
     only: Callable[[str], "Subject"] | None = None
 
@@ -132,7 +133,7 @@ class Program:
         if wide not in self._compiled:
             traced = self.rewritten(wide) if wide or self._must_be_rewritten() else self._traced
             with self.running(wide):
-                self._compiled[wide] = traced.lower().compile()
+                self._compiled[wide] = traced.lower().compile(self._compiler_options(wide))
         with self.running(wide):
             placed = list(map(put, self.widened(arrays) if wide else arrays, self.shardings))
             results = jax.block_until_ready(self._compiled[wide](placed))
@@ -173,6 +174,12 @@ class Program:
         unshared = self._rewriters[True].rounded ^ other._rewriters[True].rounded
         dtypes = [_widest(), *(dtype for dtype, _ in unshared)]
         return max(float(jax.numpy.finfo(dtype).eps) for dtype in dtypes)
+
+    def _compiler_options(self, wide: bool) -> dict[str, Any]:
+        """A small program in higher precision takes far longer to optimise than to run."""
+        is_small = sum(x.size for x in self._shapes) < 2**20
+        is_hurried = wide and is_small and jax.default_backend() == "cpu"
+        return {"xla_backend_optimization_level": 0} if is_hurried else {}
 
     def _must_be_rewritten(self) -> bool:
         is_placed = any(isinstance(x, jax.Array) and x.committed for x in self.jaxpr.consts)

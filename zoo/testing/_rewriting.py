@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.sharding import AbstractMesh
 
 from zoo._kernels import function_of
 from zoo._sharding import is_key, to_host
@@ -120,7 +121,12 @@ class Rewriter:
     def _constant(self, atom: Any, value: Any) -> Any:
         """On the host, since the user may have placed it on another mesh."""
         if is_key(value):
-            return jax.random.wrap_key_data(to_host(value), impl=jax.random.key_impl(value))
+            with (
+                jax.ensure_compile_time_eval(),
+                jax.sharding.use_abstract_mesh(AbstractMesh((), ())),
+            ):
+                bits = to_host(value)
+            return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(value))
         value = np.asarray(to_host(value), atom.aval.dtype)
         wide = value.astype(self.type_for(value.dtype))
         if wide.dtype != value.dtype and not _is_exact(wide):

@@ -40,10 +40,16 @@ def blame(wrong: Value, one_device: Sequence[Value], likeness: Likeness, unrelat
     """`unrelated` is what to say of a value that is like none of one device's."""
     pool = Pool((value.array for value in one_device), likeness)
 
+    # New weights may be wrong by less than we can tell here. Their update is not.
+    is_faint = pool.relation(wrong.array, 0) is not None
+    faint = Pool([wrong.array] if is_faint else [], Likeness(1e-15))
+
     @functools.cache
     def relation(value: Value) -> Relation | None:
         if value.array is None or value.tap or value.equation is None:
             return "copy"  # it lies outside the layer, and has been found right
+        if is_faint and faint.relation(value.array, len(value.axes)):
+            return None
         return pool.relation(value.array, len(value.axes))
 
     def terms_of(value: Value) -> list[Value]:
@@ -56,7 +62,8 @@ def blame(wrong: Value, one_device: Sequence[Value], likeness: Likeness, unrelat
     if first.operation.startswith(("random_", "threefry")):
         return Blame(first, _RANDOM)
     terms = terms_of(first)
-    if terms and not any(_is_summed_late(terms[0], first, later) for later in suspects):
+    is_summed = any(operand.operation in _SUMS for operand in first.operands)
+    if terms and not is_summed and not any(_is_summed_late(terms[0], first, x) for x in suspects):
         while earlier := terms_of(terms[0]):
             terms = earlier
         return Blame(terms[0], _NOT_SUMMED)

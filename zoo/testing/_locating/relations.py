@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -19,12 +19,12 @@ _PREFERRED: tuple[Relation, ...] = ("copy", "slice", "term")
 class Likeness:
     """Arrays are alike if they differ by at most a `share` of their size, plus `floor`.
 
-    With `lengths_differ`, one may be any stretch of the other, as a text is of a longer one.
+    One may be a stretch of the other from any of `starts` on, as a text is of a longer one.
     """
 
     share: float
     floor: float = 0.0
-    lengths_differ: bool = False
+    starts: Sequence[int] = ()
 
     def departure(self, found: np.ndarray, expected: np.ndarray) -> float | None:
         """As a share of the size; 0 if they are alike, and None if their shapes do not fit."""
@@ -39,12 +39,12 @@ class Likeness:
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if a.squeeze().shape == b.squeeze().shape:
             yield a.squeeze(), b.squeeze()
-        elif self.lengths_differ and a.ndim == b.ndim:
+        elif self.starts and a.ndim == b.ndim:
             lengths = {pair for pair in zip(a.shape, b.shape, strict=True) if pair[0] != pair[1]}
             if len(lengths) == 1:
                 short, long = sorted(lengths.pop())
                 common = tuple(map(min, a.shape, b.shape))
-                for start in range(long - short + 1):
+                for start in (start for start in self.starts if start + short <= long):
                     yield _stretch(a, common, start), _stretch(b, common, start)
 
 
@@ -103,7 +103,7 @@ class Pool:
                 )
                 if any(self.likeness.departure(y, other) == 0 for y in arranged):
                     return True
-        if not self.likeness.lengths_differ:
+        if not self.likeness.starts:
             return False
         others = (other for listed in list(self._by_size.values()) for _, other in listed)
         return any(self.likeness.departure(x, other) == 0 for other in others)

@@ -103,7 +103,7 @@ def _likeness(many: Side, one: Side) -> Likeness:
         share = max(1e-9, min(30 * unit, 0.02))
     else:
         share = min(500 * coarsest_rounding(one.program), 0.1)
-    return Likeness(share, lengths_differ=many.program.subject.lengths_differ)
+    return Likeness(share, starts=many.program.subject.starts)
 
 
 def _first_departure(
@@ -168,7 +168,12 @@ def _blame(first: Departure, many: Side, one: Side, likeness: Likeness) -> Blame
     one.record(lambda value: one.layer_of(value.names) in inside)
     kinds = "copy" if many.program.trial.mesh.size == 1 else "copy, slice or term"
     unrelated = f"This is the first value that is no {kinds} of {many.program.subject.baseline}."
-    return blame(many.values[first.value.order], one.kept(), likeness, unrelated)
+    own = [
+        value
+        for value in one.kept()
+        if not value.tap or inside & {one.layer_of(value.names), one.layer_of(value.names, outer=1)}
+    ]
+    return blame(many.values[first.value.order], own, likeness, unrelated)
 
 
 def _fault(first: Departure, blamed: Blame, many: Side) -> Fault:
