@@ -48,7 +48,7 @@ def main(arguments: list[str]) -> None:
             print(mismatch, accused or "", "", sep="\n")
     print("\n| Kind | " + " | ".join(COLUMNS) + " |\n" + "|---" * (len(COLUMNS) + 1) + "|")
     for kind in sorted(totals, key=lambda kind: (kind == "All", kind)):
-        print(f"| {kind} | " + " | ".join(str(totals[kind][c]) for c in COLUMNS) + " |")
+        print(f"| {kind} | " + " | ".join(f"{totals[kind][c]:d}" for c in COLUMNS) + " |")
     print(f"\nA failure took {statistics.median(seconds):.0f} s, at most {max(seconds):.0f} s.")
 
 

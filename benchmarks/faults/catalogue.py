@@ -1,5 +1,6 @@
 """Each fault, in a model and a setting, and the call that checks it."""
 
+import ast
 import functools
 import linecache
 from collections.abc import Callable
@@ -35,9 +36,17 @@ class Case(NamedTuple):
 
 
 def points_at(mismatch, fault):
-    """Whether its line is one that ends in the fault's name."""
-    file, _, number = (mismatch.source or ":0").rpartition(":")
-    return linecache.getline(file, int(number)).rstrip().endswith(f"# {fault}")
+    """Whether its line is of a statement that ends in the fault's name."""
+    if mismatch.source is None:
+        return False
+    file, _, number = mismatch.source.rpartition(":")
+    text = "".join(linecache.getlines(file))
+    return any(
+        linecache.getline(file, node.end_lineno).rstrip().endswith(f"# {fault}")
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Assign | ast.Return)
+        and node.lineno <= int(number) <= node.end_lineno
+    )
 
 
 class Block(eqx.Module):

@@ -1,3 +1,4 @@
+import types
 from types import SimpleNamespace
 
 import equinox as eqx
@@ -7,7 +8,7 @@ import pytest
 
 import zoo
 from tests import files
-from tests.helpers import command, examples, llama, loss_fn, mesh, mlp
+from tests.helpers import cli, command, examples, llama, loss_fn, mesh, mlp
 from zoo._analysis.planning import _contenders, valid_meshes
 from zoo._sharding.mesh import describe
 
@@ -92,3 +93,41 @@ def test_train_with_an_automatic_mesh(tmp_path):
         data,
     ]
     assert "Mesh tensor=2 on 2" in command("train", "mnist-tp", *flags, "--out", tmp_path / "run")
+
+
+ACCUMULATED = """
+import dataclasses, jax, numpy as np, optax, zoo
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    loss: str = "weighted"
+
+def build(config):
+    def loss_fn(model, batch, key):
+        y, mask = zoo.batched(model)(batch["x"], key=key), batch["mask"]
+        y = y + jax.random.normal(key, y.shape)
+        if config.loss == "contrastive":
+            return -jax.numpy.diag(jax.nn.log_softmax(y @ y.T)).mean()
+        mean = (y**2 * mask).sum() / mask.sum()
+        return zoo.Loss(mean, weight=mask.sum()) if config.loss == "weighted" else mean
+
+    x = np.random.default_rng(0).normal(size=(8, 4))
+    batch = {"x": x, "mask": np.arange(4) <= np.arange(8)[:, None] // 2}
+    return zoo.Recipe(lambda key: zoo.models.MLP([4, 4], key=key), loss_fn, optax.sgd(0.1), [batch])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["weighted", "masked", "contrastive"])
+def test_an_automatic_mesh_adds_no_accumulation_that_changes_the_loss(tmp_path, monkeypatch, loss):
+    def tight(self, *_, **__):
+        return [types.SimpleNamespace(mesh=mesh(data=2), accumulation_steps=4, inferred={})]
+
+    monkeypatch.setattr("zoo._cli.recipes.Chosen.plan", tight)
+    (tmp_path / "mine.py").write_text(ACCUMULATED)
+    flags = "--mesh", "auto", "--loss", loss, "--out", tmp_path / "run"
+    if loss == "weighted":
+        assert "Mesh data=2" in cli("train", tmp_path / "mine.py", *flags)
+    else:
+        with pytest.raises(zoo.UsageError, match="accumulation, which changes this loss"):
+            cli("train", tmp_path / "mine.py", *flags)

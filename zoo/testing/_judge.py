@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo.testing._program import Name, Program
-from zoo.testing._rewriting import equations_in, is_inexact
+from zoo.testing._rewriting import is_inexact
 from zoo.testing._values import distance, epsilon, nudged, numbers, size_of, versions
 
 _MARGIN = 16  # how many times the measured rounding a difference may be
@@ -103,13 +103,16 @@ class Expected:
         """A step's new weights are its old ones, but for a change that may be very small."""
         if not self.reference.subject.holds_updates:
             return None
+        start = result.ravel()[:32]
         distances = {
-            i: distance(result, numbers(x))
+            i: distance(start, numbers(x.ravel()[:32]))
             for i, x in enumerate(self.arrays)
             if x.shape == result.shape and is_inexact(x.dtype)
         }
-        nearest = min(distances, key=distances.__getitem__, default=None)
-        return nearest if nearest is not None and distances[nearest] < size_of(result) / 2 else None
+        if (nearest := min(distances, key=distances.__getitem__, default=None)) is None:
+            return None
+        is_near = distance(result, numbers(self.arrays[nearest])) < size_of(result) / 2
+        return nearest if is_near else None
 
     def _changes(self, values: Sequence[np.ndarray], arrays: Sequence[Any]) -> list[np.ndarray]:
         with np.errstate(invalid="ignore"):
@@ -186,7 +189,7 @@ class Judge:
         A ReLU or a top-k within rounding of a tie may fall either way. So an error counts only if
         it comes at each of three nearby arguments.
         """
-        unit = coarsest_rounding(expected.reference)
+        unit = expected.reference.coarsest_rounding
         exact = expected.in_higher_precision().values
         rounding = np.maximum(list(map(distance, expected.values, exact)), expected.noise(unit))
         kinds = expected.largest_of_their_kinds() + list(map(size_of, expected.values))
@@ -221,12 +224,6 @@ def first_undefined(expected: Expected) -> Name | None:
     return None
 
 
-def coarsest_rounding(program: Program) -> float:
-    """Of all the types that it computes in."""
-    results = [x.aval for equation in equations_in(program.jaxpr) for x in equation.outvars]
-    return max(_FLOAT32, *(epsilon(aval.dtype) for aval in results if hasattr(aval, "dtype")), 0)
-
-
 def _types_of(program: Program) -> set[np.dtype]:
     """Of the real numbers in its arguments and results."""
     avals = [*program.jaxpr.in_avals, *program.jaxpr.out_avals]
@@ -235,4 +232,7 @@ def _types_of(program: Program) -> set[np.dtype]:
 
 def _float32_shows_all(program: Program) -> bool:
     """Half precision would hide a small fault, as would a small update; float64 asks for more."""
-    return _types_of(program) <= {np.dtype(np.float32)} and not program.subject.holds_updates
+    is_float32 = _types_of(program) <= {np.dtype(np.float32)}
+    return (
+        is_float32 and program.coarsest_rounding == _FLOAT32 and not program.subject.holds_updates
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from zoo._kernels import Form, tuned_form, using
 from zoo._sharding import arrays_in, describe, mesh_from, put, shape_of, weights_in, with_arrays
 from zoo.nn import build_global_tables, has_global_tables
 from zoo.testing._rewriting import Rewriter, equations_in, sums_in_half_precision
+from zoo.testing._values import epsilon
 
 Results = dict[str, PyTree]  # by their kind, such as "loss" or "gradient of"
 Watch = Callable[[Any], Any]  # is applied to each model, so that a fault can be located in it
@@ -164,6 +166,13 @@ class Program:
             ]
             return jax.jit(lambda arrays: rewriter.run(self.jaxpr, arrays)).trace(shapes)
 
+    @functools.cached_property
+    def coarsest_rounding(self) -> float:
+        """Of float32, and of all the types that it computes in."""
+        avals = [x.aval for equation in equations_in(self.jaxpr) for x in equation.outvars]
+        dtypes = {np.float32, *(aval.dtype for aval in avals if hasattr(aval, "dtype"))}
+        return max(map(epsilon, dtypes))
+
     def rounding_beside(self, other: "Program") -> float:
         """The relative error that higher precision leaves between the two.
 
@@ -173,7 +182,7 @@ class Program:
             program.rewritten(True)
         unshared = self._rewriters[True].rounded ^ other._rewriters[True].rounded
         dtypes = [_widest(), *(dtype for dtype, _ in unshared)]
-        return max(float(jax.numpy.finfo(dtype).eps) for dtype in dtypes)
+        return max(map(epsilon, dtypes))
 
     def _compiler_options(self, wide: bool) -> dict[str, Any]:
         """A small program in higher precision takes far longer to optimise than to run."""

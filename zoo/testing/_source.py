@@ -31,9 +31,10 @@ def line_of(equation: core.JaxprEqn | None) -> Line | None:
     return next((line for line in lines if not is_zoos(line.file)), lines[0] if lines else None)
 
 
-def is_the_users(equation: core.JaxprEqn) -> bool:
-    """Whether the user's code asked for the operation itself, and not through zoo's."""
-    return any(not is_zoos(line.file) for line in _lines(equation)[:1])
+def is_the_users(shard_map: core.JaxprEqn) -> bool:
+    """Not if zoo's code both calls it and begins its body."""
+    innermost = [_lines(x)[:1] for x in (shard_map, *shard_map.params["jaxpr"].eqns[:1])]
+    return not all(lines and is_zoos(lines[0].file) for lines in innermost)
 
 
 def is_zoos(file: str) -> bool:

@@ -53,12 +53,27 @@ def blame(wrong: Value, one_device: Sequence[Value], likeness: Likeness, unrelat
         return pool.relation(value.array, len(value.axes))
 
     def terms_of(value: Value) -> list[Value]:
-        return [x for x in value.operands if relation(x) == "term" and not _is_a_count(x)]
+        terms = (x for x in value.operands if relation(x) == "term")
+        return [x for x in terms if not _is_a_count(x) and not is_from_the_index(x)]
+
+    @functools.cache
+    def is_from_the_index(value: Value) -> bool:
+        """Such offsets and masks are like nothing on one device, even when they are right."""
+        if _is_real(value) or value.operation.startswith("random_"):
+            return False
+        return value.operation == "axis_index" or any(map(is_from_the_index, value.operands))
+
+    def is_telling(value: Value) -> bool:
+        if is_from_the_index(value):
+            return value.operation not in _PASSING_ON and _is_miscut(value, one_device)
+        return value.operation not in _PASSING_ON and value not in beside_the_index
 
     suspects = _unrelated_before(wrong, relation)
-    excused = _index_arithmetic(suspects, one_device)
-    telling = (x for x in suspects if x.operation not in _PASSING_ON and x not in excused)
-    first = next(telling, wrong)
+    beside_the_index: set[Value] = set()  # such as a local arange, to which an offset is added
+    for value in reversed(suspects):
+        if is_from_the_index(value) or value in beside_the_index:
+            beside_the_index.update(x for x in value.operands if not _is_real(x))
+    first = next(filter(is_telling, suspects), wrong)
     if first.operation.startswith(("random_", "threefry")):
         return Blame(first, _RANDOM)
     terms = terms_of(first)
@@ -84,22 +99,11 @@ def _unrelated_before(wrong: Value, relation: Callable[[Value], Relation | None]
     return sorted(found, key=lambda value: value.order)
 
 
-def _index_arithmetic(suspects: Sequence[Value], one_device: Sequence[Value]) -> set[Value]:
-    """Offsets and masks that come from `axis_index`, and so are like nothing on one device.
-
-    Not those that should be slices, such as positions, since one device has all on the same line.
-    """
-    found: set[Value] = set()
-    for value in suspects:
-        is_whole = value.operation != "random_fold_in" and not _is_real(value)
-        is_derived = is_whole and not found.isdisjoint(value.operands)
-        if value.operation == "axis_index" or (is_derived and not _is_miscut(value, one_device)):
-            found.add(value)
-    return found
-
-
 def _is_miscut(value: Value, one_device: Sequence[Value]) -> bool:
-    """Slices in another order are not, since a ring has those."""
+    """Whether it should be a slice of what one device has on that line, as positions should.
+
+    Slices in another order will do, since a ring has those.
+    """
     together = np.sort(numbers(value.array), axis=None)
     if len(together) == math.prod(np.shape(value.array)[: len(value.axes)]):
         return False

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zoo.testing._judge import Expected, Verdict, coarsest_rounding
+from zoo.testing._judge import Expected, Verdict
 from zoo.testing._locating.lines import Blame, blame
 from zoo.testing._locating.recording import Opened, Recording, Value
 from zoo.testing._locating.relations import Likeness
@@ -102,7 +102,7 @@ def _likeness(many: Side, one: Side) -> Likeness:
         unit = many.program.rounding_beside(one.program)
         share = max(1e-9, min(30 * unit, 0.02))
     else:
-        share = min(500 * coarsest_rounding(one.program), 0.1)
+        share = min(500 * one.program.coarsest_rounding, 0.1)
     return Likeness(share, starts=many.program.subject.starts)
 
 
@@ -122,7 +122,7 @@ def _wrong_results(many: Side, one: Side, wrong: Sequence[Name]) -> Iterator[Dep
     for name in filter(many.results.__contains__, wrong):
         value = many.results[name]
         if share := exact.departure(numbers(value.array), numbers(one.results[name].array)):
-            what = f"the {name} differs by {_percent(share)}"
+            what = f"the {name} differs" + f" by {_percent(share)}" * (share > 1e-4)
             yield Departure(value, many.layer_of(value.home), what)
 
 
