@@ -60,9 +60,7 @@ class _Splash:
         heads = "tensor" if "tensor" in sizes and kv_heads % sizes["tensor"] == 0 else None
         by_heads = PartitionSpec(rows or None, heads)
         in_specs = by_heads, by_heads, by_heads, PartitionSpec(rows or None)
-        # Unchecked, since the kernel does not say along which axes its results vary.
-        kernel = on_each_device(self._local, in_specs, by_heads, check_vma=False)
-        out = kernel(*jax.tree.map(merged, inputs))
+        out = on_each_device(self._local, in_specs, by_heads)(*jax.tree.map(merged, inputs))
         return out[:count].reshape(shape)
 
     def _local(self, *inputs: Any) -> Float[Array, "batch heads time size"]:

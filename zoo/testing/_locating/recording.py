@@ -192,7 +192,7 @@ class Recording:
             if a in equation.params["newly_manual_axes"]
         }
         if id(equation) not in self._opened:
-            self._opened[id(equation)] = self._open(equation, tuple(sizes))
+            self._opened[id(equation)] = self._open(equation)
         function, inputs, inner, outputs = self._opened[id(equation)]
         with jax.set_mesh(self.mesh):
             results, each = function(*on_host([x.array for x in operands]))
@@ -225,7 +225,7 @@ class Recording:
                 held[-1].value.copies = copies.reshape(-1, *copies.shape[len(shared) :])
         return held
 
-    def _open(self, equation: core.JaxprEqn, axes: tuple[str, ...]) -> Opened:
+    def _open(self, equation: core.JaxprEqn) -> Opened:
         """zoo's own stay shut: their values are those of another algorithm."""
         inputs = [Value() for _ in equation.invars]
         inner: list[Value] = []
@@ -241,7 +241,8 @@ class Recording:
             each = [jax.random.key_data(x) if is_key(x) else jnp.asarray(x) for x in arrays]
             return [x.array for x in results], [x[None] for x in each]
 
-        out_specs = list(equation.params["out_specs"]), PartitionSpec(axes or None)
+        axes = tuple(a for a in self.mesh.axis_names if a in equation.params["newly_manual_axes"])
+        out_specs = list(equation.params["out_specs"]), PartitionSpec(axes)
         return Opened(jax.jit(shard_map_like(equation, body, out_specs)), inputs, inner, outputs)
 
 

@@ -77,10 +77,9 @@ class Watcher:
             label, known = _with_indices(path, indexed)
             is_sliced = self._ranks.get(path, 0) - int(rank) > known
             if turn and (is_sliced or label.endswith(_INDEX)):
-                label = indexed[path] = f"{label.removesuffix(_INDEX).rstrip('.')}.{turn}".lstrip(
-                    "."
-                )
-                turn = None
+                stack = label.removesuffix(_INDEX).rstrip(".") or "layers"
+                label, turn = f"{stack}.{turn}", None
+                indexed[path] = label
             layers.append(label.replace(_INDEX, "layers"))
         return layers
 
