@@ -180,3 +180,17 @@ def test_given_tolerances():
     assert assert_same_outputs(off, ROWS, meshes=mesh(data=2), rtol=0, atol=1e-2)
     with pytest.raises(Mismatch):
         assert_same_outputs(off, ROWS, meshes=mesh(data=2), rtol=5e-4)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_a_sum_over_an_axis_of_size_1_beside_a_larger_one(check_vma):
+    def total(x):
+        def local(x):
+            return lax.psum(lax.all_gather(x, "tensor").sum(), "tensor") / lax.axis_size("tensor")
+
+        return jax.shard_map(
+            local, in_specs=P("tensor"), out_specs=P(), axis_names={"tensor"}, check_vma=check_vma
+        )(x)
+
+    with pytest.warns(zoo.ShardingWarning, match="sums over an axis of size 1"):
+        assert assert_same_outputs(total, ROWS, meshes=mesh(data=2))

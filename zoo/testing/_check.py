@@ -11,7 +11,7 @@ import jax
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._base import ShardingWarning, UsageError, printable
+from zoo._base import ShardingWarning, UsageError, printable, warn
 from zoo._kernels import Form
 from zoo._sharding import describe, sizes_of, warn_idle_axes
 from zoo.testing import _meshes as meshes
@@ -19,6 +19,11 @@ from zoo.testing._judge import Expected, Judge, Verdict, first_undefined, is_fin
 from zoo.testing._locating import locate
 from zoo.testing._mismatch import Difference, Mismatch
 from zoo.testing._program import Program, Subject, Trial
+
+_SUM_OVER_ONE = (
+    "On {}, a shard_map sums over an axis of size 1. The check leaves that sum out, but XLA "
+    "cannot compile it for training. Skip the shard_map where its axis has size 1."
+)
 
 
 class Point(NamedTuple):
@@ -103,6 +108,8 @@ class Check:
             with _naming(trial := Trial(mesh, form)):
                 program = self._program(trial)
                 warn_idle_axes(self.model, mesh, meshes.axes_used_by_hand(program))
+                if program.sums_over_one_device:
+                    warn(_SUM_OVER_ONE.format(describe(mesh)), ShardingWarning, stacklevel=1)
                 self._check_shapes(program)
                 for point in self.points:
                     if (verdict := self.judge(program, point.expected)).wrong:
@@ -163,9 +170,7 @@ class Check:
             is_reference = mesh.size == 1 and self.subject.function is self.subject.reference
             if is_reference and trial.kernels == "reference":
                 continue
-            with contextlib.suppress(
-                ValueError, TypeError, AssertionError
-            ):  # it takes no such mesh
+            with contextlib.suppress(Exception):  # it takes no such mesh
                 program = self._program(Trial(mesh, trial.kernels))
                 verdict = self.judge.again(program, failure.point.expected, failure.verdict)
                 if verdict.wrong:

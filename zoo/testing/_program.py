@@ -15,7 +15,12 @@ from zoo._base import UsageError
 from zoo._kernels import Form, tuned_form, using
 from zoo._sharding import arrays_in, describe, mesh_from, put, shape_of, weights_in, with_arrays
 from zoo.nn import build_global_tables, has_global_tables
-from zoo.testing._rewriting import Rewriter, equations_in, sums_in_half_precision
+from zoo.testing._rewriting import (
+    Rewriter,
+    equations_in,
+    sums_in_half_precision,
+    sums_over_one_device,
+)
 from zoo.testing._values import epsilon
 
 Results = dict[str, PyTree]  # by their kind, such as "loss" or "gradient of"
@@ -173,6 +178,10 @@ class Program:
         dtypes = {np.float32, *(aval.dtype for aval in avals if hasattr(aval, "dtype"))}
         return max(map(epsilon, dtypes))
 
+    @functools.cached_property
+    def sums_over_one_device(self) -> bool:
+        return any(map(sums_over_one_device, equations_in(self.jaxpr)))
+
     def rounding_beside(self, other: "Program") -> float:
         """The relative error that higher precision leaves between the two.
 
@@ -193,7 +202,7 @@ class Program:
     def _must_be_rewritten(self) -> bool:
         is_placed = any(isinstance(x, jax.Array) and x.committed for x in self.jaxpr.consts)
         may_abort = any(map(sums_in_half_precision, equations_in(self.jaxpr)))
-        return self.subject.fixed_randomness or is_placed or may_abort
+        return self.subject.fixed_randomness or is_placed or may_abort or self.sums_over_one_device
 
 
 def _widest() -> np.dtype:

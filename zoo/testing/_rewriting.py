@@ -48,6 +48,20 @@ def sums_in_half_precision(equation: core.JaxprEqn) -> bool:
     )
 
 
+def sums_over_one_device(equation: core.JaxprEqn) -> bool:
+    """Whether it is a `shard_map` with a sum, whose own axes have size 1 while others do not.
+
+    XLA cannot compile that.
+    """
+    if equation.primitive.name != "shard_map":
+        return False
+    mesh, axes = equation.params["mesh"], equation.params["newly_manual_axes"]
+    has_a_sum = any(x.primitive.name in _SUMS for x in equations_in(equation.params["jaxpr"]))
+    return (
+        has_a_sum and mesh.size > 1 and all(mesh.shape[a] == 1 for a in (*axes, *mesh.manual_axes))
+    )
+
+
 def parts_of_scan(equation: core.JaxprEqn, operands: Sequence[Any]) -> tuple[list[Any], ...]:
     """The constants, the carry, and the operands that are sliced."""
     body = opened(equation.params["jaxpr"])
@@ -63,12 +77,15 @@ def parts_of_scan(equation: core.JaxprEqn, operands: Sequence[Any]) -> tuple[lis
 
 
 def shard_map_like(equation: core.JaxprEqn, function: Callable[..., Any], out_specs: Any) -> Any:
+    has_others = any(
+        equation.params["mesh"].shape[a] > 1 for a in equation.params["newly_manual_axes"]
+    )
     return jax.shard_map(
         function,
         in_specs=tuple(equation.params["in_specs"]),
         out_specs=out_specs,
         axis_names=set(equation.params["newly_manual_axes"]),
-        check_vma=equation.params["check_vma"],
+        check_vma=equation.params["check_vma"] and has_others,
     )
 
 
@@ -151,6 +168,8 @@ class Rewriter:
             return self.run(body, operands, called_at)
         if name in _TYPED or any(core.jaxprs_in_params(equation.params)):
             return self._in_its_own_types(equation, operands)
+        if name in (*_SUMS, "pvary") and _is_alone():
+            return operands
         if self.wide is None and sums_in_half_precision(equation):
             sums = bind(equation, [x.astype(jnp.float32) for x in operands])
             return [total.astype(x.dtype) for total, x in zip(sums, operands, strict=True)]
@@ -170,6 +189,12 @@ class Rewriter:
                 self.rounded.add((aval.dtype, os.urandom(8)))  # like no other
         results = bind(equation, _as_traced(equation, operands))
         return [_cast(x, self.type_for(x.dtype)) for x in results]
+
+
+def _is_alone() -> bool:
+    """Whether this is inside a `shard_map` whose axes all have size 1."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return {mesh.shape[axis] for axis in mesh.manual_axes} == {1}
 
 
 def _avals(atoms: Sequence[Any]) -> list[Any]:
