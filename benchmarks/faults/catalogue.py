@@ -246,6 +246,7 @@ CASES = [
     ),
     Case("Copies", "first device only", outputs, setting="outputs"),
     Case("Scales", "one percent", beside_a_frozen_table, setting="a frozen bfloat16 table"),
+    in_layer("Scales", _FF, "one percent", setting="bfloat16", compute_dtype="bfloat16"),
     Case("Scales", "one in 100,000", in_float64, setting="float64"),
     Case("Biases", "bias in the sum", stacked, "blocks.41.layer", "a Stack of 64"),
     Case("Clipping", "clipped locally", with_optimizer, "optimizer"),

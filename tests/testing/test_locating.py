@@ -25,6 +25,7 @@ IN_CI = {
     "no sum, outputs, LayerScale, bfloat16",
     "first device only, outputs",
     "one percent, a frozen bfloat16 table",
+    "one percent, bfloat16",
     "one in 100,000, float64",
     "update twice the size, a warm-up from 0",
     "gradients summed, a step of one's own",
@@ -128,3 +129,25 @@ def test_a_search_that_fails_leaves_the_difference(monkeypatch):
 
 def _grows_with_the_mesh(model, x, key):
     return squares(model, x, key, scale=jax.sharding.get_abstract_mesh().size)
+
+
+class WithAHelper(layers.Planted):
+    """One device never calls the helper, so nothing can be compared at its ends."""
+
+    def __call__(self, x, key):
+        is_split = jax.sharding.get_abstract_mesh().shape["tensor"] > 1
+        return self.in_parts(x) if is_split else x @ self.up.T @ self.down.T
+
+    def in_parts(self, x):
+        def local(up, down, x):
+            return lax.pmean(x @ up.T @ down.T, "tensor")  # mean for sum
+
+        specs = layers.ROWS, layers.COLUMNS, P()
+        split = jax.shard_map(local, in_specs=specs, out_specs=P(), axis_names={"tensor"})
+        return split(self.up, self.down, x)
+
+
+def test_the_line_is_found_in_a_method_that_only_the_mesh_calls():
+    with pytest.raises(Mismatch) as failure:
+        zoo.testing.assert_same_outputs(WithAHelper("", KEY), X, meshes=mesh(tensor=2))
+    assert failure.value.layer == "model" and points_at(failure.value, "mean for sum")

@@ -1,6 +1,7 @@
 """Comparing a function on meshes with one device, at several values of its arguments."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import warnings
@@ -13,12 +14,13 @@ from jaxtyping import PyTree
 
 from zoo._base import ShardingWarning, UsageError, printable, warn
 from zoo._kernels import Form
-from zoo._sharding import describe, sizes_of, warn_idle_axes
+from zoo._sharding import describe, sizes_of, warn_idle_axes, with_arrays
 from zoo.testing import _meshes as meshes
 from zoo.testing._judge import Expected, Judge, Verdict, first_undefined, is_finite
 from zoo.testing._locating import locate
 from zoo.testing._mismatch import Difference, Mismatch
 from zoo.testing._program import Program, Subject, Trial
+from zoo.testing._values import is_half, on_host, without_half
 
 _SUM_OVER_ONE = (
     "On {}, a shard_map sums over an axis of size 1. The check leaves that sum out, but XLA "
@@ -103,7 +105,7 @@ class Check:
 
     def on(self, mesh: Mesh, forms: Sequence[Form]) -> list[Difference]:
         """Raises `Mismatch` at the first point that differs."""
-        differences = []
+        differences, coarse = [], set()
         for form in forms:
             with _naming(trial := Trial(mesh, form)):
                 program = self._program(trial)
@@ -114,11 +116,36 @@ class Check:
                 for point in self.points:
                     if (verdict := self.judge(program, point.expected)).wrong:
                         raise self._mismatch(Failure(program, point, verdict))
+                    coarse |= {form} if verdict.is_coarse else set()
                     differences += [
                         Difference(describe(mesh), *row.name, row.error, row.allowed, form)
                         for row in verdict.rows
                     ]
+        if coarse and self._in_float32:
+            self._in_float32.on(mesh, sorted(coarse))
         return differences
+
+    @functools.cached_property
+    def _in_float32(self) -> "Check | None":
+        """The same check without half precision, in which a constant 1% off looks like rounding."""
+        subject, given = self.subject, on_host(self.subject.arguments)
+        if subject.uncast is None and not any(map(is_half, given)):
+            return None
+        subject = dataclasses.replace(
+            subject,
+            function=subject.uncast or subject.function,
+            reference=subject.uncast or subject.reference,
+            arguments=with_arrays(subject.arguments, without_half(given)),
+            uncast=None,
+            only=None,
+        )
+        try:
+            check = Check(subject, self.model, self.judge)
+        except TypeError:  # the user's code insists on its types
+            return None
+        for when, expected in self.points:
+            check.add(f"{when} in float32", without_half(expected.arrays))
+        return check
 
     def _program(self, trial: Trial) -> Program:
         return Program(self.subject, self.subject.function, trial)

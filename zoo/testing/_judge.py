@@ -37,6 +37,7 @@ class Verdict(NamedTuple):
     rows: list[Row]
     is_wide: bool = False  # whether they are from higher precision
     only_less_exact: bool = False  # the mesh is right in higher precision, but not in its own
+    is_coarse: bool = False  # constants in half precision have widened its bounds
 
     @property
     def wrong(self) -> list[Row]:
@@ -172,9 +173,8 @@ class Judge:
         unit = max(finest, program.rounding_beside(expected.reference))
 
         def verdict(at: Expected) -> Verdict:
-            return Verdict(
-                self._within_rounding(at.compare(program), at, unit, _WIDEST), is_wide=True
-            )
+            rows = self._within_rounding(at.compare(program), at, unit, _WIDEST)
+            return Verdict(rows, is_wide=True, is_coarse=unit > _FLOAT32)
 
         if not (here := verdict(expected)).wrong:
             return here

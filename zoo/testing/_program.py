@@ -62,6 +62,7 @@ class Subject:
         starts: if one function gives its layers longer texts than the other: where in those the
             shorter ones may begin.
         accusation: what to say of a faulty layer.
+        uncast: if the function casts the weights to half precision, one that does not.
         only: from one kind of result to a subject that computes no other.
     """
 
@@ -76,6 +77,7 @@ class Subject:
     holds_updates: bool = False
     starts: Sequence[int] = ()
     accusation: str = "is wrong"
+    uncast: Function | None = None
     only: Callable[[str], "Subject"] | None = None
 
 

@@ -1,6 +1,7 @@
 """Checking the steps of a `Trainer`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -113,8 +114,9 @@ def training_check(
     first = Arguments(state, trainer._step.partition(state.model)[0], checked_batch(batch))
     first = with_arrays(first, on_host(first))
 
-    def step(arguments: Arguments, mesh: Mesh, watch: Watch) -> Results:
-        return _step(dataclasses.replace(trainer._step, mesh=mesh, observe=watch), arguments)
+    def step(arguments: Arguments, mesh: Mesh, watch: Watch, **changes: Any) -> Results:
+        changed = dataclasses.replace(trainer._step, mesh=mesh, observe=watch, **changes)
+        return _step(changed, arguments)
 
     def shardings(mesh: Mesh) -> list[NamedSharding]:
         return weights_and_batch_on(mesh, first[:2], None, first.batch)
@@ -124,7 +126,10 @@ def training_check(
         check_shards(results["gradient of"], mesh)
         check_must_split(results["weight"], mesh, must_split)
 
-    check = Check(Subject(step, step, first, shardings, "loss", inspect=inspect), model, judge)
+    casts = trainer._step.compute_dtype is not None
+    uncast = functools.partial(step, compute_dtype=None) if casts else None
+    subject = Subject(step, step, first, shardings, "loss", inspect=inspect, uncast=uncast)
+    check = Check(subject, model, judge)
     last = _add_steps(check, first, steps)
     check.add_perturbed(lambda size: arrays_in(_perturbed(check, last, size)))
     if trainer._step.accumulation_steps > 1:

@@ -66,6 +66,14 @@ def epsilon(dtype: Any) -> float:
     return float(jnp.finfo(dtype).eps) if is_inexact(dtype) else 0.0
 
 
+def is_half(x: Any) -> bool:
+    return epsilon(x.dtype) > epsilon(np.float32)
+
+
+def without_half(arrays: Sequence[Any]) -> list[Any]:
+    return [x.astype(np.float32) if is_half(x) else x for x in arrays]
+
+
 def nudged(arrays: Sequence[Any], size: float, seed: int) -> list[Any]:
     """With each number moved up or down by that share, in the types that are fine enough for it.
 

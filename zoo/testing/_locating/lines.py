@@ -21,8 +21,8 @@ from zoo.testing._values import numbers
 _SUMS = ("psum", "psum_invariant", "reduce_scatter")
 _PASSING_ON = ("zoo_tap", "pvary", "convert_element_type", "broadcast_in_dim")
 _NOT_SUMMED = (
-    "From here on each device has only a term of one device's value. The terms are never added up, "
-    "as by psum or pmean."
+    "Here each device makes only a term of one device's value. It is used without a psum or pmean "
+    "to add up the terms."
 )
 _RANDOM = (
     "Randomness is the cause: the devices draw other bits here than one device does. Draw the "
@@ -34,6 +34,7 @@ _LAID_OUT = "Its devices' values are right. Look at how this shard_map's specs p
 class Blame(NamedTuple):
     value: Value
     reason: str
+    misused: Value | None = None  # a term that it should not have been given
 
 
 def blame(wrong: Value, one_device: Sequence[Value], likeness: Likeness, unrelated: str) -> Blame:
@@ -46,7 +47,7 @@ def blame(wrong: Value, one_device: Sequence[Value], likeness: Likeness, unrelat
 
     @functools.cache
     def relation(value: Value) -> Relation | None:
-        if value.array is None or value.tap or value.equation is None:
+        if value.array is None or value.equation is None:
             return "copy"  # it lies outside the layer, and has been found right
         if is_faint and faint.relation(value.array, len(value.axes)):
             return None
@@ -78,13 +79,14 @@ def blame(wrong: Value, one_device: Sequence[Value], likeness: Likeness, unrelat
         return Blame(first, _RANDOM)
     terms = terms_of(first)
     is_summed = any(operand.operation in _SUMS for operand in first.operands)
-    if terms and not is_summed and not any(_is_summed_late(terms[0], first, x) for x in suspects):
-        while earlier := terms_of(terms[0]):
-            terms = earlier
+    is_late = bool(terms) and any(_is_summed_late(terms[0], first, x) for x in suspects)
+    while terms and (earlier := terms_of(terms[0])):
+        terms = earlier  # back to where it became one
+    if terms and not is_summed and not is_late:
         return Blame(terms[0], _NOT_SUMMED)
     if first.operation == "shard_map" and first.operands[0].equation is not None:
         return Blame(first, _LAID_OUT)
-    return Blame(first, unrelated)
+    return Blame(first, unrelated, terms[0] if terms else None)
 
 
 def _unrelated_before(wrong: Value, relation: Callable[[Value], Relation | None]) -> list[Value]:
@@ -102,18 +104,18 @@ def _unrelated_before(wrong: Value, relation: Callable[[Value], Relation | None]
 def _is_miscut(value: Value, one_device: Sequence[Value]) -> bool:
     """Whether it should be a slice of what one device has on that line, as positions should.
 
-    Slices in another order will do, since a ring has those.
+    Slices that have been passed on round a ring will do.
     """
-    together = np.sort(numbers(value.array), axis=None)
-    if len(together) == math.prod(np.shape(value.array)[: len(value.axes)]):
-        return False
+    each = numbers(value.array).reshape(math.prod(value.array.shape[: len(value.axes)]), -1)
     wholes = [
-        np.sort(numbers(x.array), axis=None)
+        numbers(x.array).reshape(each.shape)
         for x in one_device
-        if (x.operation, np.size(x.array)) == (value.operation, together.size)
+        if (x.operation, np.size(x.array)) == (value.operation, each.size)
         and line_of(x.equation) == line_of(value.equation)
     ]
-    return bool(wholes) and not any(np.array_equal(whole, together) for whole in wholes)
+    turned = [np.roll(each, turn, 0) for turn in range(len(each))]
+    is_cut = each.shape[1] > 1 and bool(wholes)
+    return is_cut and not any(np.array_equal(whole, x) for whole in wholes for x in turned)
 
 
 def _is_real(value: Value) -> bool:

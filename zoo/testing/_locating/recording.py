@@ -47,6 +47,11 @@ class Value:
     array: Any = None
     copies: np.ndarray | None = None
 
+    def __post_init__(self) -> None:
+        self.follows_backward: bool = self.is_backward or any(
+            x.follows_backward for x in self.operands
+        )
+
     @property
     def operation(self) -> str:
         return self.equation.primitive.name if self.equation else ""

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zoo.testing._judge import Expected, Verdict
+from zoo.testing._judge import Expected, Row, Verdict
 from zoo.testing._locating.lines import Blame, blame
 from zoo.testing._locating.recording import Opened, Recording, Value
 from zoo.testing._locating.relations import Likeness
 from zoo.testing._locating.taps import Watcher
 from zoo.testing._mismatch import Direction
-from zoo.testing._program import Name, Program, Subject, Trial
+from zoo.testing._program import Program, Subject, Trial
 from zoo.testing._source import line_of
 from zoo.testing._values import numbers, size_of
 
@@ -80,8 +80,8 @@ class Side:
 
 def locate(program: Program, expected: Expected, verdict: Verdict) -> Fault:
     """In higher precision, unless the fault shows only without it."""
-    subject, wrong = program.subject, [row.name for row in verdict.wrong]
-    subject = subject.only(wrong[0].kind) if subject.only else subject
+    subject, wrong = program.subject, verdict.wrong
+    subject = subject.only(wrong[0].name.kind) if subject.only else subject
     wide = not verdict.only_less_exact
     one = Side(subject, subject.reference, Trial.of_reference(), expected.arrays, wide)
     # The reference kernels compute the very values that one device does, so they come first.
@@ -107,23 +107,25 @@ def _likeness(many: Side, one: Side) -> Likeness:
 
 
 def _first_departure(
-    many: Side, one: Side, wrong: Sequence[Name], likeness: Likeness
+    many: Side, one: Side, wrong: Sequence[Row], likeness: Likeness
 ) -> Departure | None:
     results = list(_wrong_results(many, one, wrong))
     copies = list(itertools.islice(_unequal_copies(many, likeness), 1))
     if not results and not copies:
         return None
     taps = itertools.islice(_wrong_taps(many, one, likeness), 1)
-    return min([*copies, *taps, *results], key=lambda departure: departure.value.order)
+    # A program may hand over its loss last of all, but that comes before any gradient.
+    return min([*copies, *taps, *results], key=lambda x: (x.value.follows_backward, x.value.order))
 
 
-def _wrong_results(many: Side, one: Side, wrong: Sequence[Name]) -> Iterator[Departure]:
+def _wrong_results(many: Side, one: Side, wrong: Sequence[Row]) -> Iterator[Departure]:
     exact = Likeness(1e-13 if many.wide else 1e-6)
-    for name in filter(many.results.__contains__, wrong):
-        value = many.results[name]
-        if share := exact.departure(numbers(value.array), numbers(one.results[name].array)):
-            what = f"the {name} differs" + f" by {_percent(share)}" * (share > 1e-4)
-            yield Departure(value, many.layer_of(value.home), what)
+    for row in (row for row in wrong if row.name in many.results):
+        value = many.results[row.name]
+        if exact.departure(numbers(value.array), numbers(one.results[row.name].array)):
+            what = f"the change of the {row.name}" if row.is_change else f"the {row.name}"
+            share = _percent(row.error / (row.size or row.error))
+            yield Departure(value, many.layer_of(value.home), f"{what} differs by {share}")
 
 
 def _wrong_taps(many: Side, one: Side, likeness: Likeness) -> Iterator[Departure]:
@@ -178,8 +180,14 @@ def _blame(first: Departure, many: Side, one: Side, likeness: Likeness) -> Blame
 
 def _fault(first: Departure, blamed: Blame, many: Side) -> Fault:
     subject = many.program.subject
-    direction: Direction = "backward" if first.value.is_backward else "forward"
-    layer = many.layer_of(blamed.value.names) if blamed.value.axes else first.owner
+    direction: Direction = "update" if blamed.value.follows_backward else "forward"
+    direction = "backward" if blamed.value.is_backward else direction
+    layer = first.owner
+    if blamed.value.axes:  # a module inside the shard_map is to blame, unless it was given a term
+        ends = [many.layers_in(x.names) for x in (blamed.value, blamed.misused or blamed.value)]
+        layer = next((name for name in reversed(ends[0]) if name in ends[1]), None)
+    if layer is not None and direction == "update":  # a module that takes a gradient of its own
+        direction = "forward"
     if layer:
         title = layer
     elif layer is None and "zoo_update" in first.value.names:
@@ -187,6 +195,7 @@ def _fault(first: Departure, blamed: Blame, many: Side) -> Fault:
     else:
         layer = subject.outside if layer is None else "model"
         title = f"The {layer}"
+        direction = "forward" if (layer, direction) == ("loss", "update") else direction
     given = "its inputs and the gradient that it gets" if direction == "backward" else "its inputs"
     message = (
         f"{title} {subject.accusation} on {many.program.trial.briefly()}, {_PASSES[direction]}: "
