@@ -194,3 +194,11 @@ def test_a_sum_over_an_axis_of_size_1_beside_a_larger_one(check_vma):
 
     with pytest.warns(zoo.ShardingWarning, match="sums over an axis of size 1"):
         assert assert_same_outputs(total, ROWS, meshes=mesh(data=2))
+
+
+@pytest.mark.slow
+def test_a_fused_kernel_that_stays_in_bfloat16():
+    """With a window of one token, the queries' gradient is exactly zero on one device."""
+    options = {"causal": True, "window": 1, "implementation": "splash"}
+    model = random_model(nn.Attention, layers.DIM, 2, **options)
+    assert trained(model, compute_dtype="bfloat16", steps=1)

@@ -137,6 +137,8 @@ class Judge:
         verdict = Verdict(self._within_rounding(rows, expected, _FLOAT32, _SURE))
         if not verdict.wrong and _float32_shows_all(program):
             return verdict
+        if program.rounding_left > _FLOAT32:  # higher precision would decide nothing
+            return self._as_exact(program, rows, expected)._replace(is_coarse=True)
         wide = self._in_higher_precision(program, expected.in_higher_precision())
         if wide.wrong or not verdict.wrong:
             return wide
@@ -145,7 +147,7 @@ class Judge:
 
     def again(self, program: Program, expected: Expected, earlier: Verdict) -> Verdict:
         """Looks for the same fault in another program, which saves one compilation."""
-        if earlier.is_wide:
+        if earlier.is_wide and program.rounding_left <= _FLOAT32:
             return self._in_higher_precision(program, expected.in_higher_precision())
         return self(program, expected)
 
@@ -153,13 +155,17 @@ class Judge:
         return (self.atol or 0) + (self.rtol or 0) * np.array(list(map(size_of, expected.values)))
 
     def _within_rounding(
-        self, rows: list[Row], expected: Expected, unit: float, most: float
+        self, rows: list[Row], expected: Expected, unit: float, most: float, left: float = 0.0
     ) -> list[Row]:
-        """`unit` is the size of one rounding, and `most` the share that no bound may exceed."""
+        """`unit` is the size of one rounding, and `most` the share that no bound may exceed.
+
+        `left` is a rounding that only the mesh has, and that shows even where one device has zeros.
+        """
         kinds, whole = expected.largest_of_their_kinds(), list(map(size_of, expected.values))
         least = (
             2 * unit * np.array(expected.sizes) + _FINEST * (kinds + whole) + self._given(expected)
         )
+        least += _MARGIN * left * kinds
         allowed = expected.allow(rows, least)
         if not any(row.is_wrong for row in allowed):
             return allowed
@@ -173,7 +179,8 @@ class Judge:
         unit = max(finest, program.rounding_beside(expected.reference))
 
         def verdict(at: Expected) -> Verdict:
-            rows = self._within_rounding(at.compare(program), at, unit, _WIDEST)
+            most = max(_WIDEST, _MARGIN * unit)
+            rows = self._within_rounding(at.compare(program), at, unit, most, program.rounding_left)
             return Verdict(rows, is_wide=True, is_coarse=unit > _FLOAT32)
 
         if not (here := verdict(expected)).wrong:

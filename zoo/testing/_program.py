@@ -193,7 +193,13 @@ class Program:
             program.rewritten(True)
         unshared = self._rewriters[True].rounded ^ other._rewriters[True].rounded
         dtypes = [_widest(), *(dtype for dtype, _ in unshared)]
-        return max(map(epsilon, dtypes))
+        return max(self.rounding_left, other.rounding_left, *map(epsilon, dtypes))
+
+    @property
+    def rounding_left(self) -> float:
+        """Of the operations that stay as they are in higher precision, or 0."""
+        self.rewritten(True)
+        return max(map(epsilon, self._rewriters[True].narrow), default=0.0)
 
     def _compiler_options(self, wide: bool) -> dict[str, Any]:
         """A small program in higher precision takes far longer to optimise than to run."""

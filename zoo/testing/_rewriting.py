@@ -102,13 +102,14 @@ class Rewriter:
     Attributes:
         wide: the type of every real number, or None to leave them.
         fixed_randomness: whether every random draw gives the same number.
-        rounded: is filled with what `wide` cannot mend: the constants that have been rounded
-            already, and the operations that take only their own type. Each has its type first.
+        rounded: is filled with the constants that have been rounded already, each after its type.
+        narrow: is filled with the types of the operations that take no other, as fused kernels.
     """
 
     wide: Any = None
     fixed_randomness: bool = False
     rounded: set[tuple[np.dtype, bytes]] = dataclasses.field(default_factory=set)
+    narrow: set[np.dtype] = dataclasses.field(default_factory=set)
 
     def run(self, jaxpr: Any, operands: Sequence[Any], called_at: Any = None) -> list[Any]:
         """With `called_at`, a traceback, the operations take that in place of their own."""
@@ -186,7 +187,7 @@ class Rewriter:
     def _in_its_own_types(self, equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:
         for aval in _avals(equation.invars):
             if self.type_for(aval.dtype) != aval.dtype:
-                self.rounded.add((aval.dtype, os.urandom(8)))  # like no other
+                self.narrow.add(aval.dtype)
         results = bind(equation, _as_traced(equation, operands))
         return [_cast(x, self.type_for(x.dtype)) for x in results]
 
