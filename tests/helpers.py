@@ -27,6 +27,11 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def deep(*values):
+    """A case that only `make test-deep` runs."""
+    return pytest.param(*values, marks=pytest.mark.deep)
+
+
 def each_family(quick):
     """Cases of every registered family. Those not named are slow."""
     return [

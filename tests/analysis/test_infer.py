@@ -11,7 +11,7 @@ import pytest
 
 import zoo
 from benchmarks import infer as benchmark
-from tests.helpers import KEY, cli, llama, mesh
+from tests.helpers import KEY, cli, deep, llama, mesh
 from zoo import COLUMN, ROW, Split
 from zoo._sharding.mesh import describe
 
@@ -82,7 +82,10 @@ LEFT_OUT = {"neural ode", "eqx-zoo llama", "lstm"}  # two need a package; the la
 
 
 @pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
-@pytest.mark.parametrize("name", sorted(benchmark.CASES.keys() - LEFT_OUT))
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ("bert", "resnet") else deep(x) for x in sorted(benchmark.CASES.keys() - LEFT_OUT)],
+)
 @pytest.mark.slow
 def test_near_the_reference_in_arithmetic_and_bytes(name):
     with jax.numpy_rank_promotion("allow"):
@@ -154,7 +157,7 @@ def test_an_automatic_mesh_applies_splits_and_the_run_keeps_them(tmp_path):
     assert "16x256" in cli(*train, "data=1,tensor=2")
 
 
-@pytest.mark.slow
+@pytest.mark.deep
 def test_the_physics_informed_recipe_finds_the_solution(tmp_path):
     assert "32x64" in cli("train", "poisson", "--out", tmp_path, "--steps", 1000)
     last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])

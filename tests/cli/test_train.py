@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.helpers import cli, command
+from tests.helpers import cli, command, deep
 from zoo._cli.app import run
 
 RECIPE = '''
@@ -48,7 +48,7 @@ def metrics(run):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "mesh"), [("mnist-dp", "data=4"), ("mnist-tp", "data=2,tensor=2")]
+    ("recipe", "mesh"), [deep("mnist-dp", "data=4"), ("mnist-tp", "data=2,tensor=2")]
 )
 @pytest.mark.slow
 def test_mnist_reaches_98_percent(recipe, mesh, tmp_path):

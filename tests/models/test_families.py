@@ -10,6 +10,7 @@ from tests.helpers import (
     TINY,
     assert_close,
     assert_equal,
+    deep,
     forward,
     llama,
     mesh,
@@ -91,7 +92,9 @@ def test_biases_are_replicated_unless_asked(name, split_bias):
     assert split - {"gate"} == (column if split_bias else set())
 
 
-@pytest.mark.parametrize("name", [n if n == "CNN" else slow(n) for n in CASES])
+@pytest.mark.parametrize(
+    "name", [n if n == "CNN" else slow(n) if n == "Llama" else deep(n) for n in CASES]
+)
 def test_learns_from_scratch_in_bf16(name):
     model, loss, batch, model_state = case(name)
     trainer, state = start(

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import zoo
-from tests.helpers import KEY, draws, each_family, mesh, random_model, tokens
+from tests.helpers import KEY, draws, each_structure, mesh, random_model, tokens
 from tests.split_coverage import USES
 from zoo import nn
 from zoo._sharding.layouts import usable_axes
@@ -80,7 +80,7 @@ def test_a_family_trains_with_any_options(count, family, data, kernels):
     count(case)
 
 
-@pytest.mark.parametrize("family", each_family(quick=[]))
+@pytest.mark.parametrize("family", each_structure(quick=[]))
 @given(st.data())
 @draws(1)
 def test_a_familys_adapters_train_on_the_rest_of_its_axes(count, family, data):

@@ -10,7 +10,7 @@ import pytest
 
 import zoo
 from tests import files
-from tests.helpers import TINY, assert_equal, cli
+from tests.helpers import TINY, assert_equal, cli, deep
 from zoo._cli.spreadsheet import as_text
 from zoo._runs.trained import Trained
 
@@ -83,7 +83,7 @@ def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
     )
 
 
-@pytest.mark.parametrize("model", ["cnn", "resnet", "vit"])
+@pytest.mark.parametrize("model", ["cnn", deep("resnet"), deep("vit")])
 @pytest.mark.slow
 def test_192_pixels_and_104_classes(tmp_path, model):
     data = files.write(tmp_path / "a.tfrec", files.tfrecords([103, 0]))

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import zoo
 from benchmarks.faults import layers
 from benchmarks.faults.catalogue import Model, X, accumulated, squares, trained
-from tests.helpers import KEY, mesh, random_model
+from tests.helpers import KEY, deep, mesh, random_model, slow
 from zoo import nn
 from zoo.testing import Mismatch, assert_same_outputs, assert_same_results
 
@@ -26,7 +26,7 @@ def feed_forward():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [None, "bfloat16"])
+@pytest.mark.parametrize("dtype", [deep(None), "bfloat16"])
 def test_64_layers_with_huge_logits_and_a_key_bias_under_adam(dtype):
     def block(key):
         attention = nn.Attention(layers.DIM, 2, use_bias=True, key=key)
@@ -40,6 +40,7 @@ def test_64_layers_with_huge_logits_and_a_key_bias_under_adam(dtype):
     assert trained(random_model(nn.Stack, block, 64), loss, compute_dtype=dtype)
 
 
+@pytest.mark.slow
 def test_casts_of_its_own_to_bfloat16():
     class Mixed(nn.FeedForward):
         def __call__(self, x):
@@ -80,6 +81,7 @@ class Positive(eqx.Module):
         return x * (jnp.log(self.share * (1 - self.share)) + table)[None]
 
 
+@pytest.mark.slow
 def test_perturbing_leaves_tables_alone_and_the_model_finite():
     model = Positive(jnp.full(layers.DIM, 0.9), jnp.arange(layers.DIM) / 32)
     found = trained(model, meshes=mesh(data=2), optimizer=optax.sgd(1e-3), steps=1)
@@ -104,7 +106,7 @@ def test_batch_statistics_under_accumulation():
     )
 
 
-@pytest.mark.parametrize("held_by", ["closure", "partial"])
+@pytest.mark.parametrize("held_by", ["closure", slow("partial")])
 def test_a_teacher_that_is_placed_on_another_mesh(held_by):
     teacher = zoo.shard(feed_forward(), mesh(data=2, tensor=4))
 

@@ -16,19 +16,16 @@ from zoo.testing import Mismatch
 
 pytestmark = pytest.mark.filterwarnings("ignore::zoo.ShardingWarning")
 
-QUICK = {"bias in the sum"}
+QUICK = {"gradients summed, a step of one's own"}
 IN_CI = {
-    "local variance",
     "gradient summed twice",
     "a key for each device",
-    "no sum, a loss of 1e-8",
     "no sum, outputs, LayerScale, bfloat16",
     "first device only, outputs",
     "one percent, a frozen bfloat16 table",
     "one percent, bfloat16",
     "one in 100,000, float64",
     "update twice the size, a warm-up from 0",
-    "gradients summed, a step of one's own",
     "masked mean",
 }
 

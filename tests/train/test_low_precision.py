@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import examples, loss_fn, mlp, random_model
+from tests.helpers import deep, examples, loss_fn, mlp, random_model
 from tests.plain_training import (
     KEY,
     SIZES,
@@ -87,7 +87,9 @@ SHARING = ["GPT2", "Gemma3", "Mixtral", "BERT", "T5", "ResNet", "DINOv2", "ConvN
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SHARING)
+@pytest.mark.parametrize(
+    "name", [x if x in ("GPT2", "Mixtral", "ResNet") else deep(x) for x in SHARING]
+)
 def test_bfloat16_sums_every_weights_gradient_over_a_large_batch(name):
     """With 1,024 copies of one example, a sum in bfloat16 would be 75% short."""
     family = next(family for family in families() if family.model.__name__ == name)

@@ -170,7 +170,8 @@ class Rewriter:
         if name in _TYPED or any(core.jaxprs_in_params(equation.params)):
             return self._in_its_own_types(equation, operands)
         if name in (*_SUMS, "pvary") and _is_alone():
-            return operands
+            shapes = [aval.shape for aval in _avals(equation.outvars)]
+            return list(map(jnp.reshape, operands, shapes))
         if self.wide is None and sums_in_half_precision(equation):
             sums = bind(equation, [x.astype(jnp.float32) for x in operands])
             return [total.astype(x.dtype) for total, x in zip(sums, operands, strict=True)]

@@ -12,6 +12,7 @@ from zoo._base import UsageError
 from zoo._kernels.attention.blockwise import attend_blockwise, soft_capped
 from zoo._kernels.attention.splash import attend_by_splash
 from zoo._kernels.attention.visibility import Visibility
+from zoo._kernels.broadcast import widened
 from zoo._kernels.marks import kernel_named
 from zoo._kernels.recompute import saving_only_inputs
 from zoo._kernels.selector import current_form, fused_kernels_allowed, platform
@@ -173,7 +174,8 @@ def _in_bands(
     (time, heads, size), kv_heads = q.shape, k.shape[1]
     group, wide = heads // kv_heads, jnp.promote_types(q.dtype, jnp.float32)
     band = max(-(-time // 4), 64) if triangular else time
-    q = (q * size**-0.5).reshape(time, kv_heads, group, size).swapaxes(0, 1)
+    q = (widened(q) * size**-0.5).astype(q.dtype)  # bfloat16 would round the factor itself
+    q = q.reshape(time, kv_heads, group, size).swapaxes(0, 1)
     k, v, parts = k.swapaxes(0, 1), v.swapaxes(0, 1), []
     for start in range(0, time, band):
         rows, keys = slice(start, start + band), slice(start + band if triangular else None)

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
 from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
+from zoo._kernels.broadcast import widened
 from zoo._kernels.leading import with_vmap_dimensions
 from zoo._kernels.marks import costing
 from zoo._kernels.padding import pad_to_multiple
@@ -37,7 +38,7 @@ def attend_by_splash(
             pad_to_multiple(segments.queries, _BLOCKS[-1]),
             pad_to_multiple(segments.keys, _BLOCKS[-1], PADDING),
         )
-    q = q * q.shape[-1] ** -0.5
+    q = (widened(q) * q.shape[-1] ** -0.5).astype(q.dtype)
     q, k, v = (pad_to_multiple(x, _BLOCKS[-1]).swapaxes(0, 1) for x in (q, k, v))
     out = with_vmap_dimensions(_Splash(visibility.pattern, soft_cap), (q, k, v, segments), ())
     return out.swapaxes(0, 1)[:length]
