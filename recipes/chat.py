@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-import equinox as eqx
-import optax
 from jaxtyping import PRNGKeyArray
 
 import zoo
@@ -13,7 +11,7 @@ MESH = "data=1"
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(zoo.TuningConfig):
     data: str
     """JSONL, CSV or Parquet, with a column messages, or with prompt and completion."""
     pretrained: str
@@ -23,8 +21,6 @@ class Config:
     messages_column: str = "messages"
     prompt_column: str = "prompt"
     completion_column: str = "completion"
-    lora_rank: int = 0
-    """If not 0, train only adapters of this rank on the attention."""
     length: int = 256
     """Tokens in an example, which holds as many conversations as fit. Longer ones are cut."""
     batch_size: int = 2
@@ -34,18 +30,11 @@ class Config:
     """[default: 3]"""
     eval_every: int | None = None
     """In steps. [default: each epoch]"""
-    learning_rate: float | None = None
-    """[default: 0.00005, or 0.001 with LoRA]"""
-    accumulation_steps: int = 1
-    remat: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
-    bf16: bool = False
-    """Compute in bfloat16, over float32 weights."""
-    seed: int = 0
-    read_special_tokens: bool = False
-    """Read a special token that the data spells, such as <|im_end|>, as that token."""
+    lora_tokens: bool = True
+    """With LoRA, also train the rows of the template's tokens, which a base may not know."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise ValueError("Give --steps or --epochs, not both.")
         if any(count is not None and count < 1 for count in (self.steps, self.epochs)):
@@ -72,29 +61,22 @@ def build(config: Config) -> zoo.Recipe:
     steps = config.steps or (config.epochs or 3) * batches.steps_per_epoch
 
     def make_model(key: PRNGKeyArray, pretrained: Any) -> Any:
-        if not isinstance(pretrained, zoo.models.AbstractLanguageModel):
-            raise ValueError("--pretrained must be a decoder. `zoo models` lists them.")
-        model = eqx.nn.inference_mode(pretrained, False)
-        if config.lora_rank:
-            return zoo.lora.apply(model, "**.attention.*", config.lora_rank, key=key)
-        return model
+        tokens = train.added_tokens if config.lora_tokens else ()
+        return config.for_training(pretrained, key, tokens)
 
-    rate = config.learning_rate or (1e-3 if config.lora_rank else 5e-5)
-    schedule = optax.warmup_cosine_decay_schedule(0, rate, steps // 20, steps, rate / 10)
+    schedule = config.schedule(steps)
     return zoo.Recipe(
         make_model,
         zoo.losses.language_modeling,
-        optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99)),
+        config.optimizer(schedule, b2=0.99),
         batches,
         zoo.data.batches(held_out, config.batch_size, shuffle=False),
-        seed=config.seed,
         steps=steps,
         eval_every=config.eval_every,
-        accumulation_steps=config.accumulation_steps,
-        compute_dtype="bfloat16" if config.bf16 else None,
-        trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
+        pretrained_kinds=["decoder"],
         pretrained_options={"remat": True} if config.remat else {},
         tokenizer=tokenizer,
         learning_rate=schedule,
+        **config.recipe_options(),
     )

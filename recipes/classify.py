@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, Literal
 
 import equinox as eqx
-import optax
 from jaxtyping import PRNGKeyArray
 
 import zoo
@@ -18,7 +17,7 @@ PROBLEM_TYPES = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(zoo.TuningConfig):
     data: str
     """CSV, JSONL or Parquet, with a column of texts and one of labels."""
     pretrained: str
@@ -31,22 +30,10 @@ class Config:
     label_column: str = "label"
     task: Literal["single-label", "multi-label", "regression"] = "single-label"
     """Several labels are a list, or are separated by , ; or |."""
-    lora_rank: int = 0
-    """If not 0, train only the head, and adapters of this rank on the attention."""
     length: int = 256
     """Longer texts are cut to this many tokens, or to the model's limit."""
     epochs: int = 3
     batch_size: int = 16
-    learning_rate: float | None = None
-    """[default: 0.00005, or 0.001 with LoRA]"""
-    accumulation_steps: int = 1
-    remat: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
-    bf16: bool = False
-    """Compute in bfloat16, over float32 weights."""
-    seed: int = 0
-    read_special_tokens: bool = False
-    """Read a special token that the data spells, such as [SEP], as that token."""
 
 
 def build(config: Config) -> zoo.Recipe:
@@ -72,12 +59,11 @@ def build(config: Config) -> zoo.Recipe:
 
     def make_model(key: PRNGKeyArray, pretrained: Any) -> Any:
         problem = PROBLEM_TYPES[config.task]
+        mean = train.labels.mean() if config.task == "regression" else None  # type: ignore[union-attr]
         model = zoo.models.with_classes(
-            pretrained, classes, problem_type=problem, keep_head=True, key=key
+            pretrained, classes, problem_type=problem, keep_head=True, bias=mean, key=key
         )
-        if config.lora_rank:
-            return zoo.lora.apply(model, "**.attention.*", config.lora_rank, key=key)
-        return model
+        return config.for_training(model, key)
 
     def loss_fn(model: Any, batch: dict[str, Any], key: PRNGKeyArray) -> zoo.Loss:
         types = batch["token_types"] if vars(sizes).get("num_token_types", 0) > 1 else None
@@ -88,18 +74,13 @@ def build(config: Config) -> zoo.Recipe:
             return zoo.losses.multi_label(logits, batch["label"])
         return zoo.losses.classification(logits, batch["label"], confusion=True)
 
-    rate = config.learning_rate or (1e-3 if config.lora_rank else 5e-5)
-    schedule = optax.warmup_cosine_decay_schedule(0, rate, len(batches) // 10, len(batches))
+    schedule = config.schedule(len(batches), warmup=10, end=0)
     return zoo.Recipe(
         make_model,
         loss_fn,
-        optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule)),
+        config.optimizer(schedule),
         batches,
         zoo.data.batches(held_out, config.batch_size, shuffle=False),
-        seed=config.seed,
-        accumulation_steps=config.accumulation_steps,
-        compute_dtype="bfloat16" if config.bf16 else None,
-        trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
         pretrained_options={"remat": True} if config.remat else {},
         classes=classes,
@@ -107,4 +88,5 @@ def build(config: Config) -> zoo.Recipe:
         texts=texts,
         learning_rate=schedule,
         score=lambda report: report.get("eval_macro_f1", -report["eval_loss"]),
+        **config.recipe_options(),
     )

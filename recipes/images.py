@@ -47,6 +47,8 @@ class Config:
     """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
 
     def __post_init__(self) -> None:
+        if self.learning_rate is not None and not self.learning_rate >= 0:
+            raise ValueError(f"--learning-rate must be 0 or more, but is {self.learning_rate}.")
         if self.freeze and self.pretrained is None:
             raise ValueError("--freeze keeps pretrained weights, so it needs --pretrained.")
         if self.pretrained is not None and self.model != Config.model:
@@ -118,7 +120,8 @@ def build(config: Config) -> zoo.Recipe:
             logits, state = zoo.batched(model)(images(batch["image"]), state=state, key=key)
         return zoo.losses.classification(logits, batch["label"], state=state)
 
-    rate = config.learning_rate or (1e-2 if config.freeze else 1e-4 if config.pretrained else 1e-3)
+    usual = 1e-2 if config.freeze else 1e-4 if config.pretrained else 1e-3
+    rate = usual if config.learning_rate is None else config.learning_rate
     schedule = optax.warmup_cosine_decay_schedule(0, rate, len(batches) // 20, len(batches))
     return zoo.Recipe(
         make_model,
@@ -131,6 +134,7 @@ def build(config: Config) -> zoo.Recipe:
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=head_only if config.freeze else None,
         pretrained=config.pretrained,
+        pretrained_kinds=["image"],
         pretrained_options=pretrained_options(config),
         images=images,
         classes=train.classes,

@@ -3,9 +3,6 @@
 import dataclasses
 from typing import Any, Literal
 
-import equinox as eqx
-import jax
-import optax
 from jaxtyping import PRNGKeyArray
 
 import zoo
@@ -14,13 +11,11 @@ MESH = "data=1"
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(zoo.TuningConfig):
     data: str
     """UTF-8 text. Its last tenth is held out."""
     pretrained: str | None = None
     """A language model to fine-tune, such as HuggingFaceTB/SmolLM2-135M."""
-    lora_rank: int = 0
-    """If not 0, train only adapters of this rank on the attention of a pretrained model."""
     layers: int = 4
     """Like --heads, --width and --dropout, only for a model from scratch."""
     heads: int = 4
@@ -33,20 +28,17 @@ class Config:
     eval_every: int = 500
     learning_rate: float | None = None
     """[default: 0.003; from a checkpoint 0.00005, or 0.001 with LoRA]"""
-    accumulation_steps: int = 1
-    remat: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
-    bf16: bool = False
-    """Compute in bfloat16, over float32 weights."""
-    seed: int = 0
+    weight_decay: float = 0.1
+    """Of matrices, as in AdamW."""
+    lora_tokens: bool = True
+    """With LoRA and --read-special-tokens, also train the rows of those tokens."""
     split_bias: bool = False
     """Split the biases of column layers too, which saves small all-gathers."""
     implementation: Literal["splash", "cudnn"] | None = None
     """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
-    read_special_tokens: bool = False
-    """Read a special token that the data spells, such as <|endoftext|>, as that token."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.lora_rank and self.pretrained is None:
             raise ValueError("--lora-rank adapts pretrained weights, so it needs --pretrained.")
         for name in ("layers", "heads", "width", "dropout"):
@@ -54,17 +46,6 @@ class Config:
                 raise ValueError(f"--pretrained brings its own {name}. Leave out --{name}.")
         if self.steps < 1:
             raise ValueError(f"--steps must be at least 1, but is {self.steps}.")
-
-
-def matrices(params: Any) -> Any:
-    """True at the weights to decay: not biases and norms, which a Stack gives two dimensions."""
-
-    def mark(node: Any) -> Any:
-        if isinstance(node, zoo.nn.Stack):
-            return jax.tree.map(lambda x: x.ndim > 2, node)
-        return node.ndim > 1
-
-    return jax.tree.map(mark, params, is_leaf=lambda node: isinstance(node, zoo.nn.Stack))
 
 
 def pretrained_options(config: Config) -> dict[str, Any]:
@@ -101,35 +82,25 @@ def build(config: Config) -> zoo.Recipe:
                 implementation=config.implementation,
             )
             return zoo.models.GPT2(sizes, key=key)
-        model = eqx.nn.inference_mode(pretrained, False)
-        if config.lora_rank:
-            return zoo.lora.apply(model, "**.attention.*", config.lora_rank, key=key)
-        return model
+        spells_tokens = config.lora_tokens and config.read_special_tokens
+        return config.for_training(pretrained, key, windows.added_tokens if spells_tokens else ())
 
-    rate = 1e-3 if config.lora_rank else 5e-5 if config.pretrained else 3e-3
-    rate = config.learning_rate or rate
-    schedule = optax.warmup_cosine_decay_schedule(
-        0, rate, config.steps // 20, config.steps, rate / 10
-    )
-
-    adamw = optax.adamw(schedule, b2=0.99, weight_decay=0.1, mask=matrices)
+    schedule = config.schedule(config.steps, rate=None if config.pretrained else 3e-3)
     # Overlapping windows, so that a later pass cuts the text at other places.
     windows = zoo.data.token_windows(train, tokenizer, config.context, config.context // 2 + 1)
     eval_windows = zoo.data.token_windows(held_out, tokenizer, config.context)
     return zoo.Recipe(
         make_model,
         zoo.losses.language_modeling,
-        optax.chain(optax.clip_by_global_norm(1.0), adamw),
+        config.optimizer(schedule, b2=0.99),
         zoo.data.batches(windows, config.batch_size, seed=config.seed, epochs=None),
         zoo.data.batches(eval_windows, config.batch_size, shuffle=False),
-        seed=config.seed,
         steps=config.steps,
         eval_every=config.eval_every,
-        accumulation_steps=config.accumulation_steps,
-        compute_dtype="bfloat16" if config.bf16 else None,
-        trainable=zoo.lora.trainable if config.lora_rank else None,
         pretrained=config.pretrained,
+        pretrained_kinds=["decoder"],
         pretrained_options=pretrained_options(config),
         tokenizer=tokenizer,
         learning_rate=schedule,
+        **config.recipe_options(),
     )

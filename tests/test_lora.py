@@ -17,6 +17,7 @@ from tests.helpers import (
     loss_fn,
     mesh,
     mlp,
+    slow,
     start,
     tokens,
 )
@@ -120,3 +121,27 @@ def test_loading_refuses_another_alpha(tmp_path):
     assert_equal(zoo.load_checkpoint(tmp_path, like=saved), saved)
     with pytest.raises(zoo.UsageError, match=r"trained with alpha=16, but \S+layers.0 .* has 2"):
         zoo.load_checkpoint(tmp_path, zoo.lora.apply(stock(), "layers.*", 2, key=KEY))
+
+
+def test_by_default_every_linear_layer_but_the_router_is_adapted():
+    model = eqx.filter_eval_shape(zoo.lora.apply, llama("Mixtral", num_experts=2), key=KEY)
+    names = {path.split(".")[-2] for path in zoo.splits_of(model) if path.endswith(".a")}
+    assert names == {"query", "key", "value", "output"}
+    model = eqx.filter_eval_shape(zoo.lora.apply, llama(), key=KEY)
+    assert sum(path.endswith(".a") for path in zoo.splits_of(model)) == 7
+
+
+@pytest.mark.parametrize("tied", [False, slow(True)])
+def test_a_token_with_an_untrained_row_is_learned(tied):
+    """It shares its row with two spare tokens, from which no adapter could tell it."""
+    model = llama(num_layers=1, tie_embeddings=tied)
+    where = (lambda m: m.embedding.weight) if tied else (lambda m: m.head.weight)
+    model = eqx.tree_at(where, model, replace_fn=lambda x: x.at[50:53].set(x[50]))
+    model, text = zoo.lora.apply(model, rank=2, tokens=[51], key=KEY), np.array([[4, 5, 51]] * 2)
+    options = {"trainable": zoo.lora.trainable(model)}
+    on, loss = mesh(data=2, tensor=2), zoo.losses.language_modeling
+    trainer, state = start(on, model, optax.adam(0.05), loss, **options)
+    model = trainer.fit(state, [{"tokens": text}] * 20).model
+    assert held(where(zoo.lora.merge(model))) == (48, 32)
+    assert_close(forward(zoo.lora.merge(model), text, on), forward(model, text, on), atol=1e-4)
+    assert jax.nn.softmax(forward(model, text, on)[0, 1])[51] > 0.9

@@ -33,7 +33,6 @@ def test_classification():
     loss = classification(LOGITS, labels, mask)
     expected = optax.softmax_cross_entropy_with_integer_labels(LOGITS[mask], labels[mask]).mean()
     assert_close((loss.value, loss.weight, loss.metrics), (expected, np.array(4), np.array(0.75)))
-    assert np.isnan(classification(LOGITS, labels).value)
     with pytest.raises(ValueError, match="integer labels"):
         classification(LOGITS, LOGITS)
 

@@ -11,7 +11,7 @@ from zoo._generation import generate
 from zoo._kernels import tuned_kernels
 from zoo._parallel import batched
 from zoo._pretrained import from_pretrained, save_pretrained
-from zoo._runs import Recipe, load_checkpoint
+from zoo._runs import Recipe, TuningConfig, load_checkpoint
 from zoo._sharding import (
     COLUMN,
     REPLICATED,
@@ -45,6 +45,7 @@ __all__ = [
     "StepReport",
     "TrainState",
     "Trainer",
+    "TuningConfig",
     "UsageError",
     "adopt_mesh",
     "annotate",

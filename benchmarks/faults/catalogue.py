@@ -196,7 +196,9 @@ def own_step(fault):
             gradients = lax.pmean(gradients, "data")
         return jax.tree.map(lambda w, g: w - 1e-6 * g, model, gradients)
 
-    step = split(local, (P(), P("data")), P(), "data")
+    def step(model, x):
+        return split(local, (P(), P("data")), P(), "data")(model, x)
+
     model = eqx.nn.Linear(DIM, DIM, key=jax.random.key(0))
     return zoo.testing.assert_same_results(step, model, X, meshes=zoo.make_mesh(data=4))
 

@@ -1,6 +1,7 @@
 """Giving a classifier other classes."""
 
 import equinox as eqx
+import numpy as np
 import pytest
 
 import zoo
@@ -40,4 +41,16 @@ def test_a_head_is_kept_only_on_request_and_for_the_same_labels():
     assert (kept.head.weight == model.head.weight).all()
     for labels, keep_head in (("ab", False), ("ba", True)):
         new = zoo.models.with_classes(model, labels, keep_head=keep_head, key=KEY)
-        assert not new.head.weight.any()
+        assert new.head.weight.all() and (new.head.weight != model.head.weight).all()
+
+
+def test_a_head_starts_as_in_transformers_and_may_label_tokens(tmp_path):
+    config = zoo.models.BERTConfig(
+        vocab_size=20, hidden_size=64, num_layers=1, num_heads=2, intermediate_size=8
+    )
+    zoo.save_pretrained(on_random_weights(lambda: zoo.models.BERT(config, key=KEY)), tmp_path)
+    base = zoo.from_pretrained(tmp_path, classify="tokens")
+    tagger = zoo.models.with_classes(base, "abcdefgh", bias=3.0, key=KEY)
+    assert tagger.head.weight.std() == pytest.approx(0.02, rel=0.15)
+    assert (tagger.head.bias == 3).all()
+    assert eqx.filter_eval_shape(tagger, np.arange(7), key=KEY).shape == (7, 8)

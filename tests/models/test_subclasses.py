@@ -193,9 +193,9 @@ def test_what_is_no_language_model_does_not_generate():
         zoo.generate(lambda tokens: tokens * 1.0, TOKENS)
 
 
-def test_an_export_says_that_it_leaves_a_subclass_behind(tmp_path):
+def test_an_export_refuses_a_subclass_that_computes_something_else(tmp_path):
     model = CHANGES["block"][0](on_random_weights(lambda: zoo.models.Llama(CONFIG, key=KEY)))
-    with pytest.warns(UserWarning, match=r"code of blocks\.layers is not that of a Llama"):
+    with pytest.raises(zoo.UsageError, match=r"code of blocks\.layers is not that of a Llama"):
         zoo.save_pretrained(model, tmp_path)
 
 

@@ -48,7 +48,9 @@ def tuned(name):
     if "num_classes" in vars(model.config):
         model = zoo.models.with_classes(model, ["a", "b", "c", "d"], key=KEY)
     first, *others = ADAPTED[name]
-    model = zoo.lora.apply(model, first, 2, alpha=6, key=KEY)
+    # A tied table, and two tables under other names than in memory.
+    rows = [3, 40, 7] if name in ("gpt2", "llama", "gpt_neox", "gemma3") else []
+    model = zoo.lora.apply(model, first, 2, alpha=6, tokens=rows, key=KEY)
     model = zoo.lora.apply(model, others, 3, key=KEY) if others else model
     trained, frozen = eqx.partition(model, zoo.lora.trainable(model))
     random = np.random.default_rng(0)

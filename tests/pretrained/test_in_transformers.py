@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import re
 import shutil
 
 import equinox as eqx
+import jax
 import numpy as np
 import pytest
 
@@ -63,6 +65,42 @@ def test_transformers_loads_what_we_write(tmp_path):
     for folder, (ours, options) in expected.items():
         theirs = unpadded(np.load(folder / "outputs.npy"), options)
         np.testing.assert_allclose(theirs, unpadded(ours, options), 1e-5, 1e-4, False, folder.name)
+
+
+def dropouts_of(model, inputs, options, monkeypatch):
+    """Each one's rate and size, as often as it runs."""
+    found = []
+
+    def note(layer, x, *, key=None, inference=None):
+        if layer.p and not layer.inference:
+            jax.debug.callback(lambda _: found.append([round(layer.p, 4), x.size]), x)
+        return x
+
+    monkeypatch.setattr(eqx.nn.Dropout, "__call__", note)
+    inputs, options = jax.tree.map(lambda x: x[0], (inputs, options))
+    model = eqx.nn.inference_mode(model, False)
+    jax.block_until_ready(jax.jit(lambda: model(inputs, **options, key=KEY))())
+    jax.effects_barrier()
+    return sorted(found)
+
+
+def test_dropout_is_where_transformers_has_it(tmp_path, monkeypatch):
+    """Each of a config's rates gets a value of its own."""
+    names = [name for name in CHECKPOINTS if not name.startswith(("resnet", "convnext"))]
+    for name in names:
+        file = shutil.copytree(TINY / name, tmp_path / name) / "config.json"
+        stored = json.loads(file.read_text())
+        for part in (stored, stored.get("text_config", {}), stored.get("vision_config", {})):
+            rates = [key for key in part if re.search("dropout|pdrop", key)]
+            part.update({key: 0.1 + i / 100 for i, key in enumerate(rates)})
+        file.write_text(json.dumps(stored))
+    expected = in_transformers("dropouts", *(tmp_path / name for name in names))
+    found = {}
+    for name in names:
+        inputs, options, _ = recorded(TINY / name / "io.npz")
+        model = zoo.from_pretrained(tmp_path / name)
+        found[name] = dropouts_of(model, inputs, options, monkeypatch)
+    assert found == dict(zip(names, map(sorted, expected), strict=True))
 
 
 def test_every_setting_is_known_and_an_absent_one_has_its_default(tmp_path):

@@ -66,7 +66,7 @@ def test_a_chat_run_learns_its_answer_and_keeps_only_what_it_trains(chats):
     manifest = json.loads((chats / "run/checkpoints/30/manifest/metadata").read_text())
     stored = [path for path, entry in manifest["arrays"].items() if "in_base" not in entry]
     weights = [path for path in stored if path.startswith("model.")]
-    assert len(weights) == 8 and all(path.endswith((".a", ".b")) for path in weights)
+    assert len(weights) == 16 and all(path.endswith((".a", ".b", ".change")) for path in weights)
 
     logged, last = scalars(chats / "run"), reports(chats / "run")[-1]
     assert logged["eval/loss"][30] == pytest.approx(last["eval_loss"])
@@ -103,9 +103,10 @@ def test_chat_streams_and_keeps_the_conversation(chats, monkeypatch):
 
 @pytest.mark.slow
 def test_exports_keep_the_precision_and_the_template(chats, tmp_path):
-    exports = {"BF16": [], "F32": ["--dtype", "float32"], "adapter": ["--adapter", "--best"]}
+    exports = {"BF16": ["--dtype", "bfloat16"], "F32": [], "adapter": ["--adapter", "--best"]}
     for name, flags in exports.items():
-        cli("export", chats / "run", tmp_path / name, *flags)
+        said = cli("export", chats / "run", tmp_path / name, *flags)
+        assert ("of the changed weights go back" in said) == (name == "BF16")
         assert cli("chat", tmp_path / name, "w7") == ANSWER + "\n"
         with safe_open(next((tmp_path / name).glob("*.safetensors")), "numpy") as file:
             found = {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
@@ -304,3 +305,20 @@ def test_the_first_loss_of_a_real_model_is_transformers(tmp_path):
     (tmp_path / "t.json").write_text(json.dumps(talks))
     assert batch["segment_ids"].max() == 2
     assert ours == pytest.approx(in_peft("loss", name, tmp_path / "t.json"), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_flags_are_used_or_refused(tmp_path):
+    flags = ["--learning-rate", 0, "--eval-every", 1, "--lora-targets", "query,feed_forward"]
+    train_chat(chat_inputs(tmp_path), *flags, "--lora-alpha", 4, "--weight-decay", 0.1, steps=2)
+    first, second = reports(tmp_path / "run")
+    assert first["eval_loss"] == second["eval_loss"]
+    adapters = json.loads((tmp_path / "run/run.json").read_text())["model"]["adapters"]
+    assert {path.split(".")[-1] for path in adapters} == {"query", "gate", "up", "down"}
+    assert all(adapter["alpha"] == 4 for adapter in adapters.values())
+    with pytest.raises(zoo.UsageError, match="--warmup-steps must be fewer"):
+        train_chat(tmp_path, "--warmup-steps", 5, out="other", steps=2)
+    (tmp_path / "notes.txt").write_text("who keeps goats " * 20)
+    flags = ["--data", tmp_path / "notes.txt", "--pretrained", MEANINGS / "bert", "--context", 8]
+    with pytest.raises(zoo.UsageError, match="--pretrained must be of the kind decoder"):
+        cli("train", "text", *flags, "--out", tmp_path / "text")

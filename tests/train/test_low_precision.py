@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import zoo
-from tests.helpers import deep, examples, loss_fn, mlp, random_model
+from tests.helpers import deep, random_model
 from tests.plain_training import (
     KEY,
     SIZES,
@@ -114,11 +114,6 @@ def test_float16_backs_off_where_the_scaled_gradient_overflows():
     batch = np.full((1, 8), 30, "f4"), np.full((1, 1), 100, "f4")
     found = gradient(model, mse, batch, compute_dtype=jnp.float16)
     np.testing.assert_allclose(found.weight, -2 * 100 * 30, rtol=0.01)
-
-
-def test_training_weights_in_half_precision_gives_a_warning():
-    with pytest.warns(UserWarning, match="in bfloat16, where small updates are rounded away"):
-        trained(mlp(dtype=jnp.bfloat16), loss_fn, optax.sgd(0.1), [examples()])
 
 
 @pytest.mark.parametrize("mode", ["ema", "batch"])

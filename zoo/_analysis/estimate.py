@@ -38,7 +38,7 @@ class Estimator:
                 dataclasses.replace(step, mesh=alone, accumulation_steps=1), state, batch
             )
         self.state, self.chip, self.examples = state, chip, max(lengths_of(batch), default=1)
-        self.itemsize = 4 if step.compute_dtype is None else 2
+        self.itemsize = 4 if step.precision(state) is None else 2
         trained = eqx.filter_eval_shape(lambda model: step.partition(model)[0], state.model)
         self.trained = {p.leaf.path for p in layout(trained, {})}
         shapes = {_own(p) for p in layout(state.model, {})}

@@ -38,16 +38,18 @@ _ABSENT: Any = ...  # None is a batch, and may be an argument of a step
 
 
 def abstract_state(step: Step, model: PyTree, model_state: PyTree) -> TrainState:
+    given = None
     if isinstance(model, TrainState):
-        model, model_state = model.model, model.model_state
+        model, model_state, given = model.model, model.model_state, model.held_in
     model, model_state = jax.tree.map(
         lambda x: shape_of(x) if is_shaped(x) else x,
         (model, model_state),
     )
 
     def make(model: PyTree, model_state: PyTree) -> TrainState:
-        opt_state = step.optimizer_state(model)
-        return TrainState(model, opt_state, jnp.int32(0), jax.random.key(0), model_state)
+        model, held_in = step.with_wide_weights(model)
+        opt_state, key = step.optimizer_state(model), jax.random.key(0)
+        return TrainState(model, opt_state, jnp.int32(0), key, model_state, held_in or given)
 
     return eqx.filter_eval_shape(make, model, model_state)
 
@@ -150,7 +152,7 @@ def _report(
         report,
         accumulation_steps=step.accumulation_steps,
         batch_shapes=[x.shape for x in jax.tree.leaves(batch)],
-        compute_dtype=None if step.compute_dtype is None else jnp.dtype(step.compute_dtype).name,
+        compute_dtype=None if (dtype := step.precision(state)) is None else jnp.dtype(dtype).name,
         unread=unread + report.unread,
     )
     return with_advice(report, state.model)

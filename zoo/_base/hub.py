@@ -55,7 +55,7 @@ class Repository:
             if isinstance(cause, errors.OfflineModeIsEnabled) and file != "config.json":
                 warn(f"{message} It is taken to be absent.", stacklevel=2)
                 return None
-            remedy = "Check the network, and try again later."
+            remedy = "Check the network, and try again later. HF_HUB_OFFLINE=1 uses only the cache."
             if status in (401, 403, 404):
                 remedy = f"{self.name} is not a folder either. Check the name and `hf auth login`."
             raise UnavailableError(f"{message}\n{remedy}") from error

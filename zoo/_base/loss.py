@@ -15,6 +15,8 @@ class Loss(eqx.Module):
         state: the updated `eqx.nn.State` of a model that has one.
         confusion: how many of the items of each class (rows) were taken for each class (columns).
             Evaluation adds these up, and reports `confusion` and `macro_f1`.
+        refusals: maps messages to whether each holds for this batch. If one does, the step changes
+            no weight, and the `Trainer` raises a `UsageError` with it.
     """
 
     value: ArrayLike
@@ -22,3 +24,4 @@ class Loss(eqx.Module):
     metrics: dict[str, ArrayLike] | None = None
     state: PyTree = None
     confusion: ArrayLike | None = None
+    refusals: dict[str, ArrayLike] | None = None

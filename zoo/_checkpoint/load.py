@@ -21,7 +21,7 @@ from zoo._checkpoint.manifest import (
     named_numbers,
     with_numbers,
 )
-from zoo._checkpoint.older import arrays_of
+from zoo._checkpoint.older import arrays_of, is_stacked_state
 from zoo._sharding import array_shardings, is_key, with_arrays
 
 T = TypeVar("T")
@@ -83,13 +83,12 @@ def _restore_step(
 
 def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, Manifest]:
     manifest = Manifest.read(folder)
-    manifest.check_fits(like, folder)
+    entries = manifest.fitting(like, folder)
     wanted, here = named_arrays(like), jnp.zeros(()).sharding
     shardings: list[Any] = [getattr(x, "sharding", None) or here for x in wanted.values()]
     if mesh is not None:
         shardings = array_shardings(like, mesh, warn=True)
     places = dict(zip(wanted, shardings, strict=True))
-    entries = {path: manifest.arrays[path] for path in wanted if path in manifest.arrays}
     targets = {
         entry["name"]: jax.ShapeDtypeStruct(
             entry["shape"], jnp.dtype(entry["dtype"]), sharding=places[path]
@@ -103,7 +102,9 @@ def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, M
 
     def restored(path: str, old: Any) -> Any:
         if (entry := entries.get(path)) is None:  # optimizer state that an older format lacked
-            return jnp.zeros(old.shape, old.dtype, device=places[path])
+            is_real = isinstance(old, jax.Array) and not old.is_deleted()
+            first = jnp.copy(old) if is_real else jnp.zeros(old.shape, old.dtype)
+            return jax.device_put(first, places[path])
         if path in lacked:
             x = _unchanged(from_base.get(path), entry, folder)
             return x if x.sharding == places[path] else jax.device_put(x, places[path])
@@ -113,8 +114,14 @@ def _restore(folder: Path, like: T, mesh: Mesh | None, base: Base) -> tuple[T, M
             raise CorruptError(f"The checkpoint {folder} is corrupt: {path} fails its checksum.")
         if is_key(old):
             return jax.random.wrap_key_data(x, impl=entry.get("key"))
-        return x.astype(jax.dtypes.canonicalize_dtype(old.dtype))
+        return x.astype(jnp.promote_types(x.dtype, jax.dtypes.canonicalize_dtype(old.dtype)))
 
+    if renewed := [p for p in wanted if p not in entries and is_stacked_state(p, like.model)]:  # type: ignore[attr-defined]
+        warn(
+            f"In {folder}, the optimizer took each Stack for one array. It now takes the layers "
+            f"one by one, so {first_few(renewed, 2)} start anew.",
+            stacklevel=5,
+        )
     if lacking := named_numbers(like).keys() - manifest.numbers.keys():
         warn(
             f"{folder} has no {first_few(sorted(lacking))}, so the value in `like` is kept. "

@@ -12,11 +12,12 @@ import jax
 from jaxtyping import PyTree
 
 from zoo._base import MALFORMED, UsageError, interpreting
-from zoo._checkpoint.older import changed_since_format_1
+from zoo._checkpoint.older import changed_since, is_stacked_state
 from zoo._sharding import is_key, parts_of, path_name, weights_in
 from zoo.lora import Adapted
 
-FORMAT = 2
+FORMAT = 3
+_HALF = ("bfloat16", "float16")
 
 
 class CorruptError(UsageError):
@@ -81,6 +82,11 @@ def adapter_scales(tree: PyTree) -> dict[str, float]:
     }
 
 
+def static_settings(tree: PyTree) -> dict[str, Any]:
+    held_in = getattr(tree, "held_in", None) if is_train_state(tree) else None
+    return adapter_scales(tree) | ({} if held_in is None else {"held_in": held_in})
+
+
 def with_numbers(tree: PyTree, numbers: dict[str, Any]) -> PyTree:
     wanted = named_numbers(tree).keys() & numbers.keys()
     new = jax.tree.map_with_path(
@@ -134,24 +140,25 @@ class Manifest:
                 )
             return cls(**body)
 
-    def check_fits(self, like: PyTree, folder: Path) -> None:
+    def fitting(self, like: PyTree, folder: Path) -> dict[str, dict[str, Any]]:
+        """The entries for the arrays of `like`. Only optimizer state of older formats may lack."""
         wanted, whole = named_arrays(like), is_train_state(like)
         if whole and "step" not in self.arrays:
             raise UsageError(f"{folder} holds a model alone. Load it with like=state.model.")
         stored = [path for path in self.arrays if whole or path.split(".")[0] == "model"]
-        widened, added = (
-            changed_since_format_1(_as_state(like)) if self.format == 1 else (set(), set())
-        )
+        changes, entries = changed_since(self.format, _as_state(like)), {}
         for path, x in wanted.items():
-            if path not in self.arrays and path in added:
+            entry, x = self.arrays.get(path), raw(x)
+            if path in changes.renewed and (entry is None or tuple(entry["shape"]) != x.shape):
                 continue
-            if path not in self.arrays:
+            if entry is None:
                 raise UsageError(
                     f"{folder} has no {path}. Was it saved from another model or optimizer?"
                 )
-            entry, x = self.arrays[path], raw(x)
             dtype = jax.dtypes.canonicalize_dtype(x.dtype).name
-            if path in widened and entry["dtype"] in ("bfloat16", "float16"):
+            if path in changes.widened and entry["dtype"] in _HALF:
+                dtype = entry["dtype"]
+            if not whole and dtype in _HALF and self.was_trained_wide(path):
                 dtype = entry["dtype"]
             for what, saved, given in (
                 ("shape", tuple(entry["shape"]), x.shape),
@@ -162,6 +169,9 @@ class Manifest:
                         f"{path} has {what} {saved} in {folder}, but {given} in `like`. "
                         "Build the model as it was built for saving."
                     )
+            entries[path] = entry
+        if whole and self.format <= 2:
+            stored = [path for path in stored if not is_stacked_state(path, like.model)]
         if unwanted := [path for path in stored if path not in wanted]:
             raise UsageError(f"{folder} has {unwanted[0]}, which `like` lacks.")
         for path, given in adapter_scales(like).items():
@@ -172,6 +182,11 @@ class Manifest:
                     f"{path.removesuffix('.scale')} in `like` has {given * rank:g}. Give "
                     "zoo.lora.apply the alpha that was trained with."
                 )
+        return entries
+
+    def was_trained_wide(self, path: str) -> bool:
+        """Whether it is a float32 copy, of a model that the Trainer got in half precision."""
+        return "held_in" in self.numbers and self.arrays[path]["dtype"] == "float32"
 
 
 def _digest(body: dict[str, Any]) -> str:

@@ -6,8 +6,9 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,14 +18,21 @@ from zoo._base import forget_listings, path_of, read_text, readable
 from zoo._checkpoint.backend import UNFINISHED, committed_as, orbax, plainly_named
 from zoo._sharding import parts_of, to_host, weights_in
 from zoo.lora import Adapted
-from zoo.nn import new_layers
+from zoo.nn import Stack, new_layers
 
 _INDEX = "manifest.ocdbt"
 
 
 def upgraded_record(record: dict[str, Any], run: Path) -> dict[str, Any]:
-    """Where run.json names no task, its other fields choose one. They do not show a chat."""
+    """Where run.json names no task, its other fields choose one. They do not show a chat.
+
+    Under "implied" are the values that flags had before they existed, or had another default.
+    """
     record = {"read_special_tokens": True} | record  # as every run did that does not say
+    implied = {"read_special_tokens": True} if record["read_special_tokens"] else {}
+    if record["format"] <= 2 and record["config"].get("lora_rank"):
+        implied |= {"lora_targets": ("**.attention.*",), "lora_tokens": False}  # type: ignore[dict-item]
+    record["implied"] = implied
     if record["task"] is None and (run / "tokenizer.json").exists():
         own = run / "recipe.py"
         if record["recipe"] == "chat" or (
@@ -39,27 +47,54 @@ def base_named_by(record: Mapping[str, Any]) -> str | None:
     return record["config"].get("pretrained")
 
 
-def changed_since_format_1(state: PyTree) -> tuple[set[str], set[str]]:
-    """The paths that format 1 may hold in half precision, and those that it may lack.
+class Changes(NamedTuple):
+    """The paths at which a checkpoint may differ from today's state."""
 
-    There, adapters had their base's precision, and `lora.trainable` left a new head out, which
-    therefore had no optimizer state.
+    widened: set[str]  # it may hold them in half precision
+    renewed: set[str]  # of optimizer state that it may lack, or hold in another form
+
+
+def changed_since(format: int, state: PyTree) -> Changes:
+    """Format 2 trained weights in half precision as they were, and a Stack as one array.
+
+    In format 1, adapters also had their base's precision, and `lora.trainable` left a new head out,
+    which therefore had no optimizer state.
     """
-    model = state["model"] if isinstance(state, dict) else state.model
-    adapters = {f"{path}.{name}".lstrip(".") for path in parts_of(model, Adapted) for name in "ab"}
-    heads = {f"{path}.{name}" for path in new_layers(model) for name in ("weight", "bias")}
-    leaves = weights_in(state)
-    widened = {f"model.{path}" for path in adapters}
-    widened |= {leaf.path for leaf in leaves if leaf.follows in adapters}
-    return widened, {leaf.path for leaf in leaves if adapters and leaf.follows in heads}
+    model, leaves = state["model"] if isinstance(state, dict) else state.model, weights_in(state)
+    widened, renewed = set(), set()
+    if format <= 2 and not isinstance(state, dict):
+        widened |= {leaf.path for leaf in leaves if state.held_in is not None}
+        renewed |= {leaf.path for leaf in leaves if is_stacked_state(leaf.path, model)}
+    if format == 1:
+        adapters = {f"{path}.{x}".lstrip(".") for path in parts_of(model, Adapted) for x in "ab"}
+        heads = {f"{path}.{name}" for path in new_layers(model) for name in ("weight", "bias")}
+        widened |= {f"model.{path}" for path in adapters}
+        widened |= {leaf.path for leaf in leaves if leaf.follows in adapters}
+        renewed |= {leaf.path for leaf in leaves if adapters and leaf.follows in heads}
+    return Changes(widened, renewed)
 
 
-def has_first_values(weights: list[Array], progress: Mapping[str, Any]) -> bool:
+def is_stacked_state(path: str, model: PyTree) -> bool:
+    """Whether it is the path of optimizer state for a Stack."""
+    stacks = (f".{name}.layers.".replace("..", ".") for name in parts_of(model, Stack))
+    return path.startswith("opt_state.") and any(stack in path for stack in stacks)
+
+
+def started_as_zeros(model: PyTree) -> list[bool]:
+    """For each float array: whether it is of a new layer, which up to format 2 began as zeros."""
+    layers = tuple(f"{path}." for path in new_layers(model))
+    floats = [leaf for leaf in weights_in(model) if eqx.is_inexact_array(leaf.value)]
+    return [leaf.path.startswith(layers) for leaf in floats if leaf.value.size]
+
+
+def has_first_values(weights: list[Array], progress: Mapping[str, Any], free: list[bool]) -> bool:
     """Early in format 2, a run knew its start by each array's first value; before, not at all."""
     if (saved := progress.get("initial")) is None:
         return True
     own = to_host(_first_values(weights))
-    return len(saved) == len(own) and np.allclose(saved, own, 1e-2, 1e-6, equal_nan=True)
+    if len(saved) != len(own):
+        return False
+    return bool((np.isclose(saved, own, 1e-2, 1e-6, equal_nan=True) | free).all())
 
 
 @jax.jit

@@ -22,11 +22,11 @@ from zoo._checkpoint.lock import locked
 from zoo._checkpoint.manifest import (
     Manifest,
     Shared,
-    adapter_scales,
     is_train_state,
     named_arrays,
     named_numbers,
     raw,
+    static_settings,
 )
 from zoo._checkpoint.prune import clear_for_writing, prune
 from zoo._sharding import check_alive, is_key, on_first_host
@@ -68,7 +68,7 @@ class Writer:
     def save(self, tree: PyTree, progress: dict[str, Any]) -> None:
         """Returns once the arrays are on the host, and so may be donated."""
         self.wait()
-        named, numbers = named_arrays(tree), named_numbers(tree) | adapter_scales(tree)
+        named, numbers = named_arrays(tree), named_numbers(tree) | static_settings(tree)
         check_alive(list(named.values()))
         arrays: dict[str, jax.Array] = {}
         entries: dict[str, dict[str, Any]] = {}

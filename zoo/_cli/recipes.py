@@ -55,7 +55,12 @@ trust_option = click.option(
 
 host_options = [
     click.option("--coordinator", metavar="HOST:PORT", help="Of process 0, with several hosts."),
-    click.option("--num-processes", type=click.IntRange(min=1), metavar="N"),
+    click.option(
+        "--num-processes",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="1 trains alone, in a cluster too.",
+    ),
     click.option("--process-id", type=click.IntRange(min=0), metavar="I"),
 ]
 _HOST_FLAGS = ("coordinator", "num_processes", "process_id")
@@ -88,7 +93,7 @@ class Chosen:
         """Takes over what a run that has begun has settled."""
         if not run.has_progress:
             return
-        self.config, self.stand_in = run.with_its_reading(self.config), stand_in_for_base(run)
+        self.config, self.stand_in = run.as_it_began(self.config), stand_in_for_base(run)
         if (base := run.base()) is not None and base.name == COPY:
             self.copied_base = base.location(run.path)
 
@@ -176,7 +181,9 @@ class RecipeCommand(click.Command):
         if known.args and not known.args[0].startswith("-"):
             mesh, cpu_devices = known.params["mesh"], known.params["cpu_devices"]
             joining = {flag: known.params.get(flag) for flag in _HOST_FLAGS}
-            if "coordinator" in known.params and (in_cluster() or set(joining.values()) != {None}):
+            is_alone = joining["num_processes"] == 1 and joining["coordinator"] is None
+            is_asked = set(joining.values()) != {None}
+            if "coordinator" in known.params and not is_alone and (is_asked or in_cluster()):
                 keep_no_programs_by_host()
                 init_distributed(**joining)
             hosts = joining["num_processes"] or 1

@@ -157,7 +157,7 @@ def predict(checkpoint: str, inputs: tuple[str, ...], raw: bool, **options: Any)
 @click.option(
     "--dtype",
     type=click.Choice(["float32", "bfloat16", "float16"]),
-    help="[default: that of the checkpoint that the run began from; an adapter's is float32]",
+    help="Half precision loses some of what was learned.  [default: float32]",
 )
 @best_option
 @trust_option

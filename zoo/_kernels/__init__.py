@@ -30,6 +30,14 @@ from zoo._kernels.leading import with_vmap_dimensions
 from zoo._kernels.marks import cost_in, kernel_in, kernel_named, share_in
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.per_device import on_each_device
+from zoo._kernels.precision.modules import (
+    as_computed,
+    cast_weights,
+    in_precision,
+    kept_wide,
+    taking_any_type,
+)
+from zoo._kernels.precision.products import is_half, with_rounded_products
 from zoo._kernels.primitives import function_of, jaxprs_in, varying_axes
 from zoo._kernels.recompute import per_example, saving_only_inputs, saving_only_products
 from zoo._kernels.selector import (

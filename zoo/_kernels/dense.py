@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from zoo._kernels.cpu.products import project_on_cpus
+from zoo._kernels.precision.products import as_operand
 from zoo._kernels.selector import select
 
 
@@ -14,7 +15,10 @@ def project(
 ) -> Float[Array, "*any out"]:
     """`x @ weight.T`, in the weight's precision, with a result of `dtype`."""
     form = select(plain=_reference, cpu=project_on_cpus, accelerator=_reference)
-    return form(jnp.asarray(x, weight.dtype), weight, dtype)
+    rounded = as_operand(weight)
+    if rounded.dtype != weight.dtype:
+        dtype = dtype or weight.dtype
+    return form(jnp.asarray(x, rounded.dtype), rounded, dtype)
 
 
 def _reference(x: Array, weight: Array, dtype: Any) -> Array:

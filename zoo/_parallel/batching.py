@@ -7,21 +7,18 @@ import equinox as eqx
 import jax
 import jax.extend
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._base import needs, position_of, takes
-from zoo._sharding import batch_size, constrain_batch, gathered, is_key, weights_in
+from zoo._kernels import is_half, taking_any_type
+from zoo._sharding import arrays_in, batch_size, constrain_batch, gathered, is_key, narrowed
 
 BATCH_AXIS = "batch"
 
 
 def _is_state(x: Any) -> bool:
     return isinstance(x, eqx.nn.State)
-
-
-def _is_adapter(x: Any) -> bool:
-    """An adapter computes in the precision of its `base`, whatever that of its own weights."""
-    return hasattr(type(x), "_adapts_base")
 
 
 def is_mapped(axis: str = BATCH_AXIS) -> bool:
@@ -33,18 +30,6 @@ def is_mapped(axis: str = BATCH_AXIS) -> bool:
     except jax.extend.core.InconclusiveDimensionOperation:  # its size is a symbol, in an export
         return True
     return axis not in jax.sharding.get_abstract_mesh().axis_names  # else it is a shard_map's
-
-
-def _in_precision_of(model: PyTree, inputs: PyTree) -> PyTree:
-    """Float32 inputs would promote a half-precision model's arithmetic back to float32."""
-    without_adapters = jax.tree.map(
-        lambda node: node.base if _is_adapter(node) else node, model, is_leaf=_is_adapter
-    )
-    weights = [leaf.value for leaf in weights_in(without_adapters) if not leaf.is_state]
-    dtypes = {x.dtype for x in weights if eqx.is_inexact_array(x)}
-    if len(dtypes) != 1 or (dtype := dtypes.pop()).itemsize != 2:
-        return inputs
-    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, inputs)
 
 
 def _key_for_each(key: PRNGKeyArray, size: int) -> PRNGKeyArray:
@@ -68,6 +53,10 @@ def _lacks_key(model: Any, inputs: tuple[Any, ...]) -> bool:
 
 def _is_per_example(x: Any) -> bool:
     return eqx.is_array(x) and jnp.ndim(x) > 0
+
+
+def _as_jax_takes_it(x: Any) -> Any:
+    return narrowed(x, "An input") if isinstance(x, np.ndarray) else x
 
 
 def batched(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,8 +83,9 @@ def batched(model: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["key"] = None
         mapped, shared = eqx.partition((inputs, kwargs), _is_per_example, is_leaf=_is_state)
         keys = _key_for_each(key, size) if key is not None and takes(model, "key") else None
-        mapped = (_in_precision_of(model, mapped[0]), mapped[1])
-        ready = gathered(model)
+        mapped = jax.tree.map(_as_jax_takes_it, mapped)
+        has_half_weights = any(is_half(x.dtype) for x in arrays_in(model) if not is_key(x))
+        ready = gathered(taking_any_type(model) if has_half_weights else model)
 
         def one(mapped: PyTree, key: PRNGKeyArray | None) -> tuple[PyTree, PyTree]:
             # A State can be used once; the copy leaves the caller's intact.

@@ -14,24 +14,45 @@ from jax.sharding import Mesh, Sharding
 from jaxtyping import Array
 
 from zoo._base import ADAPTER_CONFIG, Repository, UsageError, first_few, interpreting, warn
+from zoo._kernels import is_half, kept_wide
 from zoo._pretrained.counts import check_depth, check_pieces
 from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.read_adapter import Adapter
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
-from zoo._sharding import array_shardings, arrays_in, is_tracing, put, weights_in, with_arrays
+from zoo._sharding import (
+    Leaf,
+    array_shardings,
+    arrays_in,
+    is_tracing,
+    matching,
+    put,
+    weights_in,
+    with_arrays,
+)
 from zoo.models import Family, is_ours
 from zoo.nn import store_statistics
 
 
+def always_wide(model: Any, family: Family, dtype: Any) -> set[str]:
+    """The paths of the weights that stay in float32 when the others are in `dtype`."""
+    if not is_half(dtype):
+        return set()
+    paths = [leaf.path for leaf in weights_in(model)]
+    listed = (matching(pattern, paths, needed=False) for pattern in family.in_float32)
+    return kept_wide(model, dtype).union(*listed)
+
+
 def skeleton(family: Family, config: Any, dtype: Any = None) -> Any:
-    """The model as shapes, in inference mode. Stored statistics stay in float32."""
+    """The model as shapes, in inference mode. Statistics, and what needs it, stay in float32."""
     dtype = dtype or jnp.float32
     model = eqx.filter_eval_shape(lambda: family.model(config, key=jax.random.key(0)))
-    shapes = [
-        jax.ShapeDtypeStruct(leaf.shape, leaf.value.dtype if leaf.is_state else dtype)
-        for leaf in weights_in(model)
-    ]
+    wide = always_wide(model, family, dtype)
+
+    def type_of(leaf: Leaf) -> Any:
+        return leaf.value.dtype if leaf.is_state else jnp.float32 if leaf.path in wide else dtype
+
+    shapes = [jax.ShapeDtypeStruct(leaf.shape, type_of(leaf)) for leaf in weights_in(model)]
     return eqx.nn.inference_mode(with_arrays(model, shapes))
 
 
@@ -50,7 +71,7 @@ def from_pretrained(
     Args:
         name_or_dir: a name on the hub, such as "openai-community/gpt2", or a folder.
         mesh: where to put the weights; by default, on one device.
-        dtype: of the weights.
+        dtype: of the weights, but for the few that transformers too keeps in float32.
         revision: a branch, tag or commit on the hub.
         options: replace fields of the model's config, such as `remat` or `sequence_parallel`.
             `dropout=0` switches off every kind of dropout.

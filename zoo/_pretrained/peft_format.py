@@ -8,6 +8,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Ours: peft's files do not say what a new head's classes are.
 HEAD_CONFIG = "head_config.json"
 PREFIX = "base_model.model."
+TOKENS = "trainable_token_indices"
+_ROWS = ".token_adapter.trainable_tokens_delta"  # which holds the rows themselves
 
 # peft names a layer as transformers does in memory, which for these is not as in a checkpoint.
 _ATTENTION = {
@@ -39,6 +41,15 @@ def module_of(name: str) -> str | None:
     """The layer that a tensor adapts, if it is one of LoRA's."""
     found = re.fullmatch(rf"{re.escape(PREFIX)}(.+)\.lora_[AB]\.weight", name)
     return found[1] if found else None
+
+
+def rows_name(module: str) -> str:
+    return PREFIX + module + _ROWS
+
+
+def table_of(name: str) -> str | None:
+    """The table whose trained rows a tensor holds, if it does."""
+    return name.removeprefix(PREFIX).removesuffix(_ROWS) if name.endswith(_ROWS) else None
 
 
 def is_classifier(name: str) -> bool:

@@ -17,7 +17,6 @@ from zoo._base import (
     check_number,
     first_few,
     interpreting,
-    warn,
 )
 from zoo._pretrained import peft_format
 from zoo._pretrained.counts import check_counts
@@ -25,20 +24,20 @@ from zoo._pretrained.files import Tensors, read_tensor, shapes_in
 from zoo._pretrained.settings import Settings
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding import parts_of, path_name
-from zoo.lora import Adapted
+from zoo.lora import Adapted, AdaptedTokens
 from zoo.models import Family, read_labels
-from zoo.nn import Linear
+from zoo.nn import AbstractVocabulary, Linear
 
 # Settings that make an adapter compute something other than `scale * B @ A`.
 _OTHER_METHODS = (
-    r"use_(dora|qalora|bdlora)|lora_bias|layer_replication|trainable_token_indices|"
+    r"use_(dora|qalora|bdlora)|lora_bias|layer_replication|"
     r"target_parameters|alora_invocation_tokens|(arrow|monteclora|velora|kasa)_config"
 )
 _KNOWN = (
     r"peft_\w+|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|r|bias|"
     r"lora_(alpha|dropout)|(target|exclude)_modules|modules_to_save|layers_\w+|fan_in_fan_out|"
     r"use_rslora|(rank|alpha)_pattern|init_lora_weights|megatron_\w+|qalora_group_size|"
-    r"(eva|runtime)_config|ensure_weight_tying"
+    r"(eva|runtime)_config|ensure_weight_tying|trainable_token_indices"
 )
 # Any other way to start, such as PiSSA, also changes the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -61,7 +60,7 @@ class Adapter:
         self.replacements = {
             name: name.removeprefix(peft_format.PREFIX).replace(".base_layer.", ".")
             for name in self.shapes
-            if peft_format.module_of(name) is None
+            if peft_format.module_of(name) is None and peft_format.table_of(name) is None
         }
         has_head = repository.find(peft_format.HEAD_CONFIG) is not None
         self.head = repository.json(peft_format.HEAD_CONFIG) if has_head else None
@@ -80,10 +79,10 @@ class Adapter:
                 "LoRA. Merge it into its base with peft, and save the result."
             )
         if unknown := [name for name in used if not re.fullmatch(_KNOWN, name)]:
-            warn(
+            raise UsageError(
                 f"The {ADAPTER_CONFIG} of {self.name} has {first_few(unknown)}, which zoo does not "
-                "know. It has no effect here.",
-                stacklevel=4,
+                "know, and which may change what the adapter computes. Merge it with peft; or if "
+                "that setting is only for training, delete it from the file."
             )
 
     def _check_numbers(self) -> None:
@@ -137,7 +136,8 @@ class Adapter:
     def attach(self, model: Any, family: Family) -> Any:
         """The model with `Adapted` layers, whose own arrays are NumPy's."""
         short = {module.removeprefix(family.prefix): module for module in self.modules}
-        linears, adapted, unplaced = parts_of(model, Linear), {}, set(short)
+        linears, unplaced = parts_of(model, Linear), set(short)
+        adapted: dict[str, Any] = {}
         for entry in entries(model, family):
             layer, _, field = entry.leaf.path.rpartition(".")
             if layer not in linears or field != "weight" or entry.stacked > entry.leaf.stacks:
@@ -155,11 +155,45 @@ class Adapter:
                 f"{self.name} adapts {first_few(sorted(unplaced))}, which is no linear layer of "
                 f"zoo's {family.model.__name__}. Check its base; or merge it into that with peft."
             )
+        adapted |= self._adapted_tables(model, family)
         return jax.tree.map_with_path(
             lambda keys, node: adapted.get(path_name(keys), node),
             model,
-            is_leaf=lambda node: isinstance(node, Linear),
+            is_leaf=lambda node: isinstance(node, Linear | AbstractVocabulary),
         )
+
+    def _adapted_tables(self, model: Any, family: Family) -> dict[str, Any]:
+        tables, adapted = parts_of(model, AbstractVocabulary), {}
+        paths = {
+            entry.stored.name.removeprefix(family.prefix): entry.leaf.path.removesuffix(".weight")
+            for entry in entries(model, family)
+        }
+        for name in self.shapes:
+            if (module := peft_format.table_of(name)) is None:
+                continue
+            table = tables.get(
+                path := paths.get(f"{module.removeprefix(family.prefix)}.weight", "")
+            )
+            tokens = self._tokens_of(module)
+            if (
+                table is None
+                or self.shapes[name] != (len(tokens), table.weight.shape[1])
+                or not all(type(x) is int and 0 <= x < table.vocab_size for x in tokens)
+            ):
+                raise UsageError(
+                    f"{self.name} trains rows of {module} that zoo's {family.model.__name__} does "
+                    f"not have as its {peft_format.TOKENS} say. Merge it into its base with peft."
+                )
+            rows = read_tensor(self.file, name).astype(np.float32)
+            change = rows - table.weight[np.array(tokens)]
+            adapted[path] = AdaptedTokens(table, change, tokens)
+        return adapted
+
+    def _tokens_of(self, module: str) -> tuple[Any, ...]:
+        listed = self.stored.get(peft_format.TOKENS)
+        if isinstance(listed, dict):
+            listed = next((x for end, x in listed.items() if f".{module}".endswith(f".{end}")), ())
+        return tuple(listed) if isinstance(listed, list) else ()
 
     def _adapted(self, layer: Linear, entry: Entry, modules: dict[tuple[int, ...], str]) -> Adapted:
         """A stack's layers share one rank and scale. Zeros stand for what a layer lacks."""

@@ -2,33 +2,32 @@
 
 import collections
 import functools
-import inspect
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from zoo import lora
-from zoo._base import UsageError, first_few, inherits, path_of, plain_class, warn
+from zoo._base import UsageError, path_of, warn
+from zoo._kernels import is_half
+from zoo._pretrained.faithful import check_faithful
 from zoo._pretrained.files import INDEX, WEIGHTS
-from zoo._pretrained.load import skeleton
+from zoo._pretrained.load import always_wide
 from zoo._pretrained.peft_format import ADAPTER_WEIGHTS
 from zoo._pretrained.replace import replace_checkpoint
+from zoo._pretrained.rounding import cost_of_rounding
 from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
 from zoo._pretrained.write_adapter import adapter_files
-from zoo._sharding import arrays_in, on_first_host, parts_of
-from zoo.models import Family, family_of
-
-_WITHOUT_EFFECT = (
-    *("inference", "remat", "implementation", "split_bias", "dropout", "_depth_without_arrays"),
+from zoo._sharding import (
+    on_first_host,
 )
+from zoo.models import Family, family_of
 
 
 def save_pretrained(
@@ -51,7 +50,8 @@ def save_pretrained(
         model: of a registered family, on any mesh.
         directory: the folder to write into, or a gs:// URL.
         max_file_bytes: larger checkpoints are cut into several files.
-        dtype: of the stored weights; by default the model's.
+        dtype: of the stored weights; by default each one's own, and float32 where an adapter is
+            merged. If half precision rounds a merged adapter, a warning says what that costs.
         adapter: writes only the LoRA adapters and any new head, in peft's format.
         base: the checkpoint that those belong to; by default the one that the model was read
             from. One with other weights is refused.
@@ -70,7 +70,10 @@ def save_pretrained(
     elif base is not None:
         raise UsageError("base is for an adapter. Pass adapter=True too, or leave it out.")
     else:
-        _save_whole(lora.merge(model), family, folder, dtype, max_file_bytes)
+        merged = lora.merge(model)
+        if is_half(dtype) and (cost := cost_of_rounding(merged, lora.without(model), dtype)):
+            warn(cost, stacklevel=2)
+        _save_whole(merged, family, folder, dtype, max_file_bytes)
 
 
 def _save_adapter(model: Any, family: Family, folder: Path, dtype: Any, base: Any) -> None:
@@ -86,10 +89,9 @@ def _save_adapter(model: Any, family: Family, folder: Path, dtype: Any, base: An
 def _save_whole(model: Any, family: Family, folder: Path, dtype: Any, most_bytes: int) -> None:
     table = entries(model, family)
     files = settings_files(family, model.config)
-    own = next(entry.leaf.value.dtype for entry in table if not entry.leaf.is_state)
-    files[CONFIG]["torch_dtype"] = jnp.dtype(dtype or own).name
-    _check(model, table, files[CONFIG], family)
-    groups = _groups(_tensors(table, family, dtype), most_bytes)
+    files[CONFIG]["torch_dtype"] = jnp.dtype(dtype or _type_to_load_in(model, table, family)).name
+    check_faithful(model, table, files[CONFIG], family)
+    groups = _groups(_tensors(table, family, dtype, always_wide(model, family, dtype)), most_bytes)
     origin, _ = vars(model.config).get("origin") or (None, None)
 
     def write() -> None:
@@ -104,74 +106,19 @@ def _save_whole(model: Any, family: Family, folder: Path, dtype: Any, most_bytes
     on_first_host(write)
 
 
-def _check(model: Any, table: list[Entry], stored: dict[str, Any], family: Family) -> None:
-    """Reads back the config that we are about to write, and compares the model it describes."""
-
-    def shapes(table: list[Entry]) -> set[tuple[str, tuple[int, ...]]]:
-        return {(entry.leaf.path, entry.leaf.shape) for entry in table}
-
-    names = {entry.stored.name.removeprefix(family.prefix) for entry in table}
-    read = family.read_config(json.loads(json.dumps(stored)), names)
-    described = skeleton(family, read)
-    if different := shapes(table) ^ shapes(entries(described, family)):
-        raise UsageError(
-            f"{min(different)[0]} does not fit a {stored['model_type']} checkpoint with this "
-            "model's config. Either transformers has no such combination of options, or a layer "
-            "was replaced: build the model from a config that describes it."
-        )
-    if edited := next(_with_other_settings(model, skeleton(family, model.config), ""), None):
-        raise UsageError(
-            f"{edited} is not as this model's config says, so the checkpoint would compute "
-            "something else. Build the model from a config that describes it, or keep it with "
-            "zoo.save_checkpoint."
-        )
-    if changed := list(_with_other_code(model, described, "")):
-        warn(
-            f"The code of {first_few(changed)} is not that of a {family.model.__name__}. Only "
-            "weights are exported, so the checkpoint may compute something else than this model.",
-            stacklevel=4,
-        )
+def _type_to_load_in(model: Any, table: list[Entry], family: Family) -> Any:
+    """The narrowest that rounds nothing: transformers reads every weight in the type named."""
+    types = {entry.leaf.path: entry.leaf.value.dtype for entry in table if not entry.leaf.is_state}
+    narrowest = min(types.values(), key=lambda dtype: dtype.itemsize)
+    wide = always_wide(model, family, narrowest)
+    return jnp.result_type(*(dtype for path, dtype in types.items() if path not in wide))
 
 
-def _with_other_code(part: Any, described: Any, path: str) -> Iterator[str]:
-    """The paths of the modules that override a method of the class that the config describes."""
-    methods = inspect.getmembers_static(type(described), inspect.isfunction)
-    names = [name for name, _ in methods if name == "__call__" or not name.startswith("__")]
-    if not inherits(part, type(described), *names):
-        yield path or "the model"
-        return
-    own = parts_of(vars(part), eqx.Module)
-    for name, child in parts_of(vars(described), eqx.Module).items():
-        if not isinstance(child, eqx.nn.Dropout):  # which a layer lacks if its rate is 0
-            yield from _with_other_code(own.get(name), child, f"{path}.{name}".lstrip("."))
-
-
-def _with_other_settings(part: Any, built: Any, path: str) -> Iterator[str]:
-    """The paths of the settings that are not those which the config gives, such as activations."""
-    if plain_class(part) is not plain_class(built) or isinstance(built, eqx.nn.Dropout):
-        return
-    own = vars(part)
-    for name, expected in vars(built).items():
-        if name not in _WITHOUT_EFFECT and _setting(own.get(name)) != _setting(expected):
-            yield f"{path}.{name}".lstrip(".")
-    children = parts_of(own, eqx.Module)
-    for name, child in parts_of(vars(built), eqx.Module).items():
-        yield from _with_other_settings(children.get(name), child, f"{path}.{name}".lstrip("."))
-
-
-def _setting(x: Any) -> Any:
-    """What can be compared of a field. A function may be made anew for each model."""
-    if isinstance(x, functools.partial):
-        return _setting(x.func), [*map(_setting, (*x.args, *x.keywords.values()))]
-    if callable(x) and not isinstance(x, eqx.Module):
-        return getattr(x, "__qualname__", type(x))
-    if isinstance(x, eqx.Module):
-        return None if arrays_in(x) else eqx.Module  # one without weights may have been removed
-    return x if isinstance(x, bool | int | float | str) else None
-
-
-def _tensors(table: list[Entry], family: Family, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
-    weights = {name for entry in table if not entry.leaf.is_state for _, name in entry.pieces()}
+def _tensors(
+    table: list[Entry], family: Family, dtype: Any, wide: set[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    cast = [entry for entry in table if not entry.leaf.is_state and entry.leaf.path not in wide]
+    weights = {name for entry in cast for _, name in entry.pieces()}
     for name, tensor in stored_tensors(table):
         yield name, _cast(tensor, dtype, name) if name in weights else tensor
     yield from family.constants([name for entry in table for _, name in entry.pieces()]).items()

@@ -10,7 +10,6 @@ from typing import Any
 from zoo._base import (
     MALFORMED,
     Repository,
-    UnavailableError,
     UsageError,
     first_few,
     interpreting,
@@ -151,11 +150,7 @@ def _stored_config(repository: Repository) -> dict[str, Any]:
 
 
 def _generation(repository: Repository) -> dict[str, Any] | None:
-    try:
-        return repository.json(GENERATION) if repository.find(GENERATION) else None
-    except UnavailableError as error:  # a cached model must load without the hub
-        warn(f"{error}\nGoing on with the token ids of {CONFIG}.", stacklevel=4)
-        return None
+    return repository.json(GENERATION) if repository.find(GENERATION) else None
 
 
 def settings_files(family: Family, config: Any) -> dict[str, dict[str, Any]]:

@@ -111,6 +111,10 @@ def stored_tensors(table: list[Entry]) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor, as soon as all the weights that it fuses are in it."""
     waiting = collections.Counter(name for entry in table for _, name in entry.pieces())
     fused: dict[str, np.ndarray] = {}
+    types = collections.defaultdict(list)  # a merged weight is wider than those beside it
+    for entry in table:
+        for _, name in entry.pieces():
+            types[name].append(entry.leaf.value.dtype)
     for entry in table:
         whole = to_host(entry.leaf.value)
         if not whole.shape:
@@ -118,7 +122,8 @@ def stored_tensors(table: list[Entry]) -> Iterator[tuple[str, np.ndarray]]:
             continue
         for at, name in entry.pieces():
             # Copied into place: safetensors would silently scramble a transposed view.
-            tensor = fused.setdefault(name, np.zeros(entry.stored_shape, whole.dtype))
+            dtype = max(types[name], key=lambda dtype: dtype.itemsize)
+            tensor = fused.setdefault(name, np.zeros(entry.stored_shape, dtype))
             for where, part in entry.locate(tuple(slice(0, n) for n in entry.shape), whole[at]):
                 tensor[where] = part
             waiting[name] -= 1

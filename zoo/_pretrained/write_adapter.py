@@ -38,7 +38,8 @@ def adapter_files(
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors, and the contents of the JSON files by name."""
     repository = _base_of(model, base)
-    plain, adapted = _without_adapters(model, family)
+    tables = parts_of(model, lora.AdaptedTokens)
+    plain, adapted = _without_adapters(_without_tokens(model), family)
     table = entries(plain, family)
     whole = _new_tensors(table, Tensors(weight_files(repository), family), repository.name)
     tensors = {peft_format.PREFIX + name: tensor for name, tensor in whole.items()}
@@ -51,7 +52,7 @@ def adapter_files(
     described = settings_files(family, model.config)[CONFIG]
     name, revision = repository.pinned(CONFIG)
     by_path = {entry.leaf.path: entry for entry in table}
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         **_task(family, (described.get("architectures") or [""])[0]),
         "base_model_name_or_path": name,
@@ -63,6 +64,11 @@ def adapter_files(
         "modules_to_save": sorted(set(map(_module_to_save, whole))) or None,
         "inference_mode": True,
     }
+    for path, layer in tables.items():
+        module = by_path[f"{path}.weight"].stored.name.removesuffix(".weight")
+        config.setdefault(peft_format.TOKENS, {})[module] = list(layer.tokens)
+        rows = to_host(layer.base.weight[np.array(layer.tokens)] + layer.change)
+        tensors[peft_format.rows_name(module)] = rows
     files = {ADAPTER_CONFIG: config}
     if "id2label" in described:
         kept = described.keys() & {"id2label", "label2id", "problem_type"}
@@ -76,6 +82,13 @@ def _base_of(model: Any, base: Any) -> Repository:
     if (origin := vars(model.config).get("origin")) is None:
         raise UsageError("An adapter names the checkpoint that it belongs to. Give that as base=.")
     return Repository(*origin)
+
+
+def _without_tokens(model: Any) -> Any:
+    def is_adapted(node: Any) -> bool:
+        return isinstance(node, lora.AdaptedTokens)
+
+    return jax.tree.map(lambda x: x.base if is_adapted(x) else x, model, is_leaf=is_adapted)
 
 
 def _without_adapters(model: Any, family: Family) -> tuple[Any, dict[str, lora.Adapted]]:

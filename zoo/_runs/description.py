@@ -83,6 +83,8 @@ def describe_model(model: Any) -> dict[str, Any] | None:
         if (config := _config_of(model)) is None:
             return None
         description = {"family": type(model).__name__, **config, "adapters": adapters, "new": new}
+        for table in parts_of(model, lora.AdaptedTokens).values():
+            description["tokens"] = table.tokens
         rebuilt = _built(json.loads(json.dumps(description)))
     except MALFORMED:  # a config or a layer of the user's own, which JSON does not hold
         return None
@@ -123,6 +125,6 @@ def _built(description: dict[str, Any]) -> Any:
             model = eqx.tree_at(operator.attrgetter(name), model, replace_fn=mark_as_new)
         for path, options in description["adapters"].items():
             model = lora.apply(model, path, **options, key=key)
-        return model
+        return lora.with_tokens(model, description.get("tokens", ()))
 
     return eqx.nn.inference_mode(eqx.filter_eval_shape(make, jax.random.key(0)))

@@ -27,7 +27,7 @@ from zoo._sharding import Split, on_first_host
 from zoo._train import Report
 from zoo.data import Tokenizer
 
-FORMAT = 2
+FORMAT = 3
 _LENGTHS = ("steps", "epochs")  # the flags that may grow
 _FREE = ("eval_every", "checkpoint_every", "checkpoint_seconds", "remat", "split_bias")  # to change
 _IF_MOVED = ' If its base has only moved, correct the name under "base" in its run.json.'
@@ -87,12 +87,15 @@ class RunDirectory:
         with interpreting(str(self.path / "run.json")):
             return None if stored is None else Base(**stored)
 
-    def with_its_reading(self, config: Any) -> Any:
-        """A run that has read special tokens in its data goes on doing so, flag or no flag."""
-        has_flag = "read_special_tokens" in vars(config)
-        if has_flag and self.record()["read_special_tokens"]:
-            return dataclasses.replace(config, read_special_tokens=True)
-        return config
+    def as_it_began(self, config: Any) -> Any:
+        """The config with what the run has settled, for each flag that is left at its default."""
+        defaults = {field.name: field.default for field in dataclasses.fields(config)}
+        settled = {
+            name: value
+            for name, value in self.record()["implied"].items()
+            if name in defaults and getattr(config, name) == defaults[name]
+        }
+        return dataclasses.replace(config, **settled)
 
     @property
     def newest_step(self) -> int:
@@ -124,15 +127,18 @@ class RunDirectory:
         record, new = self.record(), as_json(dataclasses.asdict(config))
         # A flag that an older run did not have is as good as unchanged while it has its default.
         defaults = as_json({field.name: field.default for field in dataclasses.fields(config)})
-        old = {**defaults, **record["config"], "recipe": _stem(record["recipe"])}
+        old = {
+            **defaults,
+            **as_json(record["implied"]),
+            **record["config"],
+            "recipe": _stem(record["recipe"]),
+        }
         new["recipe"] = _stem(recipe)
         if _stem(recipe) == old["recipe"] and not self.has_progress:
             return
         if self.is_extended_by(config, total):
             old |= {name: new[name] for name in _LENGTHS if name in new}
         old |= {name: new[name] for name in _FREE if name in new}
-        if "read_special_tokens" not in record["config"]:
-            old["read_special_tokens"] = record["read_special_tokens"]
         if self._is_base(new.get("pretrained")):
             old["pretrained"] = new["pretrained"]
         if changed := changes(old, dict(reversed(new.items()))):
@@ -177,7 +183,8 @@ class RunDirectory:
             note_as_own(files["recipe.py"], record)
 
     def write_record(self, record: dict[str, Any]) -> None:
-        write_whole(self.path / "run.json", json.dumps(record, indent=2) + "\n")
+        stored = {name: value for name, value in record.items() if name != "implied"}
+        write_whole(self.path / "run.json", json.dumps(stored, indent=2) + "\n")
 
     def _other_data(self, what: str) -> UsageError:
         return UsageError(

@@ -16,23 +16,23 @@ from zoo._base import (
     with_fields,
 )
 from zoo._checkpoint import base_named_by
+from zoo._kernels import is_half
 from zoo._pretrained import CONFIG, PREPARING_INPUT, save_pretrained
 from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
 
 
 def export_run(trained: Trained, directory: str, dtype: str | None, adapter: bool) -> str:
-    """Without a `dtype`, a whole model is as precise as its base. Returns what was written."""
+    """Without a `dtype`, nothing is rounded. Returns what was written, and what that cost."""
     folder, run = path_of(directory), trained.run
     if run is None:
         raise UsageError(f"{trained.source} is not a run directory: it has no run.json.")
     if plan_in_force(folder) is None:  # else an export was killed, and `staged` finishes it
         _check_empty(folder)
-    base = run.base()
     if adapter:
         model = saved = _with_origin(trained.unmerged[0], run)
     else:
-        model, dtype = trained.model, dtype or (base and base.precision)  # type: ignore[assignment]
+        model = trained.model
         saved = trained.task.for_export(model)
     with staged(folder, ADAPTER_CONFIG if adapter else CONFIG) as (partial, _):
         _check_empty(folder)
@@ -40,7 +40,10 @@ def export_run(trained: Trained, directory: str, dtype: str | None, adapter: boo
         for name, text in trained.task.export_files(model).items():
             (partial / name).write_bytes(text.encode())
     what = "the adapter" if adapter else "the model"
-    return what if dtype is None else f"{what}, in {dtype}"
+    if dtype is None:
+        return what
+    cost = trained.cost_of_rounding(model, dtype) if is_half(dtype) and not adapter else None
+    return f"{what}, in {dtype}" + ("" if cost is None else f"\n{cost}")
 
 
 def _check_empty(folder: Path) -> None:

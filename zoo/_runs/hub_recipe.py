@@ -25,7 +25,7 @@ class Config:
     length: int | None = None
     """Tokens in a sequence, or the side of an image. [default: the model's, up to 2048]"""
     lora_rank: int = 0
-    """If not 0, train only adapters of this rank on the attention."""
+    """If not 0, train only adapters of this rank."""
     remat: bool = False
     """Compute each layer again in the backward pass, to save memory."""
     accumulation_steps: int = 1
@@ -46,6 +46,7 @@ def _mean_output(model: Any, batch: Any, key: Any, state: Any = None) -> Loss:
 
 def build_for(name: str, config: Config) -> Recipe:
     check_count("--batch-size", config.batch_size)
+    check_count("--length", 1 if config.length is None else config.length)
     shapes = eqx.filter_eval_shape(from_pretrained, name)
     family: Any = family_of(shapes)
     length = config.length or min(vars(shapes.config).get("max_length") or 512, 2048)
@@ -62,7 +63,7 @@ def build_for(name: str, config: Config) -> Recipe:
     def make_model(key: Any, model: Any) -> Any:
         model = eqx.nn.inference_mode(model, False)
         if config.lora_rank:
-            model = lora.apply(model, "**.attention.*", config.lora_rank, key=key)
+            model = lora.apply(model, rank=config.lora_rank, key=key)
         return (model, eqx.nn.State(model)) if parts_of(model, eqx.nn.StateIndex) else model
 
     options: dict[str, Any] = {"remat": True} if config.remat else {}

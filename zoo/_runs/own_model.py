@@ -42,7 +42,7 @@ def own_shapes(run: RunDirectory, mesh: Mesh, trust_code: bool) -> Any:
         module, settings = load(), dict(record["config"])
         if stand_in is not None and "pretrained" in settings:
             settings["pretrained"] = stand_in
-        recipe = build_recipe(module, _config_from(module.Config, settings))
+        recipe = build_recipe(module, run.as_it_began(_config_from(module.Config, settings)))
         if base is not None:
             recipe = dataclasses.replace(recipe, pretrained=stand_in or base.location(run.path))
         model, model_state = abstract_model(recipe)

@@ -22,6 +22,7 @@ from zoo._sharding import Split, annotate, init_from, mesh_from
 from zoo._tasks import Given, Task, task_for
 from zoo._train import Callback, Report, Trainer
 from zoo.data import Batches, ImageFormat, TextFormat, Tokenizer
+from zoo.models import Kind, family_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Recipe:
         compute_dtype: as in `Trainer`.
         trainable: from the model to the `Trainer`'s filter.
         pretrained: a checkpoint, which `make_model` then gets as its second argument.
+        pretrained_kinds: the kinds of family that it may be of, such as "decoder"; by default any.
         pretrained_options: for `from_pretrained`.
         images: how images are prepared, kept with the run for `zoo predict`.
         classes: the names of the labels, likewise.
@@ -77,6 +79,7 @@ class Recipe:
     callbacks: Sequence[Callback] = ()
     learning_rate: float | optax.Schedule | None = None
     score: Callable[[Report], float] | None = None
+    pretrained_kinds: Sequence[Kind] | None = None
 
 
 def task_of(recipe: Recipe, model: PyTree) -> Task:
@@ -121,6 +124,12 @@ def model_for(recipe: Recipe, mesh: Mesh, pretrained: Any = None) -> tuple[PyTre
     """The initial model and its state, born sharded. `pretrained` is donated, or else is read."""
     if pretrained is None and recipe.pretrained is not None:
         pretrained = from_pretrained(recipe.pretrained, mesh, **recipe.pretrained_options or {})
+    family, kinds = family_of(pretrained), recipe.pretrained_kinds
+    if family is not None and kinds is not None and family.kind not in kinds:
+        raise UsageError(
+            f"--pretrained must be of the kind {' or '.join(kinds)}, but a {family.model.__name__} "
+            f"is of the kind {family.kind}. `zoo models` lists them."
+        )
     given = [] if pretrained is None else [pretrained]
     return with_state(init_from(recipe.make_model, mesh, keys_for(recipe)[0], *given))
 

@@ -2,20 +2,23 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import equinox as eqx
 from jax.sharding import Mesh
 
 from zoo import lora
-from zoo._base import UsageError, absolute, interpreting
-from zoo._pretrained import from_pretrained
+from zoo._base import UsageError, absolute, interpreting, warn
+from zoo._kernels import cast_weights, is_half
+from zoo._pretrained import cost_of_rounding, from_pretrained
 from zoo._runs.description import is_known, model_from
 from zoo._runs.directory import RunDirectory, enclosing_run
 from zoo._runs.load import load_checkpoint
 from zoo._runs.own_model import own_shapes
+from zoo._sharding import parts_of
 from zoo._tasks import Given, Loaded, Task, given_in, task_for, task_named
-from zoo._train import TrainState, cast_weights
+from zoo._train import TrainState
 from zoo.data import Tokenizer
 
 
@@ -63,11 +66,28 @@ class Trained:
 
     @functools.cached_property
     def with_state(self) -> tuple[Any, eqx.nn.State | None]:
-        """With any adapters merged."""
+        """With any adapters merged, unless half precision would then round them away."""
         model, state = self.unmerged
         del self.unmerged  # which would keep the adapted weights in memory twice
-        model = lora.merge(model)
+        if not is_half(self.dtype):
+            model = lora.merge(model)
+        elif parts_of(model, lora.ADAPTERS):
+            adapters, base = eqx.partition(model, lora.trainable(model))
+            return eqx.combine(adapters, cast_weights(base, self.dtype)), state
+        elif self.run is not None and (cost := self.cost_of_rounding(model, self.dtype)):
+            warn(cost, stacklevel=1)
         return model if self.dtype is None else cast_weights(model, self.dtype), state
+
+    def cost_of_rounding(self, model: Any, dtype: Any) -> str | None:
+        """What that does to a run's fine-tuning, if it is one."""
+        if self.run is None or (base := self.run.base()) is None:
+            return None
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they were given when the run began
+                before = base.load(self.run.path, self.mesh)
+        except UsageError:
+            return f"In {dtype}, small changes to the base's weights are lost. float32 keeps them."
+        return cost_of_rounding(model, before, dtype)
 
     @property
     def model(self) -> Any:

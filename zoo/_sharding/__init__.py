@@ -1,6 +1,7 @@
 """Annotations, meshes, and how the two place arrays on devices."""
 
 from zoo._sharding.annotations import (
+    ROUNDS,
     Leaf,
     annotate,
     is_shaped,
@@ -26,6 +27,7 @@ from zoo._sharding.batch import (
     constrain_batch,
     lengths_of,
     listed_lengths,
+    narrowed,
     place_batch,
     shard_batch,
 )

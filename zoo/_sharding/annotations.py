@@ -15,6 +15,8 @@ from zoo._sharding.split import REPLICATED, Split, check_split, rank_error
 
 T = TypeVar("T")
 _SPLIT, _NDIM, _STACKED, _STATISTIC = "zoo.split", "zoo.ndim", "zoo.stacked", "zoo.statistic"
+# The mark of a module that rounds its weights when it is called, and only then gathers them.
+ROUNDS = "rounds"
 
 
 def param(
@@ -71,6 +73,7 @@ class Leaf:
     is_statistic: bool = False  # measured rather than trained
     is_initial_state: bool = False  # the stored value of an eqx.nn.StateIndex
     is_bias: bool = False
+    is_rounded_later: bool = False
 
     @property
     def is_state(self) -> bool:
@@ -137,7 +140,12 @@ def _walk(node: Any, at: Leaf, owner: eqx.Module | None, local: str) -> Iterator
         uses = [
             axis for axis in getattr(node, "_mesh_axes", ()) if axis != "pipeline" or not at.stacks
         ]
-        at = dataclasses.replace(at, is_initial_state=is_initial, uses=(*at.uses, *uses))
+        at = dataclasses.replace(
+            at,
+            is_initial_state=is_initial,
+            uses=(*at.uses, *uses),
+            is_rounded_later=at.is_rounded_later or mark_of(node, ROUNDS) is not None,
+        )
     # optax keeps copies of the model's structure in the fields of its named tuples.
     from_optax = _is_boundary(node) and type(node).__module__.startswith("optax")
     for keys, child in _children(node, _is_boundary)[0]:
@@ -208,7 +216,9 @@ def splits_of(model: PyTree) -> dict[str, Split]:
     return {leaf.path: leaf.split for leaf in weights_in(model)}
 
 
-def matching(pattern: str, paths: Iterable[str], what: str = "weight") -> list[str]:
+def matching(
+    pattern: str, paths: Iterable[str], what: str = "weight", *, needed: bool = True
+) -> list[str]:
     """The paths that a pattern names: `*` stays within a segment, `**` is any number of them."""
     paths = list(paths)
     regex = "".join(
@@ -216,7 +226,7 @@ def matching(pattern: str, paths: Iterable[str], what: str = "weight") -> list[s
         for part in pattern.split(".")
     )
     found = [path for path in paths if re.fullmatch(regex, f"{path}." if path else "")]
-    if not found:
+    if needed and not found:
         raise UsageError(
             f"The pattern {pattern!r} matches no {what}. In a pattern, * is one segment and ** "
             f"any number. The paths are: {first_few(paths, 12) or 'none'}"

@@ -25,15 +25,26 @@ def as_arrays(batch: PyTree) -> PyTree:
     Python numbers become arrays too, or each new value would compile the step again.
     """
 
-    def convert(x: Any) -> Any:
+    def convert(keys: Any, x: Any) -> Any:
         if isinstance(x, jax.Array | jax.ShapeDtypeStruct):
             return x
         x = np.asarray(x)
         if x.dtype.kind in "OSU":
             return None
-        return x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+        return narrowed(x, f"The batch's {path_name(keys) or 'array'}")
 
-    return jax.tree.map(convert, batch)
+    return jax.tree.map_with_path(convert, batch)
+
+
+def narrowed(x: np.ndarray, name: str) -> np.ndarray:
+    """In the type that JAX would give it, where JAX would let a large integer wrap around."""
+    narrow = x.astype(jax.dtypes.canonicalize_dtype(x.dtype), copy=False)
+    if x.dtype.kind in "iu" and narrow.dtype != x.dtype and (lost := x[narrow != x]).size:
+        raise UsageError(
+            f"{name} holds {lost[0]}, which {narrow.dtype} cannot. Scale it or make it a float "
+            "first, leave it out, or turn on jax_enable_x64."
+        )
+    return narrow
 
 
 def lengths_of(batch: PyTree) -> set[int]:

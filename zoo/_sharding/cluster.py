@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from zoo._base import warn
+from zoo._base import UsageError
 
 _PCI = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -42,12 +42,11 @@ def in_cluster() -> bool:
     if not {"KUBERNETES_SERVICE_HOST", "JOB_COMPLETION_INDEX"} <= environment.keys():
         return False
     if importlib.util.find_spec("kubernetes") is None:
-        warn(
-            "This is a pod of an indexed Kubernetes job, and it trains alone. To join the others, "
-            'install "jax[k8s]", or give --coordinator.',
-            stacklevel=2,
+        raise UsageError(
+            "This is a pod of an indexed Kubernetes job. To join the others, install "
+            '"jax[k8s]", or give --coordinator. If each pod has a run of its own, give '
+            "--num-processes 1."
         )
-        return False
     return True
 
 

@@ -67,7 +67,7 @@ def gathered(module: T) -> T:
         module,
         [
             leaf.value
-            if leaf.layer_axes
+            if leaf.layer_axes or leaf.is_rounded_later
             else constrain_spec(leaf.value, to_spec(resolve(leaf.split, leaf.shape, sizes)[0]))
             for leaf in weights_in(module)
         ],

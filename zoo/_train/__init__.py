@@ -2,8 +2,8 @@
 
 from zoo._train.fit import Callback, Report
 from zoo._train.layerwise import per_layer
+from zoo._train.metrics import for_the_user
 from zoo._train.optimizers import for_trainer, keeps_an_average
-from zoo._train.precision import cast_weights
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Step, call_loss

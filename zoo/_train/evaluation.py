@@ -7,11 +7,13 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from zoo._base import UsageError
-from zoo._train.step import CONFUSION, Metrics
+from zoo._train.metrics import CONFUSION, Metrics, for_the_user, raise_refusal
 
 
 def combine(results: Sequence[tuple[Array, Metrics]]) -> dict[str, Any]:
     """From each batch's weight and means."""
+    for number, (_, means) in enumerate(results, 1):
+        raise_refusal(means, f"Batch {number} of the evaluation")
     total = sum(float(weight) for weight, _ in results)
     if not total:
         raise UsageError(
@@ -20,7 +22,7 @@ def combine(results: Sequence[tuple[Array, Metrics]]) -> dict[str, Any]:
         )
     sums = {
         name: sum(float(weight) * np.asarray(means[name], np.float64) for weight, means in results)
-        for name in results[0][1]
+        for name in for_the_user(results[0][1])
     }
     report: dict[str, Any] = {
         name: float(x / total) for name, x in sums.items() if name != CONFUSION

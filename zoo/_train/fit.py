@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from zoo._base import warn
+from zoo._base import UsageError, warn
 from zoo._checkpoint import Writer
 from zoo._sharding import arrays_in
 from zoo._train.feed import Chunk, batches_from, chunks
 from zoo._train.identity import fingerprint_of_batches, summary_of_weights
+from zoo._train.metrics import Metrics, added, check_step, for_the_user, means
 from zoo._train.program import Program, batch_signature, flatten
 from zoo._train.resume import resumed
 from zoo._train.state import TrainState
-from zoo._train.step import GRADIENT_NORM, Metrics
 from zoo._train.stopping import StopRequest
 from zoo.data import Batches
 
@@ -109,12 +109,14 @@ class Fit:
             self._save(exhausted=left is None or self.step - start < left)
         if self.signal:
             raise self.stop.exit_for(self.signal)
-        if self.step - self.first < (1 if steps is None else steps):
-            warn(
-                f"The batches ran out after {self.step - self.first} steps. An iterator can be "
-                "used only once; zoo.data.batches(..., epochs=None) never ends.",
-                stacklevel=3,
+        if (taken := self.step - self.first) < (1 if steps is None else steps):
+            message = (
+                f"The batches ran out after {taken} steps. An iterator can be used only once; "
+                "zoo.data.batches(..., epochs=None) never ends."
             )
+            if not taken:
+                raise UsageError(message)
+            warn(message, stacklevel=3)
 
     def _capacity(self, batch: PyTree) -> int:
         self.program.prepare_for(self.arrays, batch)
@@ -158,21 +160,16 @@ class Fit:
         while len(self.pending) > keep:
             before, steps, metrics, vote = self.pending.popleft()
             values = {k: np.asarray(v, np.float64).reshape(-1)[:steps] for k, v in metrics.items()}
-            if (bad := np.flatnonzero(~np.isfinite(values["loss"]))).size:
-                raise FloatingPointError(
-                    f"The loss is {values['loss'][bad[0]]} at step {before + bad[0] + 1}. "
-                    "Lower the learning rate, clip the gradients, or look in that batch for "
-                    "non-finite values and for labels or tokens out of range."
-                )
-            if self.on_step is not None:
-                for i in range(steps):
-                    of_step = {name: float(x[i]) for name, x in values.items()}
-                    self.stop.tell(self.on_step, before + i + 1, of_step)
-            values.pop(GRADIENT_NORM, None)
-            for name, value in values.items():  # added in order, however the steps were grouped
-                self.sums[name] = float(np.cumsum([self.sums.get(name, 0), *value])[-1])
+            recent: dict[str, float] = {}
+            for i in range(steps):  # in order, so that no sum depends on how steps were grouped
+                of_step = {name: float(x[i]) for name, x in values.items()}
+                check_step(of_step, before + i + 1)
+                if self.on_step is not None:
+                    self.stop.tell(self.on_step, before + i + 1, for_the_user(of_step))
+                self.sums = added(self.sums, of_step, before + i - self.reported)
+                recent = added(recent, of_step, i)
             if self.progress is not None:
-                self.stop.tell(self.progress, before + steps, float(values["loss"].mean()))
+                self.stop.tell(self.progress, before + steps, means(recent, steps)["loss"])
             if vote is not None:
                 signal, time_is_up = vote()
                 self.signal, self.time_is_up = self.signal or signal, self.time_is_up or time_is_up
@@ -182,7 +179,7 @@ class Fit:
         self._collect(keep=0)
         count = self.step - self.reported
         report: Report = {"step": self.step}
-        report |= {f"train_{name}": total / count for name, total in sorted(self.sums.items())}
+        report |= {f"train_{name}": mean for name, mean in means(self.sums, count).items()}
         if self.evaluate is not None:
             report |= {f"eval_{name}": value for name, value in self.evaluate(self.state).items()}
         self.reported, self.sums = self.step, {}

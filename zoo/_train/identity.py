@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from zoo._checkpoint import Manifest, checksum, has_first_values, named_arrays, random_signs, raw
+from zoo._checkpoint import (
+    Manifest,
+    checksum,
+    has_first_values,
+    named_arrays,
+    random_signs,
+    raw,
+    started_as_zeros,
+)
 from zoo._sharding import arrays_in, to_host
 from zoo.data import Batches, fingerprint_of
 
@@ -37,14 +45,15 @@ def _summaries(arrays: list[Array]) -> Float[Array, "arrays 2"]:
 
 def began_from(model: PyTree, summary: list[list[float]], progress: Mapping[str, Any]) -> bool:
     """Whether a checkpoint's `progress` fits a start from this model, which has that `summary`."""
-    weights = _weights(model)
+    weights, is_new = _weights(model), started_as_zeros(model)
     if (saved := progress.get("start")) is not None:
         if len(saved) != len(weights):
             return False
         (sums, norms), (own_sums, _) = np.array(saved).T, np.array(summary).T
         rounding = [2e-3 if x.dtype.itemsize < 4 else 2e-4 for x in weights]
-        return bool(np.isclose(own_sums, sums, 0, norms * rounding + 1e-12, equal_nan=True).all())
-    return has_first_values(weights, progress)
+        is_close = np.isclose(own_sums, sums, 0, norms * rounding + 1e-12, equal_nan=True)
+        return bool((is_close | (is_new & (norms == 0))).all())
+    return has_first_values(weights, progress, is_new)
 
 
 def is_saved_in(manifest: Manifest, model: PyTree) -> bool:

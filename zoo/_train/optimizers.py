@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import PyTree
 
-from zoo._base import UsageError, first_few, takes, warn
-from zoo._sharding import parts_of, weights_in
+from zoo._base import UsageError, takes
+from zoo._sharding import parts_of
 
 
 class WithSlowWeights(NamedTuple):
@@ -62,23 +62,3 @@ def averaged_model(model: PyTree, opt_state: optax.OptState) -> PyTree:
 
         model = jax.tree.map(average, state.z, model, is_leaf=absent)
     return model
-
-
-def warn_of_poor_updates(params: PyTree, opt_state: optax.OptState) -> None:
-    weights = weights_in(params)
-    if narrow := [leaf for leaf in weights if leaf.value.dtype.itemsize < 4]:
-        warn(
-            f"The trained weights {first_few((leaf.path for leaf in narrow), 2)} are in "
-            f"{narrow[0].value.dtype}, where small updates are rounded away. Keep them in float32, "
-            "and pass compute_dtype to the Trainer.",
-            stacklevel=3,
-        )
-    muons = parts_of(opt_state, optax.contrib.MuonState).values()
-    taken = {leaf.path for muon in muons for leaf in weights_in(muon.mu)}
-    matrices = [leaf.path for leaf in weights if leaf.stacks and len(leaf.shape) - leaf.stacks == 2]
-    if muons and matrices and taken.isdisjoint(matrices):
-        warn(
-            f"Muon takes only arrays of two dimensions, so it leaves {first_few(matrices, 2)} of "
-            "a Stack to Adam. Use zoo.per_layer(optimizer).",
-            stacklevel=3,
-        )

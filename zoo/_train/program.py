@@ -26,9 +26,10 @@ from zoo._sharding import (
     shape_of,
     weights_in,
 )
+from zoo._train.metrics import Metrics
 from zoo._train.pace import Pace
 from zoo._train.state import TrainState
-from zoo._train.step import Metrics, Step
+from zoo._train.step import Step
 from zoo.nn import build_global_tables, has_global_tables
 
 # One dispatch takes up to this many steps and bytes of input.

@@ -18,6 +18,8 @@ class TrainState(eqx.Module):
         step: how many steps have been taken.
         key: a step's randomness is `fold_in(key, step)`.
         model_state: the model's `eqx.nn.State`, if it has one.
+        held_in: the half precision of the model that `Trainer.init` was given, if it widened that.
+            It stands for the `Trainer`'s `compute_dtype`, unless one is given.
     """
 
     model: Any
@@ -25,6 +27,7 @@ class TrainState(eqx.Module):
     step: Int[Array, ""]
     key: PRNGKeyArray
     model_state: PyTree = None
+    held_in: str | None = eqx.field(static=True, default=None)
 
     def evaluation_model(self) -> Any:
         """The model to evaluate and to ship, in inference mode.

@@ -1,18 +1,20 @@
 """The mathematics of a step: pure functions, traced under the mesh."""
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree, UInt
+from jaxtyping import Array, PRNGKeyArray, PyTree, UInt
 
-from zoo._base import Loss, UsageError, needs
-from zoo._kernels import before_update, tuned_kernels
+from zoo._base import Loss, UsageError, first_few, needs
+from zoo._kernels import before_update, in_precision, is_half, tuned_kernels, with_rounded_products
 from zoo._sharding import (
     arrays_in,
     constrain_batch,
@@ -20,28 +22,20 @@ from zoo._sharding import (
     lengths_of,
     listed_lengths,
     walk,
+    weights_in,
 )
 from zoo._train.loss_scaling import scaled_gradient
-from zoo._train.microbatches import microbatch_count, stacked_microbatches
-from zoo._train.precision import cast_weights
+from zoo._train.metrics import CONFUSION, GRADIENT_NORM, LOADS, REFUSAL, WEIGHT, Metrics
+from zoo._train.microbatches import Measured, accumulated, microbatch_count
 from zoo._train.state import TrainState
-from zoo.nn import store_statistics
+from zoo._train.tables import refuse_tables
+from zoo.nn import balancing_biases, counting_loads, rebalanced, store_statistics
 
-Metrics = dict[str, Array]
-# Spelled so that they are none of the names that a loss gives its metrics.
-GRADIENT_NORM, CONFUSION = "gradient norm", "confusion matrix"
+T = TypeVar("T")
 _BOTH_WAYS = (
     "A model's state goes both ways: give it to trainer.init(..., model_state=state), take "
     "state= in the loss, and return zoo.Loss(value, state=new_state)."
 )
-
-
-class Measured(NamedTuple):
-    """Means over `weight` items, with the loss among the metrics."""
-
-    weight: Float[Array, ""]
-    metrics: Metrics
-    grads: PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,6 +70,18 @@ class Step:
             )
         return eqx.partition(model, jax.tree.unflatten(jax.tree.structure(model), flags))
 
+    def with_wide_weights(self, model: PyTree) -> tuple[PyTree, str | None]:
+        """The model with what is trained in float32; and the half precision that it was held in."""
+        params, frozen = self.partition(model)
+        if not any(is_half(x.dtype) for x in arrays_in(params)):
+            return model, None
+        sizes: collections.Counter[str] = collections.Counter()
+        for x in filter(eqx.is_inexact_array, arrays_in(model)):
+            sizes[x.dtype.name] += x.size
+        usual = sizes.most_common(1)[0][0]
+        wide = jax.tree.map(lambda x: x.astype(jnp.float32) if is_half(x.dtype) else x, params)
+        return eqx.combine(wide, frozen), usual if is_half(usual) else None
+
     def optimizer_state(self, model: PyTree) -> optax.OptState:
         # Strongly typed arrays, as a step returns them; otherwise the second step compiles again.
         return jax.tree.map(_as_array, self.optimizer.init(self.partition(model)[0]))
@@ -84,37 +90,28 @@ class Step:
         both = {"model": model, "opt_state": self.optimizer_state(model)}
         return constrain_tree(both, self.mesh)["opt_state"]
 
+    def precision(self, state: TrainState) -> Any:
+        """That of the products' operands; None for the weights' own."""
+        return state.held_in if self.compute_dtype is None else self.compute_dtype
+
     @tuned_kernels()
     def train(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
         state = constrain_tree(state, self.mesh)
         params, frozen = self.partition(state.model)
+        _check_wide(params)
         key = jax.random.fold_in(state.key, state.step)
-
-        def measure(
-            params: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
-        ) -> tuple[Measured, PyTree]:
-            def objective(params: PyTree) -> tuple[Array, tuple[Measured, PyTree]]:
-                found = self._measure(
-                    eqx.combine(params, frozen), batch, key, model_state, state.step
-                )
-                return found[0].metrics["loss"], found
-
-            if self._computes_in_float16(state.model):
-                grads, (measured, model_state) = scaled_gradient(objective, params)
-            else:
-                grads, (measured, model_state) = jax.grad(objective, has_aux=True)(params)
-            # For a complex weight, JAX gives the conjugate of the direction of steepest ascent.
-            grads = jax.tree.map(jnp.conj, grads)
-            return measured._replace(grads=constrain_tree(grads, self.mesh)), model_state
+        self._check_can_cut(state, state.model, batch)
 
         def over_batch(params: PyTree) -> tuple[Measured, PyTree]:
-            return self._accumulate(measure, params, batch, key, state.model_state)
+            measure = functools.partial(self._with_gradient, state, params, frozen)
+            count = self.accumulation_steps
+            return accumulated(measure, params, batch, key, state.model_state, count, self.mesh)
 
-        (_, metrics, grads), model_state = over_batch(params)
-        metrics = {name: x for name, x in metrics.items() if name != CONFUSION}
+        (weight, metrics, grads), model_state = over_batch(params)
+        loads = metrics.pop(LOADS)
+        metrics = {name: x for name, x in metrics.items() if name != CONFUSION} | {WEIGHT: weight}
         if self.gradient_norm:
-            wide = jax.tree.map(lambda g: g.astype(jnp.promote_types(g.dtype, "f4")), grads)
-            metrics[GRADIENT_NORM] = optax.tree.norm(wide)
+            metrics[GRADIENT_NORM] = optax.tree.norm(grads)
         params, grads = before_update((params, grads))
         with jax.named_scope("zoo_update"):  # explain tells the phases apart by this
             updates, opt_state = self.optimizer.update(
@@ -126,11 +123,18 @@ class Step:
                 grad=grads,
                 value_fn=lambda params: over_batch(params)[0].metrics["loss"],
             )
-            model = eqx.combine(optax.apply_updates(params, updates), frozen)
+            # A batch that the loss cannot take must not cost the weights.
+            params, opt_state, model_state, loads = jax.tree.map(
+                functools.partial(_either, jnp.isfinite(metrics["loss"])),
+                (optax.apply_updates(params, updates), opt_state, model_state, loads),
+                (params, state.opt_state, state.model_state, jax.tree.map(jnp.zeros_like, loads)),
+            )
+            model = rebalanced(eqx.combine(params, frozen), loads)
             if isinstance(model_state, eqx.nn.State):
                 model = store_statistics(model, model_state)
-            opt_state = jax.tree.map(_like, opt_state, state.opt_state)
-            new = TrainState(model, opt_state, state.step + 1, state.key, model_state)
+            new = TrainState(
+                model, opt_state, state.step + 1, state.key, model_state, state.held_in
+            )
             return constrain_tree(new, self.mesh), metrics
 
     @tuned_kernels()
@@ -138,78 +142,87 @@ class Step:
         self, state: TrainState, batch: PyTree, index: UInt[Array, ""]
     ) -> tuple[Array, Metrics]:
         """`index` counts the batches of one evaluation, so that each draws noise of its own."""
+        model = state.evaluation_model()
+        self._check_can_cut(state, model, batch)
 
-        def measure(
-            _: None, batch: PyTree, key: PRNGKeyArray, model_state: PyTree
-        ) -> tuple[Measured, PyTree]:
-            model = state.evaluation_model()
-            return self._measure(model, batch, key, model_state, state.step)[0], model_state
+        def measure(batch: PyTree, key: PRNGKeyArray, old: PyTree) -> tuple[Measured, PyTree]:
+            exact = functools.partial(self._measure, state, model, batch, key, old)
+            return self._rounded(state, exact)[0], old
 
         # Negated, the unsigned index counts down from 2**32, clear of the steps' keys.
         key = jax.lax.select(index == 0, state.key, jax.random.fold_in(state.key, -index))
-        measured, _ = self._accumulate(measure, None, batch, key, state.model_state)
+        count = self.accumulation_steps
+        measured, _ = accumulated(measure, None, batch, key, state.model_state, count, self.mesh)
         return measured.weight, measured.metrics
 
-    def _computes_in_float16(self, model: PyTree) -> bool:
-        if self.compute_dtype is not None:
-            return jnp.dtype(self.compute_dtype) == jnp.float16
-        return any(x.dtype == jnp.float16 for x in arrays_in(model))
+    def _with_gradient(
+        self,
+        state: TrainState,
+        params: PyTree,
+        frozen: PyTree,
+        batch: PyTree,
+        key: PRNGKeyArray,
+        model_state: PyTree,
+    ) -> tuple[Measured, PyTree]:
+        def objective(both: tuple[PyTree, PyTree]) -> tuple[Array, tuple[Measured, PyTree]]:
+            model = counting_loads(eqx.combine(both[0], frozen), both[1])
+            found = self._measure(state, model, batch, key, model_state)
+            return found[0].metrics["loss"], found
+
+        both = params, balancing_biases(eqx.combine(params, frozen), params)
+        if self._computes_in_float16(state):
+            gradient = functools.partial(scaled_gradient, objective, both)
+        else:
+            gradient = functools.partial(jax.grad(objective, has_aux=True), both)
+        (grads, loads), (measured, new_state) = self._rounded(state, gradient)
+        # For a complex weight, JAX gives the conjugate of the direction of steepest ascent.
+        grads = constrain_tree(jax.tree.map(jnp.conj, grads), self.mesh)
+        loads = jax.tree.map(lambda load: load / measured.weight, loads)  # a mean, like the others
+        return Measured(measured.weight, measured.metrics | {LOADS: loads}, grads), new_state
+
+    def _rounded(self, state: TrainState, function: Callable[[], T]) -> T:
+        dtype = self.precision(state)
+        return with_rounded_products(function, dtype) if is_half(dtype) else function()
+
+    def _computes_in_float16(self, state: TrainState) -> bool:
+        if (dtype := self.precision(state)) is not None:
+            return jnp.dtype(dtype) == jnp.float16
+        return any(x.dtype == jnp.float16 for x in arrays_in(state.model))
+
+    def _check_can_cut(self, state: TrainState, model: PyTree, batch: PyTree) -> None:
+        rows, shared = eqx.partition(batch, lambda x: x.ndim > 0)
+
+        def loss(rows: PyTree, key: PRNGKeyArray) -> Metrics:
+            whole = eqx.combine(rows, shared)
+            measure = functools.partial(self._measure, state, model, whole, key, state.model_state)
+            return self._rounded(state, measure)[0].metrics
+
+        if microbatch_count(rows, self.accumulation_steps) > 1:
+            refuse_tables(loss, rows, state.key)
 
     def _measure(
-        self, model: PyTree, batch: PyTree, key: PRNGKeyArray, model_state: PyTree, step: Array
+        self, state: TrainState, model: PyTree, batch: PyTree, key: PRNGKeyArray, old: PyTree
     ) -> tuple[Measured, PyTree]:
-        if self.compute_dtype is not None:
-            model = cast_weights(model, self.compute_dtype)
+        """The loss's means, and the model's state that follows `old`."""
+        if (dtype := self.precision(state)) is not None:
+            model = in_precision(model, dtype)
         model = self.observe(model)
-        result = call_loss(self.loss_fn, model, constrain_batch(batch), key, model_state, step)
-        loss = _checked(result, model_state)
+        result = call_loss(self.loss_fn, model, constrain_batch(batch), key, old, state.step)
+        loss = _checked(result, old)
         weight = max(lengths_of(batch), default=1) if loss.weight is None else loss.weight
         metrics = {"loss": loss.value, **(loss.metrics or {})}
+        for message, holds in (loss.refusals or {}).items():
+            metrics[REFUSAL + message] = jnp.any(holds)
+            metrics["loss"] = jnp.where(jnp.any(holds), jnp.nan, metrics["loss"])
         if loss.confusion is not None:  # as a mean, like the others
             metrics[CONFUSION] = jnp.asarray(loss.confusion) / weight
         weight, means = jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics)
         )
         new_state = jax.tree.map(
-            lambda new, old: _unless_undefined(_like(new, old), old, weight),
-            loss.state,
-            model_state,
+            lambda new, old: _unless_undefined(_like(new, old), old, weight), loss.state, old
         )
         return Measured(jnp.asarray(weight), means, None), new_state
-
-    def _accumulate(
-        self,
-        measure: Callable[..., tuple[Measured, PyTree]],
-        params: PyTree,
-        batch: PyTree,
-        key: PRNGKeyArray,
-        model_state: PyTree,
-    ) -> tuple[Measured, PyTree]:
-        rows, shared = eqx.partition(batch, lambda x: x.ndim > 0)
-        if (count := microbatch_count(rows, self.accumulation_steps)) == 1:
-            measured, model_state = measure(params, batch, key, model_state)
-            return _zero_if_empty(measured), model_state
-
-        def add(carry: tuple[PyTree, PyTree], part: tuple[PyTree, PRNGKeyArray]) -> Any:
-            measured, model_state = measure(params, eqx.combine(part[0], shared), part[1], carry[1])
-            weight, metrics, grads = _zero_if_empty(measured)
-            total = jax.tree.map(
-                lambda t, g: t + weight.astype(t.dtype) * g.astype(t.dtype), carry[0], grads
-            )
-            return (constrain_tree(total, self.mesh), model_state), (weight, metrics)
-
-        wide = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, "f4")), params)
-        carry, parts = (wide, model_state), []
-        for stacked in stacked_microbatches(rows, jax.random.split(key, count)):
-            carry, part = jax.lax.scan(add, carry, stacked)
-            parts.append(part)
-        weights, metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs), *parts)
-        divisor = jnp.where(weights.sum() == 0, 1, weights.sum())
-        metrics = jax.tree.map(
-            lambda m: jnp.dot(m.T, weights, precision="highest").T / divisor, metrics
-        )
-        grads = jax.tree.map(lambda t, p: (t / divisor).astype(p.dtype), carry[0], params)
-        return Measured(weights.sum(), metrics, grads), carry[1]
 
 
 def call_loss(
@@ -233,9 +246,16 @@ def call_loss(
         raise
 
 
-def _zero_if_empty(measured: Measured) -> Measured:
-    """A mean over no items is often 0/0, which must not reach the weights."""
-    return jax.tree.map(lambda x: jnp.where(measured.weight == 0, jnp.zeros_like(x), x), measured)
+def _check_wide(params: PyTree) -> None:
+    if narrow := [leaf.path for leaf in weights_in(params) if is_half(leaf.value.dtype)]:
+        raise UsageError(
+            f"This state holds {first_few(narrow, 2)} in half precision, which would round small "
+            "updates away. Make it with trainer.init(model), which trains float32 copies."
+        )
+
+
+def _either(takes_new: Array, new: Any, old: Any) -> Any:
+    return jnp.where(takes_new, _like(new, old), old) if eqx.is_array(old) else new
 
 
 def _unless_undefined(new: Any, old: Any, weight: Any) -> Any:

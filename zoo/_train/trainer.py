@@ -19,10 +19,12 @@ from zoo._sharding import checked_batch, describe, place_batch, shard, sizes_of,
 from zoo._train.evaluation import combine
 from zoo._train.feed import HasEpochs, batches_from, check_iterable
 from zoo._train.fit import Callback, Fit, Report
-from zoo._train.optimizers import for_trainer, warn_of_poor_updates
+from zoo._train.layerwise import as_for_a_list
+from zoo._train.metrics import REFUSAL, Metrics, for_the_user, raise_refusal
+from zoo._train.optimizers import for_trainer
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
-from zoo._train.step import Metrics, Step
+from zoo._train.step import Step
 
 # JAX 0.10 deadlocks with too many steps in flight, and waiting for every step is up to 3x slower.
 _IN_FLIGHT = 8
@@ -35,11 +37,12 @@ class Trainer:
         loss_fn: `loss_fn(model, batch, key=key)`, returning a scalar mean or a `zoo.Loss`. It
             also gets `state=` if `init` was given a `model_state`, and `step=` if it has that
             argument with no default.
-        optimizer: any optax optimizer.
+        optimizer: any optax optimizer. It updates a `Stack` as it would the same layers in a list.
         mesh: from `zoo.make_mesh`.
         accumulation_steps: the number of microbatches that each batch is cut into.
-        compute_dtype: weights are cast to it for the loss, and stay as they are in the state.
-            With float16, the loss is scaled so that small gradients survive.
+        compute_dtype: bfloat16 or float16, to which the operands of matrix products and
+            convolutions are rounded. With float16, the loss is scaled so that small gradients
+            survive.
         trainable: an Equinox filter. Other weights get no gradient and no optimizer state.
         donate: whether a step may reuse, and so delete, the arrays of the state it is given.
         gradient_norm: whether each step also gives the metric "gradient norm", before clipping.
@@ -65,7 +68,7 @@ class Trainer:
             raise UsageError(f"{optimizer} is not an optimizer. Make one, as in optax.adamw(1e-3).")
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise UsageError(f"compute_dtype is {compute_dtype}; use a float such as jnp.bfloat16.")
-        optimizer = for_trainer(optimizer)
+        optimizer = as_for_a_list(for_trainer(optimizer))
         self._step = Step(
             loss_fn, optimizer, mesh, accumulation_steps, compute_dtype, trainable, gradient_norm
         )
@@ -73,7 +76,7 @@ class Trainer:
         self._shared: dict[str, Shared] = {}  # with a run's base model, and so not saved
         self._own_run = False  # whether a run's record has shown whose the checkpoints are
         self._programs: dict[Hashable, Program] = {}
-        self._in_flight: collections.deque[Array] = collections.deque()
+        self._in_flight: collections.deque[Metrics] = collections.deque()
 
     @property
     def mesh(self) -> Mesh:
@@ -83,7 +86,8 @@ class Trainer:
         """The state before the first step, on the mesh.
 
         Args:
-            model: is copied, so that the caller's outlives donation.
+            model: is copied, so that the caller's outlives donation. Of a weight in half
+                precision that is to be trained, the copy is in float32.
             key: the source of every step's randomness.
             model_state: the model's `eqx.nn.State`, if it has one.
         """
@@ -97,13 +101,13 @@ class Trainer:
                 f"{jax.process_index()}. Make one of all {jax.device_count()} devices."
             )
         warn_idle_axes(model, self.mesh)
-        model = shard(model, self.mesh)
+        model, held_in = self._step.with_wide_weights(shard(model, self.mesh))
         zero: Any = np.int32(0)
         step, key, model_state = shard((zero, key, model_state), self.mesh)
         with jax.set_mesh(self.mesh):
             opt_state = eqx.filter_jit(self._step.init_optimizer)(model)
-        warn_of_poor_updates(self._step.partition(model)[0], opt_state)
-        program, arrays = self._prepare(TrainState(model, opt_state, step, key, model_state))
+        state = TrainState(model, opt_state, step, key, model_state, held_in)
+        program, arrays = self._prepare(state)
         return program.unflatten(arrays)
 
     def step(self, state: TrainState, batch: PyTree) -> tuple[TrainState, Metrics]:
@@ -114,15 +118,18 @@ class Trainer:
             batch: a tree of arrays with a row for each example. It is never donated.
 
         Returns:
-            The new state, and the `loss` and the other metrics by name.
+            The new state, and the `loss` and the other metrics by name. If the loss is not
+            finite, no weight has changed.
         """
+        self._throttle()
         batch = place_batch(checked_batch(batch), self.mesh)
         program, arrays = self._prepare(state)
         program.prepare_for(arrays, batch)
         with jax.set_mesh(self.mesh):
             arrays, metrics = program.one(arrays, batch)
-        self._throttle(metrics["loss"])
-        return program.unflatten(arrays), metrics
+        needed = {name: x for name, x in metrics.items() if name.startswith(REFUSAL)}
+        self._in_flight.append(needed | {"loss": metrics["loss"]})
+        return program.unflatten(arrays), for_the_user(metrics)
 
     def fit(
         self,
@@ -162,8 +169,8 @@ class Trainer:
             score: rates a report, as `lambda report: -report["eval_loss"]` does. The checkpoint
                 with the highest score is kept beside the newest three.
 
-        A non-finite loss raises `FloatingPointError`. Since `state` is donated, any exception
-        carries the newest state as its attribute `state`.
+        A non-finite loss changes no weight, and raises `FloatingPointError`. Since `state` is
+        donated, any exception carries the newest state as its attribute `state`.
         """
         check_iterable(batches, "batches")
         if steps is not None:
@@ -228,7 +235,8 @@ class Trainer:
             program.prepare_for(arrays, batch)
             with jax.set_mesh(self.mesh):
                 results.append(program.evaluate(arrays, batch, np.uint32(index)))
-            self._throttle(results[-1][0])
+            if len(results) > _IN_FLIGHT:
+                results[-1 - _IN_FLIGHT][0].block_until_ready()
         return combine(results)
 
     def _program(self, state: TrainState) -> tuple[Program, list[Any]]:
@@ -246,10 +254,10 @@ class Trainer:
         program, arrays = self._program(state)
         return program, program.place(arrays)
 
-    def _throttle(self, result: Array) -> None:
-        self._in_flight.append(result)
-        if (
-            len(self._in_flight) > _IN_FLIGHT
-            and not (old := self._in_flight.popleft()).is_deleted()
-        ):
-            old.block_until_ready()
+    def _throttle(self) -> None:
+        """Waits for the oldest step in flight. A refusal is raised while the caller has a state."""
+        if len(self._in_flight) < _IN_FLIGHT:
+            return
+        if not (oldest := self._in_flight.popleft())["loss"].is_deleted():
+            oldest["loss"].block_until_ready()
+        raise_refusal(oldest, f"The batch of {_IN_FLIGHT} steps ago, which changed no weight,")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo._base import UsageError, check_count, warn
+from zoo._base import UsageError, check_count
 from zoo.data._find import Reader, find_splits
 from zoo.data._images.decoding import Resizing
 from zoo.data._images.format import ImageFormat
@@ -96,9 +96,9 @@ def load_splits(
             size, channels = (shape[0], shape[1]), shape[2]
         num_classes = len(train.classes)
         if num_classes == 1:
-            warn(
-                f"{name} has only one class, {train.classes[0]}, so nothing can be learned.",
-                stacklevel=2,
+            raise UsageError(
+                f"{name} has only one class, {train.classes[0]}, so nothing can be learned. Give "
+                "each class a subfolder, or a label, of its own."
             )
     for split in filter(splits.__contains__, ("val", "test")):
         other = open_source(splits[split], f"{name} ({split})", size, channels, num_classes)

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from zoo._base import UsageError, plain_class, with_fields
-from zoo._sharding import annotate, arrays_in, splits_of
+from zoo._sharding import annotate, splits_of
 from zoo.models._formats.extras import Extras
 from zoo.nn import Linear, mark_as_new
 
@@ -23,9 +22,10 @@ def with_classes(
     *,
     problem_type: str | None = None,
     keep_head: bool = False,
+    bias: ArrayLike | None = None,
     key: PRNGKeyArray,
 ) -> Any:
-    """A copy of a classifier with a new head of zeros, in training mode. All else is kept.
+    """A copy of a classifier with a new head, in training mode. All else is kept.
 
     `zoo.lora.trainable` counts the new layers among those to train.
 
@@ -37,7 +37,9 @@ def with_classes(
             "single_label_classification", "multi_label_classification" or "regression". It is
             kept for export. With it, a text encoder labels the whole sequence.
         keep_head: if the model has these very labels already, its head goes on from its weights.
-        key: for any other layer that the head needs, such as BERT's pooler.
+        bias: of a new head; for regression, the targets' mean.
+        key: for the head, which starts as in transformers, and for any other layer that it needs,
+            such as BERT's pooler.
     """
     try:
         config = dataclasses.replace(model.config, num_classes=len(labels), labels=tuple(labels))
@@ -54,16 +56,17 @@ def with_classes(
     if problem_type is not None and "classify" in vars(config):
         config = dataclasses.replace(config, classify="sequence")
     absent = [name for name, part in vars(model).items() if part is None]
-    dtype = arrays_in(model)[0].dtype
 
     @eqx.filter_jit  # so that the other layers are never computed
     def new_parts(key: PRNGKeyArray) -> dict[str, Any]:
         fresh = type(model)(config, key=key)
-        parts = {name: getattr(fresh, name) for name in absent}
-        parts["head"] = jax.tree.map(jnp.zeros_like, fresh.head)
-        return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, parts)
+        unused = [name for name, part in vars(fresh).items() if part is None]
+        return {name: getattr(fresh, name) for name in {*absent, *unused, "head"}}
 
     parts = new_parts(key)
+    if bias is not None:
+        head = parts["head"]
+        parts["head"] = eqx.tree_at(lambda h: h.bias, head, jnp.full_like(head.bias, bias))
     if keep_head and _same_classes(model.config, config):
         parts["head"] = model.head
     parts = {

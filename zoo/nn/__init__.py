@@ -1,6 +1,7 @@
 """Sharding-aware layers. Each takes one example and is an ordinary Equinox module."""
 
 from zoo.nn._attention import Attention
+from zoo.nn._balancing import balancing_biases, counting_loads, rebalanced
 from zoo.nn._block import Block
 from zoo.nn._caching import (
     call_cached,

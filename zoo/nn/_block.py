@@ -33,6 +33,7 @@ class Block(eqx.Module):
         feed_forward_norm: the norm that goes with `feed_forward`, or None.
         post_norm: whether each norm follows its residual sum, instead of preceding its part.
         dropout: the share of each part's output that is dropped in training.
+        attention_output_dropout: that of the attention's output, if not `dropout`.
         sequence_parallel: whether `tensor` splits the norms and residuals along the sequence.
         after_attention: is applied to the attention's output before the residual sum: a second
             norm, for a sandwich, or a `LayerScale`.
@@ -56,6 +57,7 @@ class Block(eqx.Module):
     cross_attention_norm: Any = None
     parallel: bool = eqx.field(static=True, default=False)
     drop_path: float = eqx.field(static=True, default=0.0)
+    attention_output_dropout: float | None = eqx.field(static=True, default=None)
 
     def __init__(
         self,
@@ -73,6 +75,7 @@ class Block(eqx.Module):
         cross_attention_norm: Any = None,
         parallel: bool = False,
         drop_path: float = 0.0,
+        attention_output_dropout: float | None = None,
     ):
         if inherits(attention, eqx.nn.MultiheadAttention, "__call__"):
             raise UsageError(
@@ -89,6 +92,7 @@ class Block(eqx.Module):
         )
         self.after_attention, self.after_feed_forward = after_attention, after_feed_forward
         self.cross_attention, self.cross_attention_norm = cross_attention, cross_attention_norm
+        self.attention_output_dropout = attention_output_dropout
 
     def init_cache(self, capacity: int, *, memory: Array | None = None) -> PyTree:
         """An empty cache for each of its parts that keeps one. The others must be `tokenwise`.
@@ -157,7 +161,8 @@ class Block(eqx.Module):
             y, cache = call_part(self.attention, y, key=keys[0], cache=cache, **kwargs)
         else:
             y = call_part(self.attention, y, key=keys[0], **kwargs)
-        x = self._add(x, y, self.attention_norm, self.after_attention, keys[1])
+        rate = self.attention_output_dropout
+        x = self._add(x, y, self.attention_norm, self.after_attention, keys[1], rate)
 
         if self.cross_attention is not None:
             y = self._input(self.cross_attention_norm, x)
@@ -196,15 +201,24 @@ class Block(eqx.Module):
             x = self._split_residual(call_part(norm, x))
         return self._split_sequence(x, ("context",))
 
-    def _add(self, x: Array, y: Array, norm: Any, after: Any, key: PRNGKeyArray | None) -> Array:
-        """The residual stream `x` with a part's output `y`."""
+    def _add(
+        self,
+        x: Array,
+        y: Array,
+        norm: Any,
+        after: Any,
+        key: PRNGKeyArray | None,
+        rate: float | None = None,
+    ) -> Array:
+        """The residual stream `x` with a part's output `y`. `rate` replaces that of dropout."""
         y = self._split_residual(y)
         if after is not None:
             y = call_part(after, y)
         if self.drop_path and not self.dropout.inference:
             key, path_key = split_key(key, 2)
             y = dropped_at_random(y, self.drop_path, path_key)
-        x = x + self.dropout(y, key=key).astype(x.dtype)
+        dropout = self.dropout if rate is None else eqx.nn.Dropout(rate, self.dropout.inference)
+        x = x + dropout(y, key=key).astype(x.dtype)
         if norm is not None and self.post_norm:
             x = call_part(norm, x)
         return self._split_residual(x)

@@ -48,6 +48,7 @@ class AbstractConv(eqx.Module):
     split_bias: bool = eqx.field(static=True)
     groups: int = eqx.field(static=True)
     _space: ClassVar[tuple[str, ...]]
+    _multiplies = True
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from zoo._base import UsageError, check_function, inherits
+from zoo._base import UsageError, check_function, inherits, mark_of
 from zoo._kernels import Experts, Routed, pad_to_multiple
 from zoo._parallel import mix_experts
 from zoo._sharding import (
@@ -26,6 +26,8 @@ from zoo.nn._linear import Linear
 from zoo.nn._parts import call_part, is_tokenwise
 from zoo.nn._routing import Routing, check_routing, choose, picked, scores_of, shares_of
 from zoo.nn._weights import init_weight_and_bias
+
+COUNTING = "counts_loads"  # the mark that the Trainer gives a layer whose selection bias it moves
 
 
 class MixtureOfExperts(eqx.Module):
@@ -130,11 +132,14 @@ class MixtureOfExperts(eqx.Module):
         shares = shares_of(picked(scores, chosen), self.routing)
         picks = jax.nn.one_hot(chosen, len(self.up), dtype=bool)
         wanted, room = picks.any(1) & valid[:, None], None
+        demand = wanted.sum(0, dtype=scores.dtype)
         if self.capacity_factor is not None and not self.inference:
             admitted, room = _within_capacity(wanted, valid, self.capacity_factor * self.top_k)
             chosen = jnp.where((picks & admitted[:, None]).any(-1), chosen, -1)
         # The shares stay in float32, for their gradients' sake.
         y = self._mix(Routed(x.astype(self.up.dtype), chosen, shares), room)
+        if mark_of(self, COUNTING):
+            y = _reporting(y, self.selection_bias, demand.astype(self.selection_bias.dtype))  # type: ignore[union-attr]
         if self.shared is not None:
             y += call_part(self.shared, x)
         count, probabilities = jnp.maximum(valid.sum(), 1), scores / scores.sum(-1, keepdims=True)
@@ -149,6 +154,20 @@ class MixtureOfExperts(eqx.Module):
         split, _ = resolve(split_of(self, "up"), self.up.shape, ambient_sizes())
         experts = Experts(layer.gate, layer.up, layer.down)
         return constrain(mix_experts(tokens, experts, self.activation, split, room), Split(None))
+
+
+@jax.custom_vjp
+def _reporting(y: Array, bias: Float[Array, " experts"], loads: Float[Array, " experts"]) -> Array:
+    """`y`, with `loads` as the gradient of `bias`."""
+    return y
+
+
+def _report(loads: Array, d_y: Array) -> tuple[Array, Array, None]:
+    # What an idle stage of a pipeline computes reaches no loss, and does not count.
+    return d_y, jnp.where((d_y != 0).any(), loads, 0), None
+
+
+_reporting.defvjp(lambda y, bias, loads: (y, loads), _report)
 
 
 def _within_capacity(

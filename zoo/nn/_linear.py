@@ -48,6 +48,7 @@ class Linear(eqx.Module):
     split: Split = eqx.field(static=True)
     split_bias: bool = eqx.field(static=True)
     tokenwise = True
+    _multiplies = True
 
     def __init__(
         self,

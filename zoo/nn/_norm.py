@@ -45,6 +45,7 @@ class LayerNorm(eqx.Module):
     bias: Float[Array, " dim"] | None = param(ndim=1)
     eps: float = eqx.field(static=True)
     tokenwise = True
+    _is_elementwise = True
 
     def __init__(self, dim: int, eps: float = 1e-5, use_bias: bool = True, dtype: Any = None):
         self.weight = jnp.ones(dim, dtype)
@@ -71,6 +72,7 @@ class RMSNorm(eqx.Module):
     eps: float = eqx.field(static=True)
     zero_centred: bool = eqx.field(static=True, default=False)
     tokenwise = True
+    _is_elementwise = True
 
     def __init__(
         self, dim: int, eps: float = 1e-6, dtype: Any = None, *, zero_centred: bool = False
@@ -103,6 +105,7 @@ class BatchNorm(eqx.nn.StatefulLayer):
     inference: bool
     eps: float = eqx.field(static=True)
     momentum: float = eqx.field(static=True)
+    _is_elementwise = True
 
     def __init__(self, channels: int, eps: float = 1e-5, momentum: float = 0.1, dtype: Any = None):
         self.weight, self.bias = jnp.ones(channels, dtype), jnp.zeros(channels, dtype)

@@ -23,6 +23,7 @@ class LayerScale(eqx.Module):
 
     weight: Float[Array, " dim"] = param(ndim=1)
     tokenwise = True
+    _is_elementwise = True
 
     def __init__(self, dim: int, initial: float = 1.0, dtype: Any = None):
         self.weight = jnp.full(dim, initial, dtype or float)

@@ -22,7 +22,9 @@ class Routing:
         groups: the experts form this many groups, each ranked by the sum of its best two.
         top_groups: only the experts of so many groups can be chosen.
         selection_bias: whether the layer has a bias that is added to the scores for choosing, but
-            not for the shares. It is not trained.
+            not for the shares. It gets no gradient.
+        bias_rate: a `Trainer` that trains the router lowers the bias of each overloaded expert by
+            this much in a step, and raises the others'. With 0, it stays as it is.
     """
 
     scoring: Literal["softmax", "sigmoid"] = "softmax"
@@ -31,6 +33,7 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
     selection_bias: bool = False
+    bias_rate: float = 0.001
 
     def __post_init__(self) -> None:
         check_count("top_groups", self.top_groups)

@@ -112,6 +112,7 @@ class OutputHead(AbstractVocabulary):
     """
 
     tokenwise = True
+    _multiplies = True
 
     def __init__(
         self,

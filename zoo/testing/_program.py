@@ -226,7 +226,8 @@ def _explaining_other_meshes() -> Iterator[None]:
         if "mesh passed to shard_map" in str(error):
             raise UsageError(
                 "A shard_map is bound to one mesh, so it cannot run on one device to be compared. "
-                "Leave out its mesh=. It then takes the mesh that is set, as the Trainer does."
+                "Leave out its mesh=. It then takes the mesh that is set, as the Trainer does. On "
+                "JAX 0.10 it keeps the first one, so call jax.shard_map inside your function."
             ) from error
         if "cannot change the size of the mesh" in str(error):
             raise UsageError(

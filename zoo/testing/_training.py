@@ -15,7 +15,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from zoo._base import check_count
 from zoo._kernels import Form
 from zoo._sharding import arrays_in, checked_batch, mesh_from, weights_in, with_arrays
-from zoo._train import Step, Trainer, TrainState
+from zoo._train import Step, Trainer, TrainState, for_the_user
 from zoo.testing._accumulation import check_accumulation
 from zoo.testing._check import Check
 from zoo.testing._closures import unplaced
@@ -126,8 +126,8 @@ def training_check(
         check_shards(results["gradient of"], mesh)
         check_must_split(results["weight"], mesh, must_split)
 
-    casts = trainer._step.compute_dtype is not None
-    uncast = functools.partial(step, compute_dtype=None) if casts else None
+    casts = trainer._step.precision(state) is not None
+    uncast = functools.partial(step, compute_dtype="float32") if casts else None
     subject = Subject(step, step, first, shardings, "loss", inspect=inspect, uncast=uncast)
     check = Check(subject, model, judge)
     last = _add_steps(check, first, steps)
@@ -152,7 +152,7 @@ def _step(step: Step, arguments: Arguments) -> Results:
     )
     return {
         "loss": metrics.pop("loss"),
-        "metric": metrics,
+        "metric": for_the_user(metrics),
         "gradient of": seen["gradients"],
         "model state": new.model_state,
         "update of": seen["updates"],
@@ -172,7 +172,9 @@ def _with_gradients(check: Check, arguments: Arguments) -> Arguments:
 def _after(arguments: Arguments, results: Results) -> Arguments:
     state, opt_state = arguments.state, results["optimizer state"]["opt_state"]
     step: Any = np.asarray(state.step + 1)
-    new = TrainState(results["weight"], opt_state, step, state.key, results["model state"])
+    new = TrainState(
+        results["weight"], opt_state, step, state.key, results["model state"], state.held_in
+    )
     return with_arrays(arguments, arrays_in(arguments._replace(state=new)))
 
 

@@ -14,6 +14,7 @@ from zoo._kernels.attention.splash import attend_by_splash
 from zoo._kernels.attention.visibility import Visibility
 from zoo._kernels.broadcast import widened
 from zoo._kernels.marks import kernel_named
+from zoo._kernels.precision.products import as_operand
 from zoo._kernels.recompute import saving_only_inputs
 from zoo._kernels.selector import current_form, fused_kernels_allowed, platform
 
@@ -47,6 +48,19 @@ def attend(
     soft_cap: float | None = None,
 ) -> Queries:
     """Each query's mean of the values that it sees, weighted by softmax. With none, zeros."""
+    dtype = jnp.result_type(q, k, v)
+    q, k, v = (as_operand(x.astype(dtype)) for x in (q, k, v))
+    return _attend(q, k, v, visibility, implementation, soft_cap).astype(dtype)
+
+
+def _attend(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    visibility: Visibility,
+    implementation: Implementation,
+    soft_cap: float | None,
+) -> Queries:
     form = current_form()
     if form == "reference":
         return attend_densely(q, k, v, visibility, soft_cap)

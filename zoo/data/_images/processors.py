@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._base import UsageError, warn
+from zoo._base import UsageError
 
 PROCESSOR = "preprocessor_config.json"
 
@@ -37,13 +37,19 @@ def read_processor(
     if named is None:
         stored = {**stored, "image_processor_type": f"{kind}ImageProcessor"}
     elif (kind := re.sub(r"(ImageProcessor|FeatureExtractor)\w*", "", named)) not in _DEFAULTS:
-        warn(f"zoo does not know {named}, and reads it as ViT's.", stacklevel=3)
+        raise UsageError(
+            f"{PROCESSOR} names {named}, which zoo does not implement. Describe its steps with a "
+            "zoo.data.ImageFormat."
+        )
     given = {key: value for key, value in stored.items() if value is not None}
-    settings: dict[str, Any] = _COMMON | _DEFAULTS.get(kind, _DEFAULTS["ViT"]) | given
+    settings: dict[str, Any] = _COMMON | _DEFAULTS[kind] | given
     if unknown := [key for key in ("do_pad", "do_flip_channel_order") if settings.get(key)]:
         raise UsageError(f"{PROCESSOR} has {unknown[0]}=True, which zoo does not implement.")
     if not settings.get("do_resize", True):
-        warn(f"{PROCESSOR} has do_resize=False, but zoo resizes every image.", stacklevel=3)
+        raise UsageError(
+            f"{PROCESSOR} has do_resize=False, but a batch needs one size. If your pictures have "
+            "that processor's size, delete the setting."
+        )
     mean, std = (tuple(_listed(settings[key])) for key in ("image_mean", "image_std"))
     fields = _geometry(settings, kind) | {"channels": len(mean), "resample": settings["resample"]}
     if settings.get("do_normalize", True):
@@ -98,9 +104,9 @@ def write_processor(fields: Mapping[str, Any]) -> dict[str, Any]:
     else:
         size = {"shortest_edge": round(max(height, width) / crop_pct)}
     if fields["resize"] == "fit" and height != width:
-        warn(
-            'transformers has no resize="fit" for an oblong size, and will crop more of a picture.',
-            stacklevel=2,
+        raise UsageError(
+            'transformers has no resize="fit" for an oblong size, and would crop more. '
+            'Train with "squash" or a square, or write the model alone with zoo.save_pretrained.'
         )
     mean, std = (list(fields[name] * 3)[: fields["channels"]] for name in ("mean", "std"))
     return {

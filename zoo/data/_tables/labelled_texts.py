@@ -102,6 +102,7 @@ class LabelledTexts(AbstractSource):
     """What `labelled_texts` gives.
 
     Attributes:
+        labels: one for each row, or None.
         cut: how many rows were longer than the format's `length`, and lost their end.
     """
 

@@ -31,12 +31,14 @@ class Conversations(AbstractSource):
         count: how many conversations were read.
         cut: how many of them were longer than an example, and lost their end.
         dropped: how many of those were left out, since no answer began before the cut.
+        added_tokens: the special and other added tokens that occur, for `zoo.lora.apply`.
     """
 
     examples: np.ndarray
     count: int
     cut: int
     dropped: int
+    added_tokens: tuple[int, ...] = ()
     in_memory = True  # an example is one small read
 
     def __len__(self) -> int:
@@ -90,6 +92,8 @@ def conversations(
     first_place: dict[str, str] = {}
     spellings: dict[str, str] = {}  # of special tokens, with where each first stands
 
+    added: set[int] = set()
+
     def note(kind: str, row: Row) -> None:
         counts[kind] += 1
         first_place.setdefault(kind, row.place.rstrip(","))
@@ -103,6 +107,7 @@ def conversations(
             if (sequence[1, length:] >= 0).any():
                 note("cut", row)
             if (sequence[1, :length] >= 0).any():
+                added.update(tokenizer._added_ids.intersection(sequence[0].tolist()))
                 yield sequence[:, :length]
             else:
                 note("dropped", row)
@@ -122,7 +127,9 @@ def conversations(
         )
     if spellings:
         point_out(*next(iter(spellings.items())))
-    return Conversations(examples, counts["read"], counts["cut"], counts["dropped"])
+    return Conversations(
+        examples, counts["read"], counts["cut"], counts["dropped"], tuple(sorted(added))
+    )
 
 
 def _sequence(row: Row, columns: Columns, tokenizer: Tokenizer) -> tuple[Tokenized, str | None]:

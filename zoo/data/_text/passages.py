@@ -73,6 +73,7 @@ class Windows(AbstractSource):
     tokens: np.ndarray
     length: int
     stride: int
+    added_tokens: tuple[int, ...] = ()  # the special and other added ones that occur
     in_memory = True  # a window is one small read, which threads would only slow down
 
     def __len__(self) -> int:
@@ -96,7 +97,7 @@ class Windows(AbstractSource):
 
 def token_windows(
     source: Source, tokenizer: Tokenizer, length: int, stride: int | None = None
-) -> Source:
+) -> Windows:
     """Examples `{"tokens", "targets"}` for `zoo.losses.language_modeling`, from ones with `text`.
 
     The last one is filled up with targets of -1, which the loss skips.
@@ -114,10 +115,14 @@ def token_windows(
         raise UsageError(f"stride={stride} is more than length={length}, which would skip text.")
     spelled: set[str | None] = set()
 
+    added: set[int] = set()
+
     def encoded(text: str) -> np.ndarray:
+        ids = tokenizer.encode(text, special_tokens=False)
         if isinstance(tokenizer, Tokenizer):
             spelled.add(tokenizer._spellings.first_in(text))
-        return np.array(tokenizer.encode(text, special_tokens=False))
+            added.update(tokenizer._added_ids.intersection(ids))
+        return np.array(ids)
 
     tokens = collect((encoded(source[i]["text"]) for i in range(len(source))), (), np.int32)
     if found := sorted(filter(None, spelled)):
@@ -126,4 +131,4 @@ def token_windows(
         raise UsageError(
             f"The text has {len(tokens)} token(s): too few to predict one from another."
         )
-    return Windows(tokens, length, stride)
+    return Windows(tokens, length, stride, tuple(sorted(added)))

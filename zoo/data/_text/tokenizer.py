@@ -124,6 +124,7 @@ class Tokenizer:
             model, added = parsed["model"], parsed.get("added_tokens") or []
             self.vocab_size: int = max([len(model["vocab"]), *(t["id"] + 1 for t in added)])
             self.special_tokens = {t["content"]: t["id"] for t in added if t.get("special")}
+            self._added_ids = frozenset(t["id"] for t in added)
             self._other_added = [t["content"] for t in added if not t.get("special")]
             self._spellings = Spellings(parsed, () if read_special_tokens else self.special_tokens)
         except Exception as error:  # tokenizers raises nothing narrower

@@ -34,6 +34,7 @@ class DeepSeekV3Config(DecoderConfig):
         top_groups: how many groups a token's experts may come from.
         normalise_top_k: whether the chosen experts' scores are divided by their sum.
         routed_scale: they are then multiplied by this.
+        bias_rate: as in `zoo.nn.Routing`. 0 keeps the routing bias frozen, as transformers does.
         capacity_factor: as in `zoo.nn.MixtureOfExperts`.
         balancing_weight: if given, `zoo.losses.language_modeling` adds the balancing loss times it.
     """
@@ -55,6 +56,7 @@ class DeepSeekV3Config(DecoderConfig):
     top_groups: int = 4
     normalise_top_k: bool = True
     routed_scale: float = 2.5
+    bias_rate: float = 0.001
     capacity_factor: float | None = None
     balancing_weight: float | None = None
 
@@ -93,6 +95,7 @@ class DeepSeekV3(AbstractLanguageModel):
                 groups=c.num_groups,
                 top_groups=c.top_groups,
                 selection_bias=True,
+                bias_rate=c.bias_rate,
             )
             return nn.MixtureOfExperts(
                 dim,

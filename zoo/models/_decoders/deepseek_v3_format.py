@@ -107,6 +107,7 @@ FAMILY = Family(
     example=_example,
     dropped=r"layers\.61\..*",  # predicts a second token
     other_settings=other_settings(_KEYS),
+    in_float32=("**.router.weight",),
     checkpoints={"deepseek_v3": "moonshotai/Moonlight-16B-A3B"},
     **llama_like.FAMILY_OPTIONS,
 )

@@ -111,12 +111,17 @@ class AbstractEncoderDecoder(eqx.Module):
         `decoder_tokens`, `mask` and `key` are as in a call.
         """
         positions = positions_for(decoder_tokens, None, None, None, self.config.max_length)
-        keys, bias = split_key(key, 2), self.score_bias(positions, positions)
+        keys, bias = split_key(key, 3), self.score_bias(positions, positions)
         x = self.embed_rows(call_part(self.embedding, decoder_tokens), positions, key=keys[0])
         x = call_part(
             self.decoder, x, memory=memory, memory_mask=mask, score_bias=bias, key=keys[1]
         )
-        return self.read_out(x if self.decoder_norm is None else call_part(self.decoder_norm, x))
+        x = x if self.decoder_norm is None else call_part(self.decoder_norm, x)
+        return self.read_out(self._dropped(x, keys[2]))
+
+    def _dropped(self, features: Array, key: PRNGKeyArray | None) -> Array:
+        """The decoder's last hidden states after any dropout."""
+        return features
 
     def __call__(
         self,

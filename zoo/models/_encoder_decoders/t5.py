@@ -1,10 +1,11 @@
 """T5, and with it T5 1.1 and Flan-T5."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
@@ -79,6 +80,11 @@ def _blocks(c: T5Config, key: PRNGKeyArray, *, decoder: bool) -> nn.Stack:
     )
 
 
+def _with_range(x: Float[Array, "time dim"]) -> Float[Array, "time dim"]:
+    """The residual stream outgrows float16."""
+    return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+
+
 class T5(encoder_decoder.AbstractEncoderDecoder):
     """An encoder-decoder of text, which knows positions by a bias on its attention scores.
 
@@ -92,6 +98,8 @@ class T5(encoder_decoder.AbstractEncoderDecoder):
     encoder_bias: nn.RelativeBias
     decoder_bias: nn.RelativeBias
     dropout: eqx.nn.Dropout
+    # The outputs of these pass 65,504, which is float16's largest number.
+    _too_narrow: ClassVar = {"float16": ["**.feed_forward.down.**"]}
 
     def __init__(self, config: T5Config, *, key: PRNGKeyArray):
         c, dim, keys = config, config.hidden_size, jax.random.split(key, 6)
@@ -110,14 +118,17 @@ class T5(encoder_decoder.AbstractEncoderDecoder):
     ) -> Float[Array, "keys dim"]:
         places, keys = positions_for(inputs, None, None, None, None), split_key(key, 3)
         x = call_part(self.embedding, in_range_where_masked(inputs, mask, self.config.vocab_size))
-        x, bias = self.dropout(x, key=keys[0]), self.encoder_bias(places, places)
+        x, bias = self.dropout(_with_range(x), key=keys[0]), self.encoder_bias(places, places)
         x = self.encoder(x, mask=mask, score_bias=bias, key=keys[1])
         return self.dropout(call_part(self.encoder_norm, x), key=keys[2])
 
     def embed_rows(
         self, rows: Array, positions: Array, *, key: PRNGKeyArray | None = None
     ) -> Array:
-        return self.dropout(rows, key=key)
+        return self.dropout(_with_range(rows), key=key)
+
+    def _dropped(self, features: Array, key: PRNGKeyArray | None) -> Array:
+        return self.dropout(features, key=key)
 
     def score_bias(self, queries: Array, keys: Array) -> Array:
         return self.decoder_bias(queries, keys)

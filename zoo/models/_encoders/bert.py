@@ -48,7 +48,14 @@ class AbstractBERT(encoder.AbstractTextEncoder):
     config: Any = eqx.field(static=True)
 
     def _build(
-        self, c: Any, key: PRNGKeyArray, *, positions: int, types: int | None, pooler: bool
+        self,
+        c: Any,
+        key: PRNGKeyArray,
+        *,
+        positions: int,
+        types: int | None,
+        pooler: bool,
+        attention_output_dropout: float | None = None,
     ) -> None:
         """`pooler` is whether it has one even without a head."""
         dim, std, keys = c.hidden_size, c.init_std, jax.random.split(key, 6)
@@ -64,6 +71,7 @@ class AbstractBERT(encoder.AbstractTextEncoder):
                 nn.LayerNorm(dim, c.norm_eps),
                 post_norm=True,
                 dropout=c.dropout,
+                attention_output_dropout=attention_output_dropout,
                 sequence_parallel=c.sequence_parallel,
             )
 

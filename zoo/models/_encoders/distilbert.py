@@ -26,7 +26,14 @@ class DistilBERT(bert.AbstractBERT):
     """
 
     def __init__(self, config: DistilBERTConfig, *, key: PRNGKeyArray):
-        self._build(config, key, positions=config.max_length, types=None, pooler=False)
+        self._build(
+            config,
+            key,
+            positions=config.max_length,
+            types=None,
+            pooler=False,
+            attention_output_dropout=0.0,
+        )
 
     def _pool(self, first: Float[Array, " dim"], key: Any) -> Float[Array, " dim"]:
         return jax.nn.relu(call_part(self.pooler, first))

@@ -108,7 +108,13 @@ class ModernBERT(encoder.AbstractTextEncoder):
                 key=k2,
             )
             norms = None if first else norm(), norm()  # the first has the embedding's
-            return nn.Block(attention, feed_forward, *norms, sequence_parallel=c.sequence_parallel)
+            return nn.Block(
+                attention,
+                feed_forward,
+                *norms,
+                attention_output_dropout=c.attention_dropout,
+                sequence_parallel=c.sequence_parallel,
+            )
 
         self.embedding = nn.Embedding(c.vocab_size, dim, init_std=std, key=keys[0])
         self.embedding_norm, self.dropout, self.norm = norm(), eqx.nn.Dropout(c.dropout), norm()
@@ -117,7 +123,7 @@ class ModernBERT(encoder.AbstractTextEncoder):
         if c.num_classes:
             self.pooler = nn.Linear(dim, dim, c.pooler_bias, init_std=std, key=keys[2])
             self.pooler_norm = norm()
-            self.head = nn.Linear(dim, c.num_classes, init_std=std, key=keys[3])
+            self.head = nn.Linear(dim, c.num_classes, init_std=dim**-0.5, key=keys[3])
 
     def _encode(
         self, tokens: Array, mask: Any, positions: Any, segment_ids: Any, types: Any, key: Any

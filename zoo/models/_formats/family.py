@@ -81,6 +81,8 @@ class Family:
             any further key gives a warning.
         constants: from the names of an export's tensors to further ones that it must hold.
         optional: a regular expression for the tensors that are zeros if a checkpoint lacks them.
+        in_float32: patterns, as in `zoo.annotate`, of the weights that are never read in half
+            precision.
         checkpoints: for each model type, the name of one on the hub, which `zoo models` shows.
     """
 
@@ -99,6 +101,7 @@ class Family:
     other_settings: str | None = None
     constants: Callable[[Sequence[str]], Mapping[str, np.ndarray]] = _no_constants
     optional: str = "(?!)"
+    in_float32: tuple[str, ...] = ()
     checkpoints: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:

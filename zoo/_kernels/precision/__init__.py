@@ -1,0 +1,1 @@
+"""Mixed precision: only the operands of products are rounded."""

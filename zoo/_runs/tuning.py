@@ -1,0 +1,109 @@
+"""The flags that the fine-tuning recipes share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import optax
+from jaxtyping import PRNGKeyArray
+
+from zoo import lora
+from zoo._base import UsageError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TuningConfig:
+    """A base for a recipe's `Config`. Its fields are the flags of `zoo train chat --help`.
+
+    Args:
+        lora_rank: if not 0, only adapters of this rank are trained, and any new head.
+        lora_alpha: their update is scaled by this over the rank.
+        lora_targets: names or patterns of the layers to adapt.
+        learning_rate: the highest of the schedule.
+        warmup_steps: in which it rises from 0.
+        weight_decay: of matrices, as in AdamW.
+        accumulation_steps: as in `Trainer`.
+        remat: whether the backward pass computes each layer again.
+        bf16: whether products are in bfloat16.
+        seed: of the new weights, the order of the data and dropout.
+        read_special_tokens: as in `zoo.data.Tokenizer`.
+    """
+
+    lora_rank: int = 0
+    """If not 0, train only adapters of this rank, and any new head."""
+    lora_alpha: float | None = None
+    """The adapters' update is scaled by this over the rank. [default: the rank]"""
+    lora_targets: tuple[str, ...] = ()
+    """Layers to adapt, such as attention or query,value. [default: every linear layer]"""
+    learning_rate: float | None = None
+    """[default: 0.00005, or 0.001 with LoRA]"""
+    warmup_steps: int | None = None
+    """[default: a twentieth of the steps; for a classifier, a tenth]"""
+    weight_decay: float = 0.0
+    """Of matrices, as in AdamW."""
+    accumulation_steps: int = 1
+    remat: bool = False
+    """Compute each layer again in the backward pass, to save memory."""
+    bf16: bool = False
+    """Compute products in bfloat16, over float32 weights."""
+    seed: int = 0
+    read_special_tokens: bool = False
+    """Read a special token that the data spells, such as <|im_end|> or [SEP], as that token."""
+
+    def __post_init__(self) -> None:
+        for name in ("lora_rank", "learning_rate", "warmup_steps", "weight_decay"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < float("inf"):
+                raise UsageError(f"--{name.replace('_', '-')} must be 0 or more, but is {value}.")
+        if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets):
+            raise UsageError("--lora-alpha and --lora-targets are for adapters. Add --lora-rank.")
+
+    def for_training(self, model: Any, key: PRNGKeyArray, tokens: Sequence[int] = ()) -> Any:
+        """`model` in training mode, with any adapters. `key` and `tokens` go to `lora.apply`."""
+        model = eqx.nn.inference_mode(model, False)
+        if not self.lora_rank:
+            return model
+        patterns = [x if "*" in x else f"**.{x}.**" for x in self.lora_targets] or None
+        options: dict[str, Any] = {"alpha": self.lora_alpha, "tokens": tokens, "key": key}
+        return lora.apply(model, patterns, self.lora_rank, **options)
+
+    def schedule(
+        self, steps: int, *, rate: float | None = None, warmup: int = 20, end: float = 0.1
+    ) -> optax.Schedule:
+        """A warm-up, and then a cosine.
+
+        Args:
+            steps: of the run.
+            rate: the highest, if neither the flag's nor the usual one.
+            warmup: without the flag, the warm-up is one in so many of the steps.
+            end: the last rate, as a share of the highest.
+        """
+        usual = 1e-3 if self.lora_rank else 5e-5
+        rate = next(x for x in (self.learning_rate, rate, usual) if x is not None)
+        rising = steps // warmup if self.warmup_steps is None else self.warmup_steps
+        if rising >= steps:
+            raise UsageError(f"--warmup-steps must be fewer than the run's {steps} steps.")
+        return optax.warmup_cosine_decay_schedule(0, rate, rising, steps, end * rate)
+
+    def optimizer(
+        self, schedule: optax.Schedule, b2: float = 0.999
+    ) -> optax.GradientTransformation:
+        """Adam with this `schedule` and `b2`, any weight decay, and gradients clipped to norm 1."""
+        adam = optax.adam(schedule, b2=b2)
+        if self.weight_decay:
+            adam = optax.adamw(schedule, b2=b2, weight_decay=self.weight_decay, mask=_matrices)
+        return optax.chain(optax.clip_by_global_norm(1.0), adam)
+
+    def recipe_options(self) -> dict[str, Any]:
+        """What the other flags say, as keywords of `zoo.Recipe`."""
+        return {
+            "seed": self.seed,
+            "accumulation_steps": self.accumulation_steps,
+            "compute_dtype": "bfloat16" if self.bf16 else None,
+            "trainable": lora.trainable if self.lora_rank else None,
+        }
+
+
+def _matrices(params: Any) -> Any:
+    return jax.tree.map(lambda x: x.ndim > 1, params)
