@@ -13,16 +13,18 @@ MESH = "data=1"
 @dataclasses.dataclass(frozen=True)
 class Config(zoo.TuningConfig):
     data: str
-    """JSONL, CSV or Parquet, with a column messages, or with prompt and completion."""
+    """JSONL, CSV or Parquet: messages, prompt and completion, ShareGPT or Alpaca."""
     pretrained: str
-    """A model with a chat template, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a run."""
+    """A language model, such as HuggingFaceTB/SmolLM2-135M-Instruct, or a run."""
     eval_data: str | None = None
     """[default: a tenth of --data is held out]"""
     messages_column: str = "messages"
     prompt_column: str = "prompt"
     completion_column: str = "completion"
-    length: int = 256
-    """Tokens in an example, which holds as many conversations as fit. Longer ones are cut."""
+    skip: tuple[str, ...] = ()
+    """Columns, and fields of messages, to leave unread."""
+    length: int | None = None
+    """Tokens in an example. Longer conversations are cut. [default: the longest one's]"""
     batch_size: int = 2
     steps: int | None = None
     """[default: as many as --epochs make]"""
@@ -47,20 +49,28 @@ def build(config: Config) -> zoo.Recipe:
         "prompt": config.prompt_column,
         "completion": config.completion_column,
     }
-    rows = zoo.data.rows(config.data, list(columns.values()))
+    names = [*columns.values(), "conversations", "instruction", "input", "output"]
+    rows = zoo.data.rows(config.data, names)
     if config.eval_data is None:
-        rows, eval_rows = rows.split()
+        rows, eval_rows = rows.split(by=names)
     else:
-        eval_rows = zoo.data.rows(config.eval_data, list(columns.values()))
+        eval_rows = zoo.data.rows(config.eval_data, names)
     tokenizer = zoo.data.Tokenizer.from_pretrained(
         config.pretrained, read_special_tokens=config.read_special_tokens
     )
-    train = zoo.data.conversations(rows, tokenizer, config.length, **columns)
-    held_out = zoo.data.conversations(eval_rows, tokenizer, config.length, **columns)
+    train = zoo.data.conversations(rows, tokenizer, config.length, skip=config.skip, **columns)
+    held_out = zoo.data.conversations(
+        eval_rows, tokenizer, config.length, skip=config.skip, **columns
+    )
     batches = zoo.data.batches(train, config.batch_size, seed=config.seed, epochs=None)
     steps = config.steps or (config.epochs or 3) * batches.steps_per_epoch
 
     def make_model(key: PRNGKeyArray, pretrained: Any) -> Any:
+        limit = vars(pretrained.config).get("max_length")
+        if config.length is None and limit and max(train.length, held_out.length) > max(limit, 256):
+            raise ValueError(
+                f"A conversation is too long for the model. To cut it: --length {limit}"
+            )
         tokens = train.added_tokens if config.lora_tokens else ()
         return config.for_training(pretrained, key, tokens)
 

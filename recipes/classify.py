@@ -30,8 +30,8 @@ class Config(zoo.TuningConfig):
     label_column: str = "label"
     task: Literal["single-label", "multi-label", "regression"] = "single-label"
     """Several labels are a list, or are separated by , ; or |."""
-    length: int = 256
-    """Longer texts are cut to this many tokens, or to the model's limit."""
+    length: int | None = None
+    """Longer texts are cut to this many tokens. [default: the model's limit]"""
     epochs: int = 3
     batch_size: int = 16
 
@@ -40,14 +40,14 @@ def build(config: Config) -> zoo.Recipe:
     sizes = eqx.filter_eval_shape(zoo.from_pretrained, config.pretrained).config
     if "classify" not in vars(sizes):
         raise ValueError("--pretrained must be a text encoder. `zoo models` lists them.")
-    length = min(config.length, sizes.max_length)
+    length = sizes.max_length if config.length is None else min(config.length, sizes.max_length)
     texts = zoo.data.TextFormat(
         config.text_column, config.pair_column, config.label_column, config.task, length
     )
     rows = zoo.data.rows(config.data, texts.columns)
     classes = texts.classes_in(rows)
     if config.eval_data is None:
-        rows, eval_rows = rows.split()
+        rows, eval_rows = rows.split(by=[name for name in texts.columns if name != texts.label])
     else:
         eval_rows = zoo.data.rows(config.eval_data, texts.columns)
     tokenizer = zoo.data.Tokenizer.from_pretrained(

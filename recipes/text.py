@@ -13,7 +13,7 @@ MESH = "data=1"
 @dataclasses.dataclass(frozen=True)
 class Config(zoo.TuningConfig):
     data: str
-    """UTF-8 text. Its last tenth is held out."""
+    """Text files, or tables with a column text. The last tenth is held out."""
     pretrained: str | None = None
     """A language model to fine-tune, such as HuggingFaceTB/SmolLM2-135M."""
     layers: int = 4

@@ -131,7 +131,7 @@ TURNS = (
 )
 
 
-def letters(template=TURNS, special=True, **options):
+def letters(template=TURNS, special=True, start=False, settings=(), **options):
     """A chat tokenizer with a token for each character. Token 0 starts a turn, and 1 ends it."""
     marks = ["<|start|>", "<|end|>"]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
@@ -147,7 +147,19 @@ def letters(template=TURNS, special=True, **options):
         "decoder": {"type": "Fuse"},
         "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "?"},
     }
-    return zoo.data.Tokenizer(json.dumps(definition), {"chat_template": template}, **options)
+    if start:
+        first = {"SpecialToken": {"id": "<|start|>", "type_id": 0}}
+        a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+        tokens = {"<|start|>": {"id": "<|start|>", "ids": [0], "tokens": ["<|start|>"]}}
+        frames = {"single": [first, a], "pair": [first, a, b], "special_tokens": tokens}
+        definition["post_processor"] = {"type": "TemplateProcessing", **frames}
+    settings = {"chat_template": template, **dict(settings)}
+    return zoo.data.Tokenizer(json.dumps(definition), settings, **options)
+
+
+def in_letters(tokens):
+    """What `letters` spells with these tokens. Targets of -1 are left out."""
+    return "".join(["<|start|>", "<|end|>", *string.printable][i] for i in tokens if i >= 0)
 
 
 def contents_of(folder):

@@ -193,9 +193,9 @@ def test_a_headerless_csv_sorted_by_class_on_white(tmp_path):
     assert zoo.data.load(path).classes == ("0", "1")
 
 
-def test_flat_colour_images_say_how_they_are_read(tmp_path):
+def test_flat_colour_images_have_two_readings(tmp_path):
     np.savez(tmp_path / "a.npz", x=np.zeros((2, 12), "u1"), y=[0, 1])
-    with pytest.warns(UserWarning, match="one whole channel after another"):
+    with pytest.raises(zoo.UsageError, match="one whole channel after another"):
         zoo.data.load(tmp_path / "a.npz")
 
 
@@ -211,7 +211,7 @@ def test_a_csv_with_one_colour_after_another(tmp_path):
 
 def test_a_csv_of_sentences_is_not_told_to_add_the_header_it_has(tmp_path):
     rows = [
-        "text,label",
+        "subject,label",
         *["The printer is jammed,hardware", "I cannot log in,account", "Please refund me,billing"]
         * 10,
     ]

@@ -6,8 +6,8 @@ import pytest
 import zoo
 from tests.files import MEANINGS, TEMPLATE, chat_model, json_lines, talk
 from tests.helpers import in_peft, mesh, needs_transformers, start
-from zoo.data._tables.rows import as_rows
-from zoo.data._text.messages import Columns, conversation_in
+from zoo.data._tables.row import as_rows
+from zoo.data._text.shapes import Columns, conversation_in
 
 END = 22
 
@@ -58,11 +58,11 @@ def contents_of(row, prompt="prompt"):
 
 def test_which_columns_make_the_conversation():
     row = {"messages": talk("a", "b"), "system": "s", "question": "q", "completion": {"to": "Köln"}}
-    assert contents_of(row) == ["s", "a", "b"]
+    assert contents_of(row | {"completion": "b"}) == ["s", "a", "b"]
     assert contents_of(row, "question") == ["s", "q", '{"to": "Köln"}']
     assert contents_of({"prompt": "[1]", "completion": '[{"a": 1}]'}) == ["[1]", '[{"a": 1}]']
     own = [{"role": "system", "content": "own"}, *talk("a", "b")]
-    assert contents_of(row | {"messages": own}) == ["own", "a", "b"]
+    assert contents_of({"messages": own, "system": "own"}) == ["own", "a", "b"]
     with pytest.raises(zoo.UsageError, match="has no column 'questoin'"):
         contents_of(row, "questoin")
 
@@ -102,9 +102,9 @@ def test_what_is_cut_is_counted(tmp_path):
         ({"prompt": "w6", "completion": " "}, "has an empty completion"),
         ({"messages": talk("w6")}, "has no answer"),
         ({"messages": "w6"}, "must have a JSON list"),
-        ({"messages": [{"from": "human", "value": "w6"}]}, "has the message"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "has tool_calls"),
-        ({"messages": [{"role": "assistant", "function_call": {"a": 1}}]}, "has function_call"),
+        ({"messages": [{"from": "nobody", "value": "w6"}]}, "has the message"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "has the tool call"),
+        ({"messages": [{"role": "assistant", "function_call": {"a": 1}}]}, "has the tool call"),
         ({"prompt": "w6", "completion": float("nan")}, "has an empty completion"),
         ({"messages": talk("w6", "w7 \ud83d")}, "has half a character"),
     ],

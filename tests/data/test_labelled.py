@@ -39,9 +39,9 @@ def test_labels_are_words_or_numbers(tokenizer):
         (["a", "a"], "single-label", "has 1 label in 2 rows"),
         ([i / 7 for i in range(30)], "single-label", "--task regression"),
         ([[1, 0, 0], [0, 1, 1]], "multi-label", "Every row has 3 zeros and ones"),
-        (["[1. 0.]", "[0. 1.]"], "multi-label", "Row 1 .* no list in JSON or Python"),
-        (["a", "['a'\n 'b']"], "multi-label", "(?s)Row 2 .* no list in JSON or Python"),
-        (["[np.str_('a')]"], "multi-label", "no list in JSON or Python.*tolist"),
+        (["[1. 0.]", "[0. 1.]"], "multi-label", "Every row has 2 zeros and ones"),
+        (["a", "['a'\n ... 'b']"], "multi-label", "(?s)Row 2 .* no list in JSON or Python"),
+        (["[np.str_('a')]"], "multi-label", "no list in JSON or Python"),
         (["(" * 300 + ")" * 300], "multi-label", "no list in JSON or Python"),
         ([[True, False], "[False, True]"], "multi-label", "Every row has 2 zeros and ones"),
         (["a", {"a": 1, "b": 0}], "multi-label", "Row 2 has a mapping"),
@@ -90,3 +90,8 @@ def test_a_missing_or_broken_text_is_named():
     for text, message in ((float("nan"), "has no text"), ("ok \ud83d", "has half a character")):
         with pytest.raises(zoo.UsageError, match=f"Row 1 {message}"):
             TextFormat().texts_in({"text": text})
+
+
+def test_a_list_as_numpy_prints_it():
+    rows = [{"text": "x", "label": label} for label in ("['a'\n 'b']", "['c']")]
+    assert zoo.data.TextFormat(task="multi-label").classes_in(rows) == ("a", "b", "c")

@@ -120,16 +120,23 @@ def test_bad_tfrecords(tmp_path, contents, message):
     ("folders", "classes"),
     [
         (["train/a", "eval/a"], ("a",)),
-        (["seg_train/a", "seg_test/a", "seg_pred"], ("a",)),
-        (["train/a", "models"], ("a",)),
+        (["seg_train/a", "seg_test/a"], ("a",)),
         (["train", "bus"], ("bus", "train")),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*names no split, and is not read")
 def test_splits_are_told_from_classes(tmp_path, folders, classes):
     for folder in folders:
         write(tmp_path / folder / "a.png", encoded(GREY))
     assert zoo.data.load(tmp_path).classes == classes
+
+
+def test_a_folder_beside_splits_is_left_out_only_if_asked(tmp_path):
+    for folder in ("train/a", "test/a", "more"):
+        write(tmp_path / folder / "a.png", encoded(GREY))
+    with pytest.raises(zoo.UsageError, match="leaves out more"):
+        zoo.data.load(tmp_path)
+    with pytest.warns(UserWarning, match="names no split"):
+        assert zoo.data.load(tmp_path, layout="splits").classes == ("a",)
 
 
 def test_no_file_is_dropped_or_merged_silently(tmp_path):

@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 import zoo
-from tests.files import json_lines
+from tests.files import json_lines, write
 
 ROWS = [
     {"text": 'It says "no", twice', "label": "bug"},
@@ -133,10 +133,10 @@ def test_a_quoted_text_is_kept_whole(tmp_path):
     assert list(zoo.data.rows(tmp_path / "t.csv")) == [{"body": texts[-1], "kind": "a"}]
 
 
-def test_a_quote_that_takes_in_rows_is_pointed_out(tmp_path):
-    (tmp_path / "t.tsv").write_text('text\tlabel\n"Oh\ta\nno\tb\nof 12"\tc\n')
-    with pytest.warns(UserWarning, match="line 2, opens a quote that takes in the rows"):
-        assert len(zoo.data.rows(tmp_path / "t.tsv")) == 1
+def test_a_quote_that_may_take_in_rows_is_refused(tmp_path):
+    (tmp_path / "t.tsv").write_text('text\tlabel\n"Oh\ta\nno\tb\nof 12"\tc\nshort\n')
+    with pytest.raises(zoo.UsageError, match="two readings. Line 2 opens a quote"):
+        zoo.data.rows(tmp_path / "t.tsv")
 
 
 def test_a_single_column_keeps_a_text_that_is_its_name(tmp_path):
@@ -182,3 +182,45 @@ def test_memory_does_not_hold_the_file(tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert int(rows[1234]["text"]) == 1234 and peak < path.stat().st_size / 8
+
+
+@pytest.mark.parametrize(
+    ("body", "texts"),
+    [
+        ('"Up" is long\t0\nfine\t1\n', ['"Up" is long', "fine"]),
+        ('"It opens\t0\n"fine"\t1\n\nand shuts"\t1\n', ['"It opens', '"fine"', 'and shuts"']),
+        ('"""Up"" is long"\t0\n"two\nlines"\t1\n', ['"Up" is long', "two\nlines"]),
+    ],
+)
+def test_tabs_with_or_without_quoting(tmp_path, body, texts):
+    rows = zoo.data.rows(write(tmp_path / "t.tsv", "text\tlabel\n" + body))
+    assert [row["text"] for row in rows] == texts
+
+
+def test_a_folder_of_parquet_parts_with_nanoseconds(tmp_path):
+    import pyarrow.parquet
+
+    when = pyarrow.array([1_700_000_000_123_456_789], pyarrow.timestamp("ns"))
+    nested = pyarrow.ListArray.from_arrays([0, 1], pyarrow.StructArray.from_arrays([when], ["at"]))
+    for label in ("a b", "c"):
+        table = pyarrow.table({"label": [label], "when": when, "log": nested})
+        pyarrow.parquet.write_to_dataset(table, tmp_path, partition_cols=["label"])
+    write(tmp_path / "_SUCCESS", "")
+    time = "2023-11-14 22:13:20.123456789"
+    expected = [{"when": time, "log": [{"at": time}], "label": label} for label in ("a b", "c")]
+    assert list(zoo.data.rows(tmp_path)) == expected
+
+
+def test_a_folder_of_several_splits_is_not_one_table(tmp_path):
+    for name in ("train-00000-of-00001", "test-00000-of-00001"):
+        write(tmp_path / f"{name}.jsonl", '{"text": "a"}')
+    with pytest.raises(zoo.UsageError, match="several splits"):
+        zoo.data.rows(tmp_path)
+
+
+def test_copies_of_a_row_stay_on_one_side(tmp_path):
+    texts = [f"came {i}" for i in range(50)] + [f"lost {i}" for i in range(10)] * 5
+    lines = ["id,text", *(f"{i},{text}" for i, text in enumerate(texts))]
+    train, held_out = zoo.data.rows(write(tmp_path / "t.csv", "\n".join(lines))).split()
+    assert not {row["text"] for row in train} & {row["text"] for row in held_out}
+    assert (len(train), len(held_out)) == (90, 10)

@@ -93,3 +93,27 @@ def test_predict_writes_down_each_stretch_in_the_likeliest_language(tmp_path):
     assert second.split(",")[2].isupper() and second.split(",")[2].isalpha()
     with pytest.raises(zoo.UsageError, match="no language 'de', but en, fr"):
         cli("predict", folder, sound, "--language", "de")
+
+
+@pytest.mark.parametrize(("suffix", "error"), [("flac", 1e-6), ("mp3", 0.05)])
+def test_compressed_sound_gives_the_spectrogram_of_its_wav(tmp_path, suffix, error):
+    import soundfile
+
+    time = np.arange(16_000) / 16_000
+    chirp = np.int16(9000 * np.sin(2 * np.pi * (300 + 1000 * time) * time))
+    for kind in ("wav", suffix):
+        soundfile.write(tmp_path / f"a.{kind}", chirp, 16_000)
+    found, expected = (zoo.data.SoundFormat(seconds=2).read(x) for x in sorted(tmp_path.iterdir()))
+    assert np.abs(found - expected)[expected > 0.5].mean() < error
+
+
+def test_the_parts_of_a_processor_of_transformers_5(tmp_path):
+    sound = {"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": 128}
+    image = {"image_processor_type": "ViTImageProcessor", "size": {"height": 8, "width": 6}}
+    parts = {"feature_extractor": sound, "image_processor": image}
+    (tmp_path / "processor_config.json").write_text(json.dumps(parts))
+    assert zoo.data.SoundFormat.from_pretrained(tmp_path).num_mels == 128
+    assert zoo.data.ImageFormat.from_pretrained(tmp_path).width == 6
+    (tmp_path / "processor_config.json").rename(tmp_path / "preprocessor_config.json")
+    with pytest.raises(zoo.UsageError, match="names no image_processor_type"):
+        zoo.data.ImageFormat.from_pretrained(tmp_path)

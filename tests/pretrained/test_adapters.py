@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import zoo
+from tests.files import edit_json
 from tests.helpers import (
     KEY,
     TINY,
@@ -31,6 +32,7 @@ ADAPTED = {
     "gpt_neox": ["**.key", "**.output"],
     "phi3": ["**.query", "**.value", "**.gate"],
     "gemma3": ["**.query"],
+    "mixtral": ["**.query", "**.router"],
     "bert": ["**.query", "head"],
     "roberta": ["**.value"],
     "xlm-roberta": ["**.value"],
@@ -107,7 +109,13 @@ OF_PEFT = {
     "distilbert": {"task_type": "SEQ_CLS", "target_modules": ["q_lin"]},
     "roberta": {"task_type": "SEQ_CLS"},
     "t5": {"task_type": "SEQ_2_SEQ_LM"},
-    "vit": {"target_modules": "all-linear", "modules_to_save": ["classifier"]},
+    "vit": {"target_modules": "all-linear", "modules_to_save": ["classifier", "layernorm_after"]},
+    "xlm-roberta": {"task_type": "SEQ_CLS", "bias": "all", "modules_to_save": ["LayerNorm"]},
+    "mistral": {"target_modules": ["q_proj", "lm_head"], "modules_to_save": ["input_layernorm"]},
+    "gemma2": {"target_modules": ["q_proj", "lm_head"]},  # which is tied
+    "qwen3": {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"]},
+    "gemma3": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    "mixtral": {"target_modules": ["q_proj", "gate"]},
 }
 
 
@@ -166,3 +174,22 @@ def test_an_adapter_with_a_larger_vocabulary_is_to_be_merged_in_peft(tmp_path, m
     save_file(load_file(file) | larger, file)
     with pytest.raises(zoo.UsageError, match=r"replaces transformer\.wte.*Merge it with peft"):
         zoo.from_pretrained(tmp_path)
+
+
+def test_an_adapter_beside_its_bases_config_loads_and_beside_its_weights_is_refused(
+    tmp_path, model
+):
+    zoo.save_pretrained(model, tmp_path, adapter=True)
+    shutil.copy(TINY / "gpt2/config.json", tmp_path)
+    found = outputs(zoo.from_pretrained(tmp_path), "gpt2")
+    np.testing.assert_allclose(found, outputs(model, "gpt2"), 1e-5, 1e-5)
+    shutil.copy(TINY / "gpt2/model.safetensors", tmp_path)
+    with pytest.raises(zoo.UsageError, match="both a whole model and an adapter"):
+        zoo.from_pretrained(tmp_path)
+
+
+def test_without_a_task_type_the_class_says_what_a_head_labels(tmp_path):
+    zoo.save_pretrained(tuned("distilbert"), tmp_path, adapter=True)
+    mapping = {"base_model_class": "DistilBertForTokenClassification"}
+    edit_json(tmp_path / "adapter_config.json", task_type=None, auto_mapping=mapping)
+    assert eqx.filter_eval_shape(zoo.from_pretrained, tmp_path).config.classify == "tokens"

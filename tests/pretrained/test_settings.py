@@ -1,12 +1,14 @@
-"""Configs as transformers 4 spells them, and what is refused. No test here has weights to read."""
+"""Configs as transformers 4 spells them, and what is refused."""
 
 import dataclasses
 import json
+import shutil
 
 import equinox as eqx
 import pytest
 
 import zoo
+from tests.files import edit_json
 from tests.helpers import TINY
 
 
@@ -109,3 +111,22 @@ def test_timm_is_called_what_it_is(tmp_path):
 def test_a_bias_on_scores_rules_out_fused_attention(name):
     with pytest.raises(zoo.UsageError, match="cannot add the bias on scores"):
         zoo.from_pretrained(TINY / name, implementation="splash")
+
+
+def test_a_round_trip_writes_back_what_was_not_changed(tmp_path):
+    shutil.copytree(TINY / "bert-classifier", tmp_path / "a")
+    identity = "torch.nn.modules.linear.Identity"
+    kept = {"sbert_ce_default_activation_function": identity, "gradient_checkpointing": False}
+    edit_json(tmp_path / "a/config.json", **kept)
+    zoo.save_pretrained(zoo.from_pretrained(tmp_path / "a"), tmp_path / "b")
+    before, after = (json.loads((tmp_path / x / "config.json").read_text()) for x in "ab")
+    assert before.keys() - after.keys() <= {"dtype", "transformers_version"}
+    assert after | kept == after
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "whisper"])
+def test_a_decoder_that_sees_ahead_is_refused(tmp_path, name):
+    shutil.copytree(TINY / name, tmp_path / name)
+    edit_json(tmp_path / name / "config.json", is_causal=False)
+    with pytest.raises(zoo.UsageError, match="is_causal"):
+        zoo.from_pretrained(tmp_path / name)

@@ -7,7 +7,8 @@ import shutil
 
 import pytest
 
-from tests.fixtures import format_2
+import zoo
+from tests.fixtures import format_2, former_reading
 from tests.helpers import cli, slow
 
 
@@ -47,3 +48,9 @@ def test_a_chat_run_exports_its_stop_token(folder, name):
     cli("export", folder / "runs" / name, "out")
     stored = json.loads((folder / "out/generation_config.json").read_text())
     assert stored["eos_token_id"] == [2, 22]
+
+
+def test_its_data_is_read_as_it_was_before_the_readers_were_corrected(tmp_path):
+    expected = json.loads((format_2.HERE / "former_reading.json").read_text())
+    with zoo.data.reading_of_format(2):
+        assert former_reading.checksums(tmp_path) == expected

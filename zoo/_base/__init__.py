@@ -16,7 +16,7 @@ from zoo._base.errors import (
     warn,
     without_orbax_deprecations,
 )
-from zoo._base.hub import ADAPTER_CONFIG, Repository, UnavailableError
+from zoo._base.hub import ADAPTER_CONFIG, INDEX, WEIGHTS, Repository, UnavailableError
 from zoo._base.inspection import declares, defining_class, inherits, needs, position_of, takes
 from zoo._base.json import BeyondLimitsError, parse_json, read_json
 from zoo._base.lock import only_writer

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import os
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from zoo._base.staging import current
 from zoo._base.storage import absolute, in_bucket, path_of, readable
 
 ADAPTER_CONFIG = "adapter_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class UnavailableError(UsageError):
@@ -30,7 +32,8 @@ class Repository:
         if not self.local and (not on_hub or Path(self.name).exists()):
             raise UsageError(f"{name} is not a folder. Give one with a config.json, or a hub name.")
 
-    def find(self, file: str) -> Path | None:
+    def find(self, file: str, is_decisive: bool = False) -> Path | None:
+        """Offline, a file that is unknown to the cache counts as absent, unless `is_decisive`."""
         if self.local:
             path = current(path_of(self.name), file)
             return None if path is None else readable(path)
@@ -52,10 +55,15 @@ class Repository:
                 return None
             answer = f"it answered {status}" if status else str(cause).partition("\n")[0]
             message = f"The Hugging Face hub did not give the {file} of {self.name}: {answer}."
-            if isinstance(cause, errors.OfflineModeIsEnabled) and file != "config.json":
-                warn(f"{message} It is taken to be absent.", stacklevel=2)
-                return None
             remedy = "Check the network, and try again later. HF_HUB_OFFLINE=1 uses only the cache."
+            if isinstance(cause, errors.OfflineModeIsEnabled):
+                if not is_decisive and file != "config.json":
+                    warn(f"{message} It is taken to be absent.", stacklevel=2)
+                    return None
+                remedy = (
+                    "The cache cannot tell whether there is one. Load the model once online; or if "
+                    "the cache is whole, give its snapshot's folder."
+                )
             if status in (401, 403, 404):
                 remedy = f"{self.name} is not a folder either. Check the name and `hf auth login`."
             raise UnavailableError(f"{message}\n{remedy}") from error
@@ -85,7 +93,18 @@ class Repository:
 
     @property
     def is_adapter(self) -> bool:
-        return self.find("config.json") is None and self.find(ADAPTER_CONFIG) is not None
+        if self.find("config.json") is None:
+            return self.find(ADAPTER_CONFIG) is not None
+        with warnings.catch_warnings(action="ignore"):  # offline: no adapter was ever fetched
+            if self.find(ADAPTER_CONFIG) is None:
+                return False
+        if any(map(self.find, (INDEX, WEIGHTS))):
+            raise UsageError(
+                f"{self.name} holds both a whole model and an adapter, so it has two readings: the "
+                "adapter may be merged already, or not. Move its files, adapter_*, to a folder of "
+                "their own, and load the folder that you mean."
+            )
+        return True
 
     def base(self) -> "Repository":
         """The checkpoint that an adapter was trained on."""

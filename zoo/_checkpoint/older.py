@@ -32,6 +32,8 @@ def upgraded_record(record: dict[str, Any], run: Path) -> dict[str, Any]:
     implied = {"read_special_tokens": True} if record["read_special_tokens"] else {}
     if record["format"] <= 2 and record["config"].get("lora_rank"):
         implied |= {"lora_targets": ("**.attention.*",), "lora_tokens": False}  # type: ignore[dict-item]
+    if record["format"] <= 2 and record["config"].get("length") == 256:
+        implied |= {"length": 256}  # type: ignore[dict-item]
     record["implied"] = implied
     if record["task"] is None and (run / "tokenizer.json").exists():
         own = run / "recipe.py"

@@ -17,7 +17,6 @@ from zoo._base import printable
 from zoo._train import Report
 
 _LINE_EVERY = 10.0  # seconds, when not on a terminal
-_MOST_CLASSES = 16
 
 
 def _numbers(report: Report) -> dict[str, float]:
@@ -26,8 +25,6 @@ def _numbers(report: Report) -> dict[str, float]:
 
 def confusion_table(counts: list[list[int]], classes: Sequence[str] | None) -> RenderableType:
     """Columns are headed by the classes' numbers, since their names may be long."""
-    if len(counts) > _MOST_CLASSES:
-        return "The confusion matrix is too wide to show. It is in metrics.jsonl."
     table = Table(
         Column("right class"), title="Chosen class", box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1)
     )

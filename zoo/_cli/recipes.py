@@ -22,6 +22,7 @@ from zoo._cli.flags import options_for
 from zoo._cli.process import keep_no_programs_by_host
 from zoo._runs import (
     COPY,
+    FORMAT,
     Recipe,
     RunDirectory,
     abstract_step,
@@ -35,6 +36,7 @@ from zoo._runs import (
     with_splits,
 )
 from zoo._sharding import Split, in_cluster, init_distributed, mesh_from, use_cpu_devices
+from zoo.data import reading_of_format
 from zoo.testing import why_not_accumulate
 
 mesh_option = click.option(
@@ -88,12 +90,14 @@ class Chosen:
     inferred: dict[str, Split] = dataclasses.field(default_factory=dict)  # by --mesh auto
     copied_base: str | None = None  # a run's copy of the run that it started from
     stand_in: str | None = None  # for a run's base that is gone
+    format: int = FORMAT  # of the run, which says how its data is read
 
     def go_on_with(self, run: RunDirectory) -> None:
         """Takes over what a run that has begun has settled."""
         if not run.has_progress:
             return
         self.config, self.stand_in = run.as_it_began(self.config), stand_in_for_base(run)
+        self.format = run.record()["format"]
         if (base := run.base()) is not None and base.name == COPY:
             self.copied_base = base.location(run.path)
 
@@ -105,7 +109,8 @@ class Chosen:
         # Ours read more of a checkpoint than its weights. A user's may load a run by itself.
         if (is_shipped(self.name) or self.stand_in) and vars(config).get("pretrained"):
             config = dataclasses.replace(config, pretrained=self._checkpoint(config.pretrained))
-        recipe = build_recipe(self.module, config)
+        with reading_of_format(self.format):
+            recipe = build_recipe(self.module, config)
         if recipe.pretrained is None:
             return recipe
         return dataclasses.replace(recipe, pretrained=self._checkpoint(recipe.pretrained))

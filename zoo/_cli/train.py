@@ -1,5 +1,6 @@
 """Running a recipe into a run directory."""
 
+import itertools
 import time
 from pathlib import Path
 
@@ -18,7 +19,16 @@ from zoo._cli.display import (
     lasting_console,
 )
 from zoo._cli.recipes import Chosen
-from zoo._runs import Events, Recipe, RunDirectory, Start, new_run_directory, start_run, with_splits
+from zoo._runs import (
+    MOST_CLASSES,
+    Events,
+    Recipe,
+    RunDirectory,
+    Start,
+    new_run_directory,
+    start_run,
+    with_splits,
+)
 from zoo._sharding import arrays_in, describe, mesh_picture, on_first_host, weights_table
 from zoo._train import Report, TrainState
 from zoo.data import Batches, Conversations, ImageSource, LabelledTexts, Windows
@@ -81,8 +91,10 @@ def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
 def _fit(
     run: RunDirectory, recipe: Recipe, start: Start, display: ProgressDisplay, events: Events
 ) -> None:
+    numbers = itertools.count()
+
     def log(_: TrainState, report: Report) -> None:
-        on_first_host(lambda: run.log(report))
+        on_first_host(lambda: run.log(report, is_first=next(numbers) == 0))
         events.on_report(report)
         display.say(format_report(report))
 
@@ -136,8 +148,13 @@ def _extension(recipe: Recipe, events: Events, first: int, total: int | None) ->
 def _show_results(display: ProgressDisplay, run: RunDirectory, recipe: Recipe) -> None:
     if jax.process_index() != 0 or not (reports := run.reports()):
         return
-    if isinstance(counts := reports[-1].get("eval_confusion"), list):
+    if (
+        isinstance(counts := reports[-1].get("eval_confusion"), list)
+        and len(counts) <= MOST_CLASSES
+    ):
         display.console.print(confusion_table(counts, recipe.classes))
+    elif counts or "eval_confusion_cells" in reports[-1]:
+        display.say("The confusion matrix is too wide to show. It is in metrics.jsonl.")
     best = best_of(steps_in(run.checkpoints), read_scores(run.checkpoints))
     if best not in (None, run.newest_step):
         display.say(f"The checkpoint of step {best} evaluated best. --best chooses it.")

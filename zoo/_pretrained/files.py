@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from zoo._base import Repository, UsageError
+from zoo._base import INDEX, WEIGHTS, Repository, UsageError
 from zoo.models import Family
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PREPARING_INPUT = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -21,6 +20,7 @@ PREPARING_INPUT = (
     "vocab.txt",
     "chat_template.jinja",
     "preprocessor_config.json",
+    "processor_config.json",
 )
 _CHUNK = 2**20  # elements read at a time; the pages of an open file count as our memory
 
@@ -108,6 +108,9 @@ class Tensors:
     def rename(self, old: str, new: str) -> None:
         self.where[new], self.shapes[new] = self.where.pop(old), self.shapes.pop(old)
         self.dtypes[new] = self.dtypes.pop(old)
+
+    def remove(self, name: str) -> None:
+        del self.where[name], self.shapes[name], self.dtypes[name]
 
     def read(self, name: str, index: tuple[slice, ...], into: np.ndarray) -> None:
         """Copies a slice of a tensor, a few rows at a time."""

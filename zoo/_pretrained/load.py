@@ -108,7 +108,7 @@ def _read(
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
     tensors = Tensors(weight_files(repository), family)
     if adapter is not None:
-        adapter.overlay(tensors, family)
+        adapter.overlay(tensors, settings)
     config = settings.config(set(tensors.shapes))
     if is_ours(family):
         check_depth(config, len(tensors.shapes), repository.name)

@@ -21,6 +21,7 @@ _ATTENTION = {
 _IN_MEMORY = {
     "vit": _ATTENTION
     | {"intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2", "encoder.layer.": "layers."},
+    "mixtral": {"block_sparse_moe.": "mlp."},
     "dinov2": _ATTENTION | {"mlp.weights_out": "mlp.down_proj"},
 }
 # One tensor in a checkpoint, but two layers in memory.
@@ -37,10 +38,21 @@ def lora_names(module: str) -> tuple[str, str]:
     return f"{PREFIX}{module}.lora_A.weight", f"{PREFIX}{module}.lora_B.weight"
 
 
+def table_lora_names(module: str) -> tuple[str, str]:
+    return f"{PREFIX}{module}.lora_embedding_A", f"{PREFIX}{module}.lora_embedding_B"
+
+
 def module_of(name: str) -> str | None:
     """The layer that a tensor adapts, if it is one of LoRA's."""
-    found = re.fullmatch(rf"{re.escape(PREFIX)}(.+)\.lora_[AB]\.weight", name)
+    found = re.fullmatch(rf"{re.escape(PREFIX)}(.+)\.lora_([AB]\.weight|embedding_[AB])", name)
     return found[1] if found else None
+
+
+def replaced_by(name: str) -> str | None:
+    """The base's tensor that this one replaces, if it does. peft wraps the layers that it saves."""
+    if module_of(name) or table_of(name) or ".original_module." in name:
+        return None
+    return re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", name.removeprefix(PREFIX))
 
 
 def rows_name(module: str) -> str:

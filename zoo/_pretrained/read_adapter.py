@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import math
 import re
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,11 +19,12 @@ from zoo._base import (
     check_number,
     first_few,
     interpreting,
+    scratch,
 )
 from zoo._pretrained import peft_format
 from zoo._pretrained.counts import check_counts
 from zoo._pretrained.files import Tensors, read_tensor, shapes_in
-from zoo._pretrained.settings import Settings
+from zoo._pretrained.settings import CONFIG, Settings
 from zoo._pretrained.table import Entry, entries
 from zoo._sharding import parts_of, path_name
 from zoo.lora import Adapted, AdaptedTokens
@@ -58,10 +61,9 @@ class Adapter:
         self.file, self.shapes = file, shapes_in(file)
         self.modules = {module for name in self.shapes if (module := peft_format.module_of(name))}
         self.replacements = {
-            name: name.removeprefix(peft_format.PREFIX).replace(".base_layer.", ".")
-            for name in self.shapes
-            if peft_format.module_of(name) is None and peft_format.table_of(name) is None
+            name: replaced for name in self.shapes if (replaced := peft_format.replaced_by(name))
         }
+        self.config = repository.json(CONFIG) if repository.find(CONFIG) else {}  # some have one
         has_head = repository.find(peft_format.HEAD_CONFIG) is not None
         self.head = repository.json(peft_format.HEAD_CONFIG) if has_head else None
         check_counts(self.head or {}, f"The {peft_format.HEAD_CONFIG} of {self.name}")
@@ -113,25 +115,73 @@ class Adapter:
             return
         count = (*self.shapes[heads[0]], 0)[0]
         check_counts({"num_labels": count}, f"The head of {self.name}")
-        if self.head is not None:
-            described = self.head
-        elif len(settings.stored.get("id2label") or ()) == count and _classifies(settings.stored):
-            described = settings.stored
-        else:
-            described = {"num_labels": count}
-        classify = "tokens" if self.stored.get("task_type") == "TOKEN_CLS" else "sequence"
+        fitting = (
+            stored
+            for stored in (self.config, settings.stored)
+            if len(stored.get("id2label") or ()) == count and _classifier_in(stored)
+        )
+        described = self.head or next(fitting, {"num_labels": count})
+        classify = settings.options.get("classify") or self._classifies(settings)
         with interpreting(f"The description of the head of {self.name}"):
             fields = read_labels(described, True) | {"classify": classify}
         settings.replace_head(fields, described.get("problem_type"))
 
-    def overlay(self, tensors: Tensors, family: Family) -> None:
-        replaced = {tensors.short(name) for name in self.replacements.values()}
-        for copy, original in family.tied.items():
-            # peft unties them, so the output layer would go on with the base's table.
-            if tensors.short(original) in replaced and tensors.short(copy) not in tensors.shapes:
-                path, stored = tensors.where[tensors.short(original)]
+    def _classifies(self, settings: Settings) -> str:
+        """Whether the head labels each token, or the whole text. Its tensors are the same."""
+        if task := self.stored.get("task_type"):
+            return "tokens" if task == "TOKEN_CLS" else "sequence"
+        named = (self.stored.get("auto_mapping") or {}).get("base_model_class")
+        candidates = ({"architectures": [named or ""]}, self.config, settings.stored)
+        if found := next(filter(None, map(_classifier_in, candidates)), None):
+            return "tokens" if found.endswith("TokenClassification") else "sequence"
+        if settings.family.kind != "encoder":
+            return "sequence"
+        raise UsageError(
+            f"{self.name} has two readings: its head may label a whole text, or each token. Set "
+            f'task_type in its {ADAPTER_CONFIG} to "SEQ_CLS" or "TOKEN_CLS".'
+        )
+
+    def overlay(self, tensors: Tensors, settings: Settings) -> None:
+        """Replaces the base's tensors. As in peft, a tied head may come apart from its table."""
+        family = settings.family
+        tied = {tensors.short(copy): tensors.short(table) for copy, table in family.tied.items()}
+        absent = {copy: table for copy, table in tied.items() if copy not in tensors.shapes}
+        for copy, table in absent.items():
+            if table in tensors.shapes:
+                path, stored = tensors.where[table]
                 tensors.add(path, {stored: copy})
-        tensors.add(self.file, self.replacements)
+        as_stored = {peft_format.name_in_memory(name, family): name for name in tensors.shapes}
+        names = {name: tensors.short(replaced) for name, replaced in self.replacements.items()}
+        tensors.add(self.file, {name: as_stored.get(x, x) for name, x in names.items()})
+        changed = set(names.values()) | self._merge_into_tables(tensors, settings)
+        for copy, table in tied.items():
+            if {copy, table} <= tensors.shapes.keys() and changed & {copy, table}:
+                has_rows = any(map(peft_format.table_of, self.shapes))
+                if family.kind == "decoder" and not has_rows and not tensors.equal(copy, table):
+                    settings.stored["tie_word_embeddings"] = False
+            elif copy in absent and copy in tensors.shapes:
+                tensors.remove(copy)
+
+    def _merge_into_tables(self, tensors: Tensors, settings: Settings) -> set[str]:
+        """An embedding or an output head takes no adapter here. Gives the tensors' names."""
+        from safetensors.numpy import save_file
+
+        merged = {}
+        for module in sorted(self.modules):
+            name, names = tensors.short(f"{module}.weight"), peft_format.table_lora_names(module)
+            is_head = name in map(tensors.short, settings.family.tied)
+            if name in tensors.shapes and (is_head or names[0] in self.shapes):
+                weight = tensors.whole(name).astype(np.float32)
+                rows = weight if is_head else weight.T  # peft's pair is that of a linear layer
+                pair = self._pair(module, rows.shape, None if is_head else names)
+                rows += pair.scale * pair.b @ pair.a
+                merged[name] = weight
+                self.modules.remove(module)
+        if merged:
+            file = Path(tempfile.mkdtemp(dir=scratch().name), "merged.safetensors")
+            save_file(merged, file)
+            tensors.add(file, {name: name for name in merged})
+        return set(merged)
 
     def attach(self, model: Any, family: Family) -> Any:
         """The model with `Adapted` layers, whose own arrays are NumPy's."""
@@ -211,8 +261,10 @@ class Adapter:
                 into[...] = pair.b[where] * (pair.scale / scale)
         return Adapted(layer, a, b, scale)  # type: ignore[arg-type]
 
-    def _pair(self, module: str, weight_shape: tuple[int, ...]) -> "_Pair":
-        names = peft_format.lora_names(module)
+    def _pair(
+        self, module: str, weight_shape: tuple[int, ...], names: tuple[str, str] | None = None
+    ) -> "_Pair":
+        names = names or peft_format.lora_names(module)
         rank = self._setting(module, "rank_pattern", self.stored.get("r", 8))
         expected = [(rank, weight_shape[1]), (weight_shape[0], rank)]
         if (found := [self.shapes.get(name) for name in names]) != expected:
@@ -240,8 +292,9 @@ class _Pair:
     scale: float
 
 
-def _classifies(stored: dict[str, Any]) -> bool:
-    return any(name.endswith("Classification") for name in stored.get("architectures") or ())
+def _classifier_in(config: dict[str, Any]) -> str | None:
+    named = config.get("architectures") or ()
+    return next((name for name in named if name.endswith("Classification")), None)
 
 
 def _is_simple(pattern: str) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from zoo._base import (
     ADAPTER_CONFIG,
+    INDEX,
     MALFORMED,
     UsageError,
     absolute,
@@ -17,7 +18,7 @@ from zoo._base import (
     staged,
     warn,
 )
-from zoo._pretrained.files import INDEX, PREPARING_INPUT
+from zoo._pretrained.files import PREPARING_INPUT
 from zoo._pretrained.settings import CONFIG
 from zoo.models import families
 

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo import lora
-from zoo._base import UsageError, path_of, warn
+from zoo._base import INDEX, WEIGHTS, UsageError, path_of, warn
 from zoo._kernels import is_half
 from zoo._pretrained.faithful import check_faithful
-from zoo._pretrained.files import INDEX, WEIGHTS
 from zoo._pretrained.load import always_wide
 from zoo._pretrained.peft_format import ADAPTER_WEIGHTS
 from zoo._pretrained.replace import replace_checkpoint

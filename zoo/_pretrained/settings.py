@@ -73,7 +73,7 @@ class Settings:
             raise UsageError(
                 f"{type(config).__name__} has no {min(unknown)}, only {', '.join(fields)}."
             )
-        changes: dict[str, Any] = {"extras": Extras(self._kept(), self.generation).as_field()}
+        changes: dict[str, Any] = {"extras": Extras(self.others, self.generation).as_field()}
         changes["origin"] = self.origin
         for field, key in _TOKEN_IDS.items():
             if self.generation and self.generation.get(key) is not None:
@@ -95,14 +95,6 @@ class Settings:
         self.others.pop("problem_type", None)
         if problem_type is not None:
             self.others["problem_type"] = problem_type
-
-    def _kept(self) -> dict[str, Any]:
-        """Not the keys that the family has read: `write_config` says the same in its own way."""
-        return {
-            key: value
-            for key, value in self.others.items()
-            if not re.fullmatch(self.family.other_settings or "(?!)", key)
-        }
 
 
 def _rewritten(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
@@ -150,14 +142,31 @@ def _stored_config(repository: Repository) -> dict[str, Any]:
 
 
 def _generation(repository: Repository) -> dict[str, Any] | None:
-    return repository.json(GENERATION) if repository.find(GENERATION) else None
+    return repository.json(GENERATION) if repository.find(GENERATION, is_decisive=True) else None
 
 
 def settings_files(family: Family, config: Any) -> dict[str, dict[str, Any]]:
     """The contents of an export's JSON files, by name."""
     extras, written = Extras.of(config), family.write_config(config)
-    files = {CONFIG: extras.config | written}
+    files = {CONFIG: _still_true(extras.config, written, family) | written}
     if extras.generation is not None:
         ids = {key: written[key] for key in _TOKEN_IDS.values() if written.get(key) is not None}
         files[GENERATION] = extras.generation | ids
     return files
+
+
+def _still_true(kept: dict[str, Any], written: dict[str, Any], family: Family) -> dict[str, Any]:
+    """Without another spelling of a setting, such as an older one, once the setting has changed."""
+
+    def read(stored: dict[str, Any]) -> Any:
+        try:
+            return family.read_config(json.loads(json.dumps(stored)), None)
+        except MALFORMED:
+            return None
+
+    known, expected = family.other_settings or "(?!)", read(written)
+    found = {key: x for key, x in kept.items() if not re.fullmatch(known, key)}
+    for key in kept.keys() - found.keys():
+        if read(found | {key: kept[key]} | written) == expected:
+            found[key] = kept[key]
+    return dict(sorted(found.items()))

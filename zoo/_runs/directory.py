@@ -13,6 +13,7 @@ from zoo._base import (
     UsageError,
     absolute,
     changes,
+    in_bucket,
     interpreting,
     is_occupied,
     parse_json,
@@ -28,6 +29,7 @@ from zoo._train import Report
 from zoo.data import Tokenizer
 
 FORMAT = 3
+MOST_CLASSES = 16  # of a confusion matrix that is shown, and is logged whole
 _LENGTHS = ("steps", "epochs")  # the flags that may grow
 _FREE = ("eval_every", "checkpoint_every", "checkpoint_seconds", "remat", "split_bias")  # to change
 _IF_MOVED = ' If its base has only moved, correct the name under "base" in its run.json.'
@@ -206,10 +208,25 @@ class RunDirectory:
                 raise UsageError(f"{path}, line {number}, is no report. Correct it, or delete it.")
         return reports
 
-    def log(self, report: Report) -> None:
-        """Replaces any later lines, which a run that was killed wrote after its last checkpoint."""
-        reports = [old for old in self.reports() if old["step"] < report["step"]] + [report]
-        write_whole(self.path / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in reports))
+    def log(self, report: Report, is_first: bool) -> None:
+        """A start's first report replaces any later ones, which a killed run may have written."""
+        path, line = self.path / "metrics.jsonl", json.dumps(_compact(report)) + "\n"
+        if is_first or in_bucket(path):  # where nothing can be appended
+            earlier = (old for old in self.reports() if old["step"] < report["step"])
+            write_whole(path, "".join(json.dumps(old) + "\n" for old in earlier) + line)
+        else:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(line)
+
+
+def _compact(report: Report) -> Report:
+    """Of a large confusion matrix, only the cells that are not 0, as [right, chosen, count]."""
+    if len(matrix := np.array(report.get("eval_confusion", []))) <= MOST_CLASSES:
+        return report
+    cells = np.column_stack([np.argwhere(matrix), matrix[matrix != 0]]).tolist()
+    return {k: x for k, x in report.items() if k != "eval_confusion"} | {
+        "eval_confusion_cells": cells
+    }
 
 
 def new_run_directory(recipe: str) -> Path:

@@ -25,6 +25,7 @@ from zoo._runs.recipe import (
 )
 from zoo._runs.stand_in import stand_in_for_base
 from zoo._runs.trust import is_own
+from zoo.data import reading_of_format
 
 
 def own_shapes(run: RunDirectory, mesh: Mesh, trust_code: bool) -> Any:
@@ -42,7 +43,8 @@ def own_shapes(run: RunDirectory, mesh: Mesh, trust_code: bool) -> Any:
         module, settings = load(), dict(record["config"])
         if stand_in is not None and "pretrained" in settings:
             settings["pretrained"] = stand_in
-        recipe = build_recipe(module, run.as_it_began(_config_from(module.Config, settings)))
+        with reading_of_format(record["format"]):
+            recipe = build_recipe(module, run.as_it_began(_config_from(module.Config, settings)))
         if base is not None:
             recipe = dataclasses.replace(recipe, pretrained=stand_in or base.location(run.path))
         model, model_state = abstract_model(recipe)

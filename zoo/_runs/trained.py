@@ -19,7 +19,7 @@ from zoo._runs.own_model import own_shapes
 from zoo._sharding import parts_of
 from zoo._tasks import Given, Loaded, Task, given_in, task_for, task_named
 from zoo._train import TrainState
-from zoo.data import Tokenizer
+from zoo.data import Tokenizer, reading_of_format
 
 
 @dataclasses.dataclass
@@ -112,6 +112,9 @@ class Trained:
     def _given(run: RunDirectory, read_special_tokens: bool) -> Given:
         tokenizer = None
         if (run.path / "tokenizer.json").exists():
-            tokenizer = Tokenizer.from_pretrained(run.path, read_special_tokens=read_special_tokens)
+            with reading_of_format(run.record()["format"]):
+                tokenizer = Tokenizer.from_pretrained(
+                    run.path, read_special_tokens=read_special_tokens
+                )
         with interpreting(str(run.path / "run.json")):
             return given_in(run.record(), tokenizer)

@@ -18,7 +18,8 @@ class Chat(Text):
 
     def for_export(self, model: Any) -> Any:
         """Its base may not list the token with which its template, and now it, ends an answer."""
-        token = end_of_answer(self.tokenizer)
+        has_template = self.tokenizer.settings.get("chat_template")
+        token = end_of_answer(self.tokenizer) if has_template else self.tokenizer._end_id
         if token is None or "eos_id" not in vars(getattr(model, "config", model)):
             return model
         listed = model.config.eos_id

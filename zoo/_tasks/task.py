@@ -116,7 +116,8 @@ class Task:
         """Some checkpoints leave their special tokens to a class, but the config has them too."""
         added = json.loads(self.tokenizer.definition).get("added_tokens") or []
         ids = {
-            f"{kind}_token": getattr(model.config, f"{kind}_id", None) for kind in ("bos", "eos")
+            f"{kind}_token": getattr(model.config, f"{kind}_id", None)
+            for kind in ("bos", "eos", "pad")
         }
         named = {
             name: token["content"] for token in added for name in ids if ids[name] == token["id"]

@@ -1,6 +1,6 @@
 """Combining the results of an evaluation's batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,20 @@ from zoo._base import UsageError
 from zoo._train.metrics import CONFUSION, Metrics, for_the_user, raise_refusal
 
 
-def combine(results: Sequence[tuple[Array, Metrics]]) -> dict[str, Any]:
+def combine(results: Iterable[tuple[Array, Metrics]]) -> dict[str, Any]:
     """From each batch's weight and means."""
-    for number, (_, means) in enumerate(results, 1):
+    total = 0.0
+    sums: dict[str, Any] = {}
+    for number, (weight, means) in enumerate(results, 1):
         raise_refusal(means, f"Batch {number} of the evaluation")
-    total = sum(float(weight) for weight, _ in results)
+        total += float(weight)
+        for name in for_the_user(means):
+            sums[name] = sums.get(name, 0) + float(weight) * np.asarray(means[name], np.float64)
     if not total:
         raise UsageError(
             "There is nothing to evaluate: no batches, or only batches of weight 0. "
             "An iterator can be used only once."
         )
-    sums = {
-        name: sum(float(weight) * np.asarray(means[name], np.float64) for weight, means in results)
-        for name in for_the_user(results[0][1])
-    }
     report: dict[str, Any] = {
         name: float(x / total) for name, x in sums.items() if name != CONFUSION
     }

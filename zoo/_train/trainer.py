@@ -229,15 +229,19 @@ class Trainer:
         """
         check_iterable(batches, "batches")
         program, arrays = self._prepare(state)
-        results = []
-        for index, batch in enumerate(batches_from(batches, 0, self.mesh)):
-            batch = place_batch(checked_batch(batch), self.mesh)
-            program.prepare_for(arrays, batch)
-            with jax.set_mesh(self.mesh):
-                results.append(program.evaluate(arrays, batch, np.uint32(index)))
-            if len(results) > _IN_FLIGHT:
-                results[-1 - _IN_FLIGHT][0].block_until_ready()
-        return combine(results)
+
+        def results() -> Iterator[Any]:
+            running: collections.deque[Any] = collections.deque()
+            for index, batch in enumerate(batches_from(batches, 0, self.mesh)):
+                batch = place_batch(checked_batch(batch), self.mesh)
+                program.prepare_for(arrays, batch)
+                with jax.set_mesh(self.mesh):
+                    running.append(program.evaluate(arrays, batch, np.uint32(index)))
+                if len(running) > _IN_FLIGHT:
+                    yield running.popleft()
+            yield from running
+
+        return combine(results())
 
     def _program(self, state: TrainState) -> tuple[Program, list[Any]]:
         if not isinstance(state, TrainState):

@@ -1,8 +1,10 @@
 """Sources of examples, and batches of them."""
 
 from zoo.data._batches import Batches, batches
+from zoo.data._files import files_under
 from zoo.data._find import find_splits
-from zoo.data._images.folders import Photos, files_under, photos_in
+from zoo.data._former import reading_of_format
+from zoo.data._images.folders import Photos, photos_in
 from zoo.data._images.format import ImageFormat
 from zoo.data._images.processors import PROCESSOR, write_processor
 from zoo.data._images.source import ImageSource
@@ -13,9 +15,10 @@ from zoo.data._tables.labelled_texts import LabelledTexts, TextFormat, labelled_
 from zoo.data._tables.rows import RowSource, rows
 from zoo.data._text.answers import end_of_answer
 from zoo.data._text.conversations import Conversations, conversations
-from zoo.data._text.passages import TextSource, Windows, token_windows
+from zoo.data._text.passages import TextSource
 from zoo.data._text.spellings import point_out
 from zoo.data._text.tokenizer import Tokenizer
+from zoo.data._text.windows import Windows, token_windows
 
 # The other names above are for zoo's own packages.
 __all__ = [

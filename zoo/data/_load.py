@@ -8,10 +8,12 @@ import numpy as np
 
 from zoo._base import UsageError, check_count
 from zoo.data._find import Reader, find_splits
+from zoo.data._held_out import held_out_among
 from zoo.data._images.decoding import Resizing
 from zoo.data._images.format import ImageFormat
+from zoo.data._images.layout import Layout
 from zoo.data._images.source import ArrayRecords, ImageSource
-from zoo.data._splits import Layout, split_name
+from zoo.data._split_names import split_name
 from zoo.data._text.passages import TextSource
 
 
@@ -74,7 +76,8 @@ def load_splits(
     """Sources for training and for evaluation, as from `load`.
 
     Evaluation takes the validation split, else a labelled test split, else the share `held_out`
-    of the training data: the end of a text, or a fixed random choice of images.
+    of the training data: the end of a text, or a fixed random choice of images. Copies of a
+    document or an image stay on one side.
 
     Args:
         name: as in `load`.
@@ -104,13 +107,14 @@ def load_splits(
         other = open_source(splits[split], f"{name} ({split})", size, channels, num_classes)
         if not isinstance(other, ImageSource) or other.labelled:
             return train, other
-    count = train.stop if isinstance(train, TextSource) else len(train)
+    count = train.length if isinstance(train, TextSource) else len(train)
     if not 0 < (kept := int(count * (1 - held_out))) < count:
         raise UsageError(
             f"{name} is too small to hold out {held_out} of its {count} for evaluation."
         )
     if isinstance(train, TextSource):
-        return dataclasses.replace(train, stop=kept), dataclasses.replace(train, start=kept)
-    first, second = np.split(np.random.RandomState(0).permutation(count), [kept])
-    rest = dataclasses.replace(train, rows=np.sort(second), origin=f"{name} (held out)")
-    return dataclasses.replace(train, rows=np.sort(first)), rest
+        return train.cut_at(kept)
+    order = np.random.RandomState(0).permutation(count)[::-1]
+    is_held = held_out_among(train.records.identities(), order, count - kept)
+    rest = dataclasses.replace(train, rows=np.flatnonzero(is_held), origin=f"{name} (held out)")
+    return dataclasses.replace(train, rows=np.flatnonzero(~is_held)), rest

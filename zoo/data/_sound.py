@@ -11,9 +11,11 @@ import numpy as np
 from jaxtyping import Float
 
 from zoo._base import Repository, UsageError, check_count, readable
-from zoo.data._images.processors import PROCESSOR
+from zoo.data._images.processors import PROCESSOR, stored_processor
 
 _MOST_VALUES = 10**8
+_WHISPERS = "WhisperFeatureExtractor"
+_COMPRESSED = (".flac", ".mp3", ".ogg", ".opus")
 _KEYS = {
     "num_mels": "feature_size",
     "rate": "sampling_rate",
@@ -55,20 +57,23 @@ class SoundFormat:
     def from_pretrained(
         cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
     ) -> Self:
-        """From a checkpoint's `preprocessor_config.json`.
+        """From a checkpoint's `processor_config.json` or `preprocessor_config.json`.
 
         Args:
             name_or_dir: a name on the hub, or a folder.
             revision: a branch, tag or commit on the hub.
         """
-        stored = Repository(name_or_dir, revision).or_base(PROCESSOR).json(PROCESSOR)
+        files = Repository(name_or_dir, revision)
+        stored, _ = stored_processor(files, "feature_extractor", "audio_processor")
+        if (named := stored.get("feature_extractor_type", _WHISPERS)) != _WHISPERS:
+            raise UsageError(f"{files.name} has a {named}, but zoo implements only {_WHISPERS}.")
         return cls(**{field: stored[key] for field, key in _KEYS.items() if key in stored})
 
     def read(self, path: str | os.PathLike[str]) -> Float[np.ndarray, "parts mels frames"]:
-        """The WAV file at `path`, as a spectrogram for each stretch of `seconds`."""
+        """The sound file at `path`, as a spectrogram for each stretch of `seconds`."""
         from scipy import signal
 
-        rate, samples = _read_wav(readable(path))
+        rate, samples = _read_sound(readable(path))
         samples, length = signal.resample_poly(samples, self.rate, rate), self.seconds * self.rate
         parts = np.pad(samples, (0, -len(samples) % length)).reshape(-1, length)
         transform = signal.ShortTimeFFT(signal.get_window("hann", self.window), self.hop, self.rate)
@@ -88,23 +93,39 @@ class SoundFormat:
         return np.stack([np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
 
 
-def _read_wav(path: Path) -> tuple[int, Float[np.ndarray, " samples"]]:
+def _read_sound(path: Path) -> tuple[int, Float[np.ndarray, " samples"]]:
     """The rate, and the mean of the channels from -1 to 1."""
-    from scipy.io import wavfile
-
     if not path.is_file():
-        raise UsageError(f"{path} is no file. Name a WAV file.")
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Chunk .* not understood")  # tags, such as a title
-            rate, stored = wavfile.read(path)
-    except Exception as error:  # scipy raises many kinds
-        raise UsageError(
-            f"{path} is not a readable WAV file ({error}). Save it as one, in PCM."
-        ) from error
+        raise UsageError(f"{path} is no file. Name a WAV, FLAC, MP3 or Ogg file.")
+    rate, stored = _read_compressed(path) if path.suffix.lower() in _COMPRESSED else _read_wav(path)
     if not stored.size or not np.isfinite(stored).all():
         raise UsageError(f"{path} holds no sound: it has no samples, or some that are no numbers.")
     samples = stored.reshape(len(stored), -1).mean(1, dtype=np.float64)
     if stored.dtype == np.uint8:
         return rate, samples / 128 - 1
     return rate, samples / -np.iinfo(stored.dtype).min if stored.dtype.kind == "i" else samples
+
+
+def _read_wav(path: Path) -> tuple[int, np.ndarray]:
+    from scipy.io import wavfile
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Chunk .* not understood")  # tags, such as a title
+            return wavfile.read(path)
+    except Exception as error:  # scipy raises many kinds
+        raise UsageError(
+            f"{path} is not a readable WAV file ({error}). Save it as one, in PCM, or as FLAC."
+        ) from error
+
+
+def _read_compressed(path: Path) -> tuple[int, np.ndarray]:
+    try:
+        import soundfile
+    except ImportError as error:
+        raise UsageError(f"{path} needs soundfile: install shardzoo's extra `sound`.") from error
+    try:
+        stored, rate = soundfile.read(path, dtype="float32")
+    except soundfile.SoundFileError as error:
+        raise UsageError(f"{path} cannot be decoded ({error}). Save it again.") from error
+    return rate, stored

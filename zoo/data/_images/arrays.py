@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo._base import UsageError, naming_damage, open_bytes, warn
+from zoo._base import UsageError, naming_damage, open_bytes
+from zoo.data._former import is_former
 from zoo.data._images.decoding import MAX_PIXELS
 from zoo.data._images.source import ArrayRecords
 from zoo.data._spool import collect
@@ -32,13 +33,14 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     return (shape[1], shape[2], shape[0]) if len(shape) == 3 and shape[0] in (1, 3) else None
 
 
-def warn_of_interleaving(name: object) -> None:
-    warn(
-        f"{name} has flat colour images, which are read as red, green and blue for one pixel after "
-        "another. If it holds one whole channel after another, as CIFAR does, save it with the "
-        "shape (count, 3, height, width), or name a CSV's columns r0, r1, ..., g0, ..., b0, ...",
-        stacklevel=2,
-    )
+def refuse_flat_colours(name: object) -> None:
+    if not is_former():
+        raise UsageError(
+            f"{name} has flat colour images, and so two readings: red, green and blue for one "
+            "pixel after another; or one whole channel after another, as in CIFAR. Save it with "
+            "the shape (count, height, width, 3) or (count, 3, height, width), or name a CSV's "
+            "columns r0, g0, b0, r1, ..."
+        )
 
 
 def _checked_blocks(stored: np.ndarray, name: str, most: int, what: str) -> Iterator[np.ndarray]:
@@ -68,7 +70,7 @@ def _images(stored: np.ndarray, name: str) -> np.ndarray:
     if (shape := image_shape(stored.shape[1:])) is None:
         raise UsageError(f"{name} has shape {stored.shape}, not (count, height, width[, 3]).")
     if stored.ndim == 2 and shape[2] == 3:
-        warn_of_interleaving(name)
+        refuse_flat_colours(name)
     if stored.ndim == 4 and stored.shape[1:] != shape:
         blocks = (block.transpose(0, 2, 3, 1) for block in blocks)
     return collect(blocks, shape, np.uint8)

@@ -1,34 +1,21 @@
 """Folders of photographs."""
 
+import collections
 import os
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from zoo._base import UsageError
+from zoo.data._files import children, files_under
+from zoo.data._held_out import digest
 from zoo.data._images.decoding import SUFFIXES
 from zoo.data._images.source import Record, Records
 from zoo.data._source import checksum
 
 _UNREAD = {".heic", ".heif", ".dng", ".cr2", ".nef", ".arw"}
-
-
-def is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir", "__pycache__")
-
-
-def children(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if is_visible(path.name))
-
-
-def files_under(folder: Path) -> list[str]:
-    found = []
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        folders[:] = filter(is_visible, folders)
-        found += [os.path.join(parent, name) for name in names if is_visible(name)]
-    return sorted(found)
 
 
 def photos_in(files: Iterable[str]) -> list[str]:
@@ -84,6 +71,13 @@ class Photos(Records):
     def fingerprint(self) -> int:
         sizes = [os.path.getsize(file) for file in self.files]
         return checksum([super().fingerprint(), sizes, self.labels])
+
+    def identities(self) -> Iterator[Hashable]:
+        """Only files of the same size are read."""
+        sizes = [os.path.getsize(file) for file in self.files]
+        counts = collections.Counter(sizes)
+        for file, size in zip(self.files, sizes, strict=True):
+            yield size if counts[size] == 1 else digest(Path(file).read_bytes())
 
     def where(self, index: int) -> str:
         return self.files[index]

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, UInt8
 
 from zoo._base import Repository, UsageError, check_count, check_number, interpreting
 from zoo.data._images.decoding import MAX_PIXELS
-from zoo.data._images.processors import PROCESSOR, read_processor
+from zoo.data._images.processors import PROCESSOR, read_processor, stored_processor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,14 +78,13 @@ class ImageFormat:
     def from_pretrained(
         cls, name_or_dir: str | os.PathLike[str], revision: str | None = None
     ) -> Self:
-        """From a checkpoint's `preprocessor_config.json`.
+        """From a checkpoint's `processor_config.json` or `preprocessor_config.json`.
 
         Args:
             name_or_dir: a name on the hub, or a folder.
             revision: a branch, tag or commit on the hub.
         """
-        repository = Repository(name_or_dir, revision).or_base(PROCESSOR)
-        stored = repository.json(PROCESSOR)
+        stored, repository = stored_processor(Repository(name_or_dir, revision), "image_processor")
         config = repository.json("config.json") if repository.find("config.json") else {}
         with interpreting(f"The {PROCESSOR} of {repository.name}"):
             fields, stored = read_processor(stored, config.get("model_type"))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from zoo._base import UsageError
-from zoo.data._images.arrays import image_shape, warn_of_interleaving
+from zoo.data._images.arrays import image_shape, refuse_flat_colours
 from zoo.data._images.source import MAX_CLASSES, ArrayRecords
 from zoo.data._spool import collect
 from zoo.data._tables.structure import Record, Table, open_table
@@ -153,7 +153,7 @@ def _read(path: Path, table: Table) -> ArrayRecords:
             'image. Keep only the pixels, a column "label" and perhaps a column "id".'
         )
     if shape[2] == 3 and not (header and _by_colour(pixels, header)):
-        warn_of_interleaving(path)
+        refuse_flat_colours(path)
     labels, lines = array.array("q"), array.array("q")
     ids: list[str] = []
     columns = pixels if label is None else [*pixels, label]

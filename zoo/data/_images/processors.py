@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from zoo._base import UsageError
+from zoo._base import Repository, UsageError
 
 PROCESSOR = "preprocessor_config.json"
+_COMBINED = "processor_config.json"  # in which transformers 5 keeps all of a processor's parts
 
 _COMMON = {"size": 224, "resample": 3, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _CLIP = {
@@ -25,7 +26,16 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "Bit": _CLIP,
     "CLIP": _CLIP,
 }
-_BY_MODEL_TYPE = {"resnet": "ConvNext", "convnext": "ConvNext", "dinov2": "Bit", "clip": "CLIP"}
+_BY_MODEL_TYPE = {"vit": "ViT", "deit": "DeiT", "dinov2": "Bit", "clip": "CLIP"}
+_BY_MODEL_TYPE |= {"resnet": "ConvNext", "convnext": "ConvNext"}
+
+
+def stored_processor(files: Repository, *parts: str) -> tuple[dict[str, Any], Repository]:
+    """The settings of the first of `parts`, and the checkpoint that has them."""
+    files = files.or_base(PROCESSOR, _COMBINED)
+    combined = files.json(_COMBINED) if files.find(_COMBINED) else {}
+    nested = (combined[part] for part in parts if isinstance(combined.get(part), dict))
+    return next(nested, None) or files.json(PROCESSOR), files
 
 
 def read_processor(
@@ -33,8 +43,13 @@ def read_processor(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields; and the settings, with their class named."""
     named = stored.get("image_processor_type") or stored.get("feature_extractor_type")
-    kind = _BY_MODEL_TYPE.get(model_type or "", "ViT")
     if named is None:
+        if (kind := _BY_MODEL_TYPE.get(model_type or "")) is None:
+            raise UsageError(
+                f"{PROCESSOR} names no image_processor_type, and zoo knows none for the model type "
+                f"{model_type}. Add one, such as ViTImageProcessor, or describe its steps with a "
+                "zoo.data.ImageFormat."
+            )
         stored = {**stored, "image_processor_type": f"{kind}ImageProcessor"}
     elif (kind := re.sub(r"(ImageProcessor|FeatureExtractor)\w*", "", named)) not in _DEFAULTS:
         raise UsageError(

@@ -3,12 +3,14 @@
 import abc
 import dataclasses
 import functools
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zoo._base import UsageError, first_few, plural
+from zoo.data._held_out import digest
 from zoo.data._images.decoding import Resizing, decode
 from zoo.data._source import AbstractSource, blocks_of, checksum, evenly_spaced
 
@@ -52,6 +54,11 @@ class Records(abc.ABC):
             for r in records
         )
         return checksum(part for pair in parts for part in pair)
+
+    def identities(self) -> Iterator[Hashable]:
+        """For each record, what only its copies share."""
+        for index in range(len(self)):
+            yield digest(bytes(self.read(index).image))
 
     def check_labels(self, limit: int) -> None:
         if self.labels is None:

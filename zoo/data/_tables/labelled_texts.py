@@ -1,17 +1,31 @@
 """Texts and pairs of texts for an encoder, with or without labels."""
 
 import array
+import collections
 import dataclasses
+import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
 
 from zoo._base import UsageError, check_count, first_few, plural
+from zoo.data._former import is_former
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
-from zoo.data._tables.label_cells import classes_among, index_of, names_in, number_in
-from zoo.data._tables.rows import Row, as_rows, missing_column, whole_text
+from zoo.data._tables.label_cells import (
+    cell_in,
+    classes_among,
+    declared_classes,
+    index_of,
+    indices_of,
+    is_unlabelled,
+    names_in,
+)
+from zoo.data._tables.numbers import decimal_marks, number_in
+from zoo.data._tables.row import Row, as_rows, missing_column, whole_text
+from zoo.data._tables.rows import RowSource
 from zoo.data._text.spellings import point_out
 from zoo.data._text.tokenizer import Tokenizer
 
@@ -50,29 +64,33 @@ class TextFormat:
         return [name for name in (self.text, self.pair, self.label) if name is not None]
 
     def classes_in(self, rows: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
-        """The names of a model's outputs: the labels that occur in `rows`, sorted."""
+        """The names of a model's outputs: those that the file declares, or else all, sorted."""
         if self.label is None or self.task == "regression":
             return () if self.label is None else (self.label,)
-        several, count = self.task == "multi-label", 0
-        lengths: set[int] = set()
+        several = self.task == "multi-label"
+        lengths: collections.Counter[int] = collections.Counter()
+        uses: collections.Counter[str] = collections.Counter()
+        is_declared = False
 
-        def names(column: str) -> Iterator[str]:
-            nonlocal count
+        def labelled(column: str) -> Iterator[tuple[Row, list[str]]]:
+            nonlocal is_declared
             for row in as_rows(rows):
-                count += 1
                 self.texts_in(row)  # a mistake there is named first
-                found = names_in(row, column, several)
-                lengths.add(len(found))
-                yield from found
+                is_declared = declared_classes(row, column) is not None
+                names = [] if is_unlabelled(row, column) else names_in(row, column, several)
+                lengths[len(names)] += 1
+                uses.update(names)
+                yield row, names
 
-        classes = classes_among(names(self.label))
+        classes, count = classes_among(labelled(self.label), self.label), lengths.total()
         if len(lengths) == 1 and min(lengths) > 1 and {c.lower() for c in classes} <= _SWITCHES:
             raise UsageError(
                 f"Every row has {min(lengths)} zeros and ones under {self.label!r}, which do not "
                 'name the classes. List the labels that apply instead, as in ["billing", "urgent"] '
                 "or [0, 2]."
             )
-        if len(classes) < 2 or (not several and len(classes) > max(0.9 * count, 20)):
+        are_unique = len(classes) > max(0.9 * uses.total(), 20) and not (several and is_former())
+        if len(classes) < 2 or (are_unique and not is_declared):
             raise UsageError(
                 f"The column {self.label!r} has {plural(len(classes), 'label')} in "
                 f"{plural(count, 'row')}: {first_few(classes, 3)}. Name another with "
@@ -104,14 +122,20 @@ class LabelledTexts(AbstractSource):
     Attributes:
         labels: one for each row, or None.
         cut: how many rows were longer than the format's `length`, and lost their end.
+        unlabelled: how many were left out, since their file marks them as having no label.
     """
 
     tokens: Ragged  # with their types
-    labels: np.ndarray | None
+    _labels: "np.ndarray | _Sets | None"
     length: int
     cut: int
+    unlabelled: int = 0
     in_memory = True
     pads_batches = True
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray | None:
+        return None if self._labels is None else self._labels[np.arange(len(self))]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -126,16 +150,34 @@ class LabelledTexts(AbstractSource):
             row[: len(tokens)] = tokens
         mask = np.arange(length) < np.array([len(tokens) for tokens in found])[:, None]
         fields = {"tokens": padded[..., 0], "token_types": padded[..., 1], "mask": mask}
-        if self.labels is not None:
-            fields["label"] = self.labels[np.ravel(index)]
+        if self._labels is not None:
+            fields["label"] = self._labels[np.ravel(index)]
         return fields if np.ndim(index) else {name: x[0] for name, x in fields.items()}
 
     def fingerprint(self) -> int:
-        labels = [] if self.labels is None else [self.labels]
-        return checksum([checksum(blocks_of(self.tokens.values)), *labels])
+        parts: Iterator[Any] = iter([checksum(blocks_of(self.tokens.values))])
+        if (labels := self._labels) is not None:
+            blocks = np.array_split(np.arange(len(self)), len(self) // 256 + 1)
+            parts = itertools.chain(parts, (labels[block] for block in blocks))
+        return checksum(parts)
 
     def __str__(self) -> str:
-        return f"{plural(len(self), 'text')}, {self.cut:,} cut to {self.length} tokens"
+        said = f"{plural(len(self), 'text')}, {self.cut:,} cut to {self.length} tokens"
+        return f"{said}; {self.unlabelled:,} more have no label" if self.unlabelled else said
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Sets:
+    """Several labels a row. As booleans, they would take the rows times the classes."""
+
+    indices: Ragged
+    classes: int
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        found = np.zeros((len(rows), self.classes), bool)
+        for switches, row in zip(found, rows, strict=True):
+            switches[self.indices[row]] = True
+        return found
 
 
 def labelled_texts(
@@ -155,15 +197,22 @@ def labelled_texts(
         classes: from `texts.classes_in`. A label is its class's index; with several labels, a row
             of booleans; for regression, the number itself.
     """
-    indices = {name.casefold(): index for index, name in enumerate(classes)}
-    kind = {"single-label": "i", "multi-label": "B", "regression": "f"}[texts.task]
-    labels: Any = array.array(kind)
-    cut = 0
+    indices, marks = indices_of(classes), set()
+    if texts.task == "regression" and texts.label is not None:
+        rows = rows if isinstance(rows, RowSource) else list(as_rows(rows))
+        marks = decimal_marks(
+            rows._whole_table() if isinstance(rows, RowSource) else as_rows(rows), texts.label
+        )
+    labels: Any = array.array("f" if texts.task == "regression" else "i")
+    bounds, cut, unlabelled = array.array("q", [0]), 0, 0
     spellings: dict[str, str] = {}  # of special tokens, with where each first stands
 
     def encoded() -> Iterator[np.ndarray]:
-        nonlocal cut
+        nonlocal cut, unlabelled
         for row in as_rows(rows):
+            if texts.label is not None and is_unlabelled(row, texts.label):
+                unlabelled += 1
+                continue
             first, second = texts.texts_in(row)
             if spelled := tokenizer._spellings.first_in(f"{first} {second or ''}"):
                 spellings.setdefault(spelled, row.place)
@@ -172,21 +221,28 @@ def labelled_texts(
                 tokens, types = tokenizer.encode_pair(first, second, texts.length)
                 cut += 1
             if texts.label is not None:
-                labels.extend(_label(row, texts.label, texts.task, indices))
+                labels.extend(_label(row, texts.label, texts.task, indices, marks))
+                bounds.append(len(labels))
             yield np.array([tokens, types]).T
 
     tokens = Ragged.collect(encoded(), (2,), np.int32)
     if spellings:
         point_out(*next(iter(spellings.items())))
-    found = None if texts.label is None else np.array(labels)
+    if unlabelled and not len(tokens):
+        raise UsageError(
+            f"All {plural(unlabelled, 'row')} have -1 under {texts.label!r}, which means that the "
+            "label is withheld, as in a test set. Take another split."
+        )
+    found: Any = None if texts.label is None else np.array(labels)
     if found is not None and texts.task == "multi-label":
-        found = found.astype(bool).reshape(len(tokens), len(classes))
-    return LabelledTexts(tokens, found, texts.length, cut)
+        found = _Sets(Ragged(found, np.array(bounds)), len(classes))
+    return LabelledTexts(tokens, found, texts.length, cut, unlabelled)
 
 
-def _label(row: Row, column: str, task: Task, indices: Mapping[str, int]) -> list[Any]:
+def _label(
+    row: Row, column: str, task: Task, indices: Mapping[str, int], marks: set[str]
+) -> list[Any]:
+    cell_in(row, column)
     if task == "regression":
-        return [number_in(row, column)]
-    several = task == "multi-label"
-    found = [index_of(name, indices, row) for name in names_in(row, column, several)]
-    return [index in found for index in range(len(indices))] if several else found
+        return [number_in(row, column, marks)]
+    return [index_of(name, indices, row) for name in names_in(row, column, task == "multi-label")]

@@ -10,7 +10,7 @@ import csv
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zoo._base import LONGEST_ROW, UsageError, first_few, row_too_long, text_lines
 
@@ -54,8 +54,13 @@ class Table(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_table(path: Path, asked: Collection[str] = (), errors: str = "strict") -> Iterator[Table]:
-    """`asked` has names of columns, of which the header should have at least one."""
+def open_table(
+    path: Path, asked: Collection[str] = (), errors: str = "strict", quoted: bool = True
+) -> Iterator[Table]:
+    """`asked` has names of columns, of which the header should have at least one.
+
+    Unless the file is `quoted`, a quote in a row is a character like any other.
+    """
     with _long_cells(), contextlib.closing(text_lines(path, errors)) as lines:  # type: ignore[type-var]
         head = _first_lines(lines)
         readings = [_read_with(separator, head, asked, path) for separator in _SEPARATORS]
@@ -65,7 +70,8 @@ def open_table(path: Path, asked: Collection[str] = (), errors: str = "strict") 
         _check_one_reading(best, best.header, asked, path)
         separator = best.separator if len(best.header.cells) > 1 else _NO_SEPARATOR
         line = best.header.line
-        records = _records(itertools.chain(head, lines), separator, path, line, strict=True)
+        options = {"strict": True, "quoting": csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE}
+        records = _records(itertools.chain(head, lines), separator, path, line, **options)
         title = [record for record in best.records if record.line < line]
         yield Table(separator, title, next(records), records)
 
@@ -81,11 +87,11 @@ def _first_lines(lines: Iterator[str]) -> list[str]:
 
 
 def _records(
-    lines: Iterable[str], separator: str, path: Path, first: int = 1, strict: bool = False
+    lines: Iterable[str], separator: str, path: Path, first: int = 1, **options: Any
 ) -> Iterator[Record]:
     """Those that are not blank, from the line `first` on."""
     lines, line = itertools.islice(lines, first - 1, None), first
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, **options)
     try:
         for cells in reader:
             if (record := Record(line, cells)).width:

@@ -30,7 +30,10 @@ def render(settings: Mapping[str, Any], file: str | None, variables: dict[str, A
     template = settings.get("chat_template")
     if isinstance(template, list):
         with interpreting(named):
-            template = {each["name"]: each["template"] for each in template}.get("default")
+            template = {each["name"]: each["template"] for each in template}
+    if isinstance(template, dict):
+        for_tools = template.get("tool_use") if variables.get("tools") is not None else None
+        template = for_tools or template.get("default")
     if not template:
         raise UsageError(
             "This checkpoint has no chat template. Take one that was tuned to chat, which often "

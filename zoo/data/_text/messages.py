@@ -1,116 +1,117 @@
-"""The messages in a row of the user's table."""
+"""Messages as people write them, in the form that chat templates take."""
 
 import json
-from typing import Any, NamedTuple
+import re
+from typing import Any
 
-from zoo._base import UsageError, parse_json
-from zoo.data._tables.rows import Row, json_in, missing_column, whole_text
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+from zoo._base import UsageError
+from zoo.data._tables.literals import value_in
+from zoo.data._tables.row import Row, is_empty, whole_text
 
 Message = dict[str, Any]
 
-
-class Columns(NamedTuple):
-    messages: str
-    prompt: str
-    completion: str
-
-    @property
-    def names_a_pair(self) -> bool:
-        """Whether the user chose a column for the prompt or completion, and none for messages."""
-        chosen = (self.prompt, self.completion) != ("prompt", "completion")
-        return chosen and self.messages == "messages"
+REASONING = ("reasoning_content", "reasoning", "thinking", "thought")
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant")
+_ROLES |= dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool")
+_ROLES |= {"human": "user"}
+_SHAREGPT = {"from": "role", "value": "content"}
+_MEDIA = ("image", "images", "audio", "video")
 
 
-class Conversation(NamedTuple):
-    messages: list[Message]
-    answers: list[int]  # the messages to learn from
+def structure_in(cell: Any, row: Row) -> Any:
+    """A cell's list or object, which may be written as text. None if it holds something else."""
+    if isinstance(cell, str):
+        return value_in(cell, row)
+    return _without_nulls(cell) if row.schema.pads_objects else cell
 
 
-def conversation_in(row: Row, columns: Columns) -> Conversation:
-    if row.get(columns.messages) and not columns.names_a_pair:
-        messages, first = _with_system(_listed(row, columns.messages), row), 0
-    elif columns.prompt in row and columns.completion in row:
-        prompt = _with_system(_turn(row, columns.prompt, "user"), row)
-        messages, first = prompt + _turn(row, columns.completion, "assistant"), len(prompt)
-    elif columns.names_a_pair:
-        absent = columns.completion if columns.prompt in row else columns.prompt
-        raise missing_column(row, repr(absent), "Check --prompt-column and --completion-column.")
-    elif columns.messages in row:
-        raise UsageError(f"{row.place} has no messages. Fill it in, or delete it.")
-    else:
-        raise missing_column(
-            row,
-            f"{columns.messages!r}, nor both {columns.prompt!r} and {columns.completion!r}",
-            "Name yours with --messages-column, or --prompt-column and --completion-column.",
-        )
-    answers = [
-        i
-        for i, message in enumerate(messages)
-        if i >= first and message["role"] == "assistant" and message.get("weight") != 0
-    ]
-    if not answers:
-        raise UsageError(f"{row.place} has no answer of the assistant to learn from.")
-    return Conversation(messages, answers)
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_nulls(x) for name, x in value.items() if x is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _with_system(messages: list[Message], row: Row) -> list[Message]:
-    """The column `system` comes first, unless the messages begin with their own."""
-    if not str(row.get("system") or "").strip() or (messages and messages[0]["role"] == "system"):
-        return messages
-    return _turn(row, "system", "system") + messages
+def holds_messages(cell: Any, row: Row) -> bool:
+    """Any other JSON in a text is what the model should read or say."""
+    if isinstance(cell, list):
+        return True
+    if isinstance(cell, str) and not re.match(r"\s*\[?\s*\{", cell):
+        return False
+    try:
+        given = structure_in(cell, row)
+    except UsageError:
+        return False
+    if given is None:  # messages that were cut short are no text to learn either
+        return re.match(r"""\s*\[\s*\{(['"])(role|from)\1:""", cell) is not None
+    items = given if isinstance(given, list) else [given]
+    return bool(items) and all(map(_is_a_message, items))
 
 
-def _listed(row: Row, column: str) -> list[Message]:
-    given = json_in(row[column], row) if isinstance(row[column], str) else row[column]
+def _is_a_message(item: Any) -> bool:
+    keys = {str(key).lower() for key in item} if isinstance(item, dict) else set()
+    return any(keys >= pair for pair in ({"role", "content"}, {"role", "tool_calls"}, {*_SHAREGPT}))
+
+
+def messages_in(cell: Any, column: str, row: Row) -> list[Message]:
+    given = structure_in(cell, row)
+    given = [given] if _is_a_message(given) else given
     if not isinstance(given, list):
         raise UsageError(
             f'{row.place} must have a JSON list under {column!r}, such as [{{"role": "user", '
             '"content": "Hello"}, {"role": "assistant", "content": "Hi"}].'
         )
-    return [_checked(message, row) for message in given]
+    return [_message(message, row) for message in given]
 
 
-def _spells_messages(value: Any) -> bool:
-    """Any other JSON in a text is what the model should read or say."""
-    try:
-        given = parse_json(value) if isinstance(value, str) else None
-    except ValueError:
-        return False
-    if not isinstance(given, list) or not given:
-        return False
-    return all(isinstance(item, dict) and {"role", "content"} <= item.keys() for item in given)
+def as_text(value: Any, row: Row) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return whole_text(text, row)
 
 
-def _turn(row: Row, column: str, role: str) -> list[Message]:
-    value = row[column]
-    if value is None or not str(value).strip():
-        raise UsageError(f"{row.place} has an empty {column}. Fill it in, or delete the row.")
-    if isinstance(value, list) or _spells_messages(value):
-        return _listed(row, column)
-    content = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return [{"role": role, "content": whole_text(content, row)}]
-
-
-def _checked(given: Any, row: Row) -> Message:
+def _message(given: Any, row: Row) -> Message:
     fields = given.items() if isinstance(given, dict) else ()
     message = {str(name).lower(): value for name, value in fields if value is not None}
-    if calls := [name for name in ("tool_calls", "function_call") if message.get(name)]:
-        raise UsageError(
-            f"{row.place} has {calls[0]}, which zoo cannot train on. Write each call into the "
-            "content of its message, as the model should say it."
-        )
-    role, content = str(message.get("role")).strip().lower(), message.get("content")
+    if "role" not in message and "from" in message:
+        message = {_SHAREGPT.get(name, name): value for name, value in message.items()}
+    named = str(message.get("role")).strip().lower()
+    if named == "function_call":
+        message["tool_calls"] = message.pop("content", None)
+    calls = [message.pop(name, None) for name in ("tool_calls", "function_call")]
+    if calls := [call for listed in calls if not is_empty(listed) for call in _calls(listed, row)]:
+        message["tool_calls"] = calls
+    role, content = _ROLES.get(named), message.get("content", "" if calls else None)
     if isinstance(content, list) and all(_is_text(part) for part in content):
         content = "".join(part["text"] for part in content)
-    if role not in _ROLES or not isinstance(content, str):
+    elif role == "tool" and content is not None:
+        content = as_text(content, row)
+    has_media = any(not is_empty(message.get(name)) for name in _MEDIA)
+    if role is None or not isinstance(content, str) or has_media or (calls and role != "assistant"):
         raise UsageError(
             f'{row.place} has the message {str(given)[:80]}. Each needs a text as its "content", '
-            f'and a "role" that is one of {", ".join(_ROLES)}.'
+            'and a "role" that is one of system, developer, user, assistant, tool. Only the '
+            "assistant calls tools."
         )
     return message | {"role": role, "content": whole_text(content, row)}
 
 
 def _is_text(part: Any) -> bool:
-    return isinstance(part, dict) and isinstance(part.get("text"), str)
+    is_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+    return is_text and str(part.get("type") or "text").endswith("text")
+
+
+def _calls(given: Any, row: Row) -> list[dict[str, Any]]:
+    """Each as `{"type": "function", "function": {"name", "arguments"}}`."""
+    listed, calls = structure_in(given, row), []
+    for call in listed if isinstance(listed, list) else [listed]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise UsageError(
+                f'{row.place} has the tool call {str(given)[:80]}. Write each as {{"function": '
+                '{"name": "tides", "arguments": {"port": "Hull"}}}.'
+            )
+        beside = call if "function" in call else {"id": call["id"]} if "id" in call else {}
+        arguments = function.get("arguments", function.get("parameters"))
+        function = {"name": function["name"], "arguments": {} if arguments is None else arguments}
+        calls.append({"type": "function"} | beside | {"function": function})
+    return calls

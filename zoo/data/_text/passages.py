@@ -1,134 +1,89 @@
-"""Text files, and windows of their tokens."""
+"""Documents, as passages of a size that a tokenizer takes at once."""
 
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
-from zoo._base import UsageError, check_count, plural, text_blocks
-from zoo.data._source import AbstractSource, Source, blocks_of, checksum
-from zoo.data._spool import collect
-from zoo.data._text.spellings import point_out
-from zoo.data._text.tokenizer import Tokenizer
+from zoo._base import UsageError
+from zoo.data._held_out import digest, first_copies
+from zoo.data._source import AbstractSource, blocks_of, checksum
 
 _PASSAGE = 2**16  # characters
-
-
-def _code_points(path: Path) -> Iterator[np.ndarray]:
-    for text in text_blocks(path):
-        if "\0" in text:
-            raise UsageError(f"{path} holds NUL characters, so it is not UTF-8 text.")
-        yield np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class TextSource(AbstractSource):
     """What `load` gives for text: passages `{"text": str}` which, joined, are the whole of it.
 
+    Each document begins on a new line.
+
     Attributes:
         characters: the set of those that occur.
     """
 
     points: np.ndarray
-    start: int
-    stop: int
+    spans: Int[np.ndarray, "documents 2"]  # where each starts and stops in `points`
+
+    @property
+    def length(self) -> int:
+        return int(np.diff(self.spans).sum())
+
+    @functools.cached_property
+    def _firsts(self) -> Int[np.ndarray, " documents+1"]:
+        """The index of each document's first passage."""
+        return np.cumsum(np.append(0, -(-np.diff(self.spans) // _PASSAGE)))
 
     def __len__(self) -> int:
-        return -(-(self.stop - self.start) // _PASSAGE)
+        return int(self._firsts[-1])
 
     def __getitem__(self, index: int) -> dict[str, str]:
+        text, another_follows = self.passage(index)
+        return {"text": text + "\n" if another_follows and not text.endswith("\n") else text}
+
+    def passage(self, index: int) -> tuple[str, bool]:
+        """And whether another document begins after it."""
         index = range(len(self))[index]
-        return {"text": self._text(self._cut(index), self._cut(index + 1))}
+        document = int(np.searchsorted(self._firsts, index, "right")) - 1
+        (start, stop), within = self.spans[document], index - self._firsts[document]
+        text = self._text(self._cut(start, stop, within), self._cut(start, stop, within + 1))
+        return text, index + 1 == self._firsts[document + 1] < len(self)
 
     def fingerprint(self) -> int:
-        return checksum([self.start, self.stop, checksum(blocks_of(self.points))])
+        return checksum([self.spans, checksum(blocks_of(self.points))])
 
     def _text(self, start: int, stop: int) -> str:
         return self.points[start:stop].tobytes().decode("utf-32-le")
 
-    def _cut(self, index: int) -> int:
+    def _cut(self, start: int, stop: int, index: int) -> int:
         """Just before whitespace that follows a word, where tokenizers cut anyway."""
-        at = min(self.start + index * _PASSAGE, self.stop)
-        found = (
-            re.search(r"(?<=\w)\s", self._text(at, min(at + 1024, self.stop))) if index else None
-        )
+        at = min(start + index * _PASSAGE, stop)
+        found = re.search(r"(?<=\w)\s", self._text(at, min(at + 1024, stop))) if index else None
         return at + (found.start() if found else 0)
 
     @functools.cached_property
     def characters(self) -> frozenset[str]:
-        return frozenset().union(*(self[i]["text"] for i in range(len(self))))
+        found: set[str] = set()
+        for index in range(len(self)):
+            found.update(self[index]["text"])
+        return frozenset(found)
 
-
-def read_texts(files: Sequence[Path]) -> TextSource:
-    points = collect((block for path in files for block in _code_points(path)), (), "<u4")
-    return TextSource(points, 0, len(points))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Windows(AbstractSource):
-    tokens: np.ndarray
-    length: int
-    stride: int
-    added_tokens: tuple[int, ...] = ()  # the special and other added ones that occur
-    in_memory = True  # a window is one small read, which threads would only slow down
-
-    def __len__(self) -> int:
-        return max(-(-(len(self.tokens) - 1 - self.length) // self.stride), 0) + 1
-
-    def fingerprint(self) -> int:
-        return checksum([self.length, self.stride, checksum(blocks_of(self.tokens))])
-
-    def __str__(self) -> str:
-        return f"{plural(len(self.tokens), 'token')} in {plural(len(self), 'window')}"
-
-    def __getitem__(self, index: Any) -> dict[str, np.ndarray]:
-        starts = [range(len(self))[i] * self.stride for i in np.ravel(index)]
-        rows = np.full((len(starts), self.length + 1), -1, np.int32)
-        for row, start in zip(rows, starts, strict=True):
-            found = self.tokens[start : start + self.length + 1]
-            row[: len(found)] = found
-        rows = rows.reshape(*np.shape(index), -1)
-        return {"tokens": rows[..., :-1].clip(0), "targets": rows[..., 1:]}
-
-
-def token_windows(
-    source: Source, tokenizer: Tokenizer, length: int, stride: int | None = None
-) -> Windows:
-    """Examples `{"tokens", "targets"}` for `zoo.losses.language_modeling`, from ones with `text`.
-
-    The last one is filled up with targets of -1, which the loss skips.
-
-    Args:
-        source: of consecutive passages.
-        tokenizer: turns them into tokens.
-        length: the number of tokens in a window.
-        stride: how far each starts after the last; by default `length`, so that each token is a
-            target once.
-    """
-    check_count("length", length)
-    check_count("stride", stride := length if stride is None else stride)
-    if stride > length:
-        raise UsageError(f"stride={stride} is more than length={length}, which would skip text.")
-    spelled: set[str | None] = set()
-
-    added: set[int] = set()
-
-    def encoded(text: str) -> np.ndarray:
-        ids = tokenizer.encode(text, special_tokens=False)
-        if isinstance(tokenizer, Tokenizer):
-            spelled.add(tokenizer._spellings.first_in(text))
-            added.update(tokenizer._added_ids.intersection(ids))
-        return np.array(ids)
-
-    tokens = collect((encoded(source[i]["text"]) for i in range(len(source))), (), np.int32)
-    if found := sorted(filter(None, spelled)):
-        point_out(found[0], "The text")
-    if len(tokens) < 2:
-        raise UsageError(
-            f"The text has {len(tokens)} token(s): too few to predict one from another."
-        )
-    return Windows(tokens, length, stride, tuple(sorted(added)))
+    def cut_at(self, length: int) -> tuple["TextSource", "TextSource"]:
+        """The first so many characters and the rest, but with each document beside its copies."""
+        groups = first_copies(digest(self.points[start:stop].data) for start, stop in self.spans)
+        order = np.argsort(groups, kind="stable")
+        spans, groups = self.spans[order], groups[order]
+        ends = np.cumsum(np.diff(spans))
+        at = int(np.searchsorted(ends, length, "right"))  # the document in which the cut falls
+        copies = np.flatnonzero(groups == groups[at])
+        if len(copies) == 1:
+            first, rest = spans[: at + 1].copy(), spans[at:].copy()
+            first[-1, 1] = rest[0, 0] = spans[at, 1] - (ends[at] - length)
+            first = first[first[:, 0] < first[:, 1]]
+        else:
+            first, rest = np.split(spans, [copies[0] or len(copies)])
+        if not len(rest):
+            raise UsageError("All the documents are copies of one. Keep one of them.")
+        return TextSource(self.points, first), TextSource(self.points, rest)

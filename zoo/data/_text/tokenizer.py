@@ -7,28 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from zoo._base import LONGEST_ROW, Repository, UsageError, check_number, interpreting, read_text
+from zoo._base import Repository, UsageError, interpreting
+from zoo.data._former import is_former
 from zoo.data._text.chat_template import Messages, render
 from zoo.data._text.spellings import Spellings, marks_of_turns
-from zoo.data._text.wordpiece import VOCABULARY, wordpiece
-
-_TEMPLATE = "chat_template.jinja"
-_LONGEST_DEFINITION = 2**28  # characters
-# Settings that name files of the checkpoint, which an export does not have.
-_FILES = r"_?name_or_path|\w+_file"
-# Where a checkpoint names no class, transformers takes its model's.
-_CLASSES = {
-    "bert": "BertTokenizer",
-    "distilbert": "DistilBertTokenizer",
-    "gpt2": "GPT2Tokenizer",
-    "mpnet": "MPNetTokenizer",
-}
-# These settings override those of a BertNormalizer in tokenizer.json.
-_NORMALIZER = {
-    "do_lower_case": "lowercase",
-    "strip_accents": "strip_accents",
-    "tokenize_chinese_chars": "handle_chinese_chars",
-}
+from zoo.data._text.tokenizer_classes import NORMALIZER, configured, default_tokens
+from zoo.data._text.tokenizer_files import SETTINGS, TEMPLATE, definition_and_settings
+from zoo.data._text.wordpiece import VOCABULARY
 
 
 def _compile(definition: dict[str, Any]) -> Any:
@@ -52,30 +37,12 @@ def _encoded(compiled: Any, texts: str | tuple[str, str], framed: bool) -> Any:
         raise UsageError(f"The tokenizer fails on {repr(texts)[:80]}: {error}") from error
 
 
-def _definition_and_settings(files: Repository) -> tuple[str, dict[str, Any]]:
-    found: dict[str, Any] = {}
-    vocabulary = None if files.find("tokenizer.json") else files.find(VOCABULARY)
-    path = vocabulary or files.need("tokenizer.json")
-    for name in filter(files.find, ("special_tokens_map.json", "tokenizer_config.json")):
-        found |= files.json(name)
-    if template := files.find(_TEMPLATE):
-        found["chat_template"] = read_text(template, LONGEST_ROW)
-    settings = {
-        name: value.get("content", value) if isinstance(value, dict) else value
-        for name, value in found.items()
-        if not re.fullmatch(_FILES, name)
-    }
-    if (length := settings.get("model_max_length")) is not None:
-        check_number(f"The model_max_length of {files.name}", length)
-    config = files.json("config.json") if files.find("config.json") else {}
-    if named := config.get("tokenizer_class") or _CLASSES.get(str(config.get("model_type"))):
-        settings.setdefault("tokenizer_class", named)
-    if vocabulary is None:
-        return read_text(path, _LONGEST_DEFINITION), settings
-    added = files.json("added_tokens.json") if files.find("added_tokens.json") else {}
-    listed = settings.get("added_tokens_decoder") or {}
-    added |= {token["content"]: int(number) for number, token in listed.items()}
-    return json.dumps(wordpiece(vocabulary, settings, added)), settings
+def _check_text(text: Any) -> None:
+    if not isinstance(text, str):
+        raise UsageError(
+            f"A tokenizer takes one text, but was given a {type(text).__name__}. Call it for each "
+            "text, or call encode_pair for a pair."
+        )
 
 
 class _ForChats:
@@ -97,7 +64,7 @@ class Tokenizer:
 
     Args:
         definition: the text of a `tokenizer.json`.
-        settings: those of `tokenizer_config.json`, such as the special tokens, kept for export.
+        settings: those of `tokenizer_config.json`. They apply on top, as in transformers.
         read_special_tokens: whether a text that spells one gets that token, as in transformers.
             It is for texts that you have prepared so, such as prompts with `[MASK]`.
 
@@ -118,13 +85,18 @@ class Tokenizer:
         self._template_file: str | None = None
         self._for_texts: dict[int | None, Any] = {}  # by the length that they cut to
         self._for_chats: dict[str, _ForChats] = {}  # by template
+        self._is_former = is_former()
         try:
+            if not self._is_former:
+                self._add_default_settings(json.loads(definition))
             parsed = self._parsed()
             self._compiled = _compile(parsed)
             model, added = parsed["model"], parsed.get("added_tokens") or []
             self.vocab_size: int = max([len(model["vocab"]), *(t["id"] + 1 for t in added)])
             self.special_tokens = {t["content"]: t["id"] for t in added if t.get("special")}
             self._added_ids = frozenset(t["id"] for t in added)
+            ends = (t["id"] for t in added if t["content"] == self.settings.get("eos_token"))
+            self._end_id: int | None = next(ends, None)
             self._other_added = [t["content"] for t in added if not t.get("special")]
             self._spellings = Spellings(parsed, () if read_special_tokens else self.special_tokens)
         except Exception as error:  # tokenizers raises nothing narrower
@@ -132,13 +104,26 @@ class Tokenizer:
         by_character = model.get("merges") == [] and not parsed.get("pre_tokenizer")
         self._characters = set(model["vocab"]) if by_character else None
 
+    def _add_default_settings(self, parsed: dict[str, Any]) -> None:
+        self.settings = default_tokens(parsed, self.settings) | self.settings
+        if (parsed.get("truncation") or {}).get("direction") == "Left":
+            self.settings.setdefault("truncation_side", "left")
+
     def _parsed(self) -> dict[str, Any]:
         """It is not kept, since a large vocabulary takes much memory as Python's objects."""
         parsed = json.loads(self.definition) | {"padding": None, "truncation": None}
         if (parsed.get("normalizer") or {}).get("type") == "BertNormalizer":
-            given = _NORMALIZER.keys() & self.settings.keys()
-            parsed["normalizer"] |= {_NORMALIZER[key]: self.settings[key] for key in given}
-        return parsed
+            given = NORMALIZER.keys() & self.settings.keys()
+            parsed["normalizer"] |= {NORMALIZER[key][0]: self.settings[key] for key in given}
+        return parsed if self._is_former else configured(parsed, self.settings)
+
+    @functools.cached_property
+    def _start_id(self) -> int | None:
+        """The token that `encode` puts before a text."""
+        frame = self.encode("")
+        if len(frame) == 1 and self._characters is None:  # it may as well stand after the text
+            return frame[0] if self.encode("a")[0] == frame[0] else None
+        return frame[0] if frame else None
 
     @classmethod
     def from_pretrained(
@@ -157,9 +142,9 @@ class Tokenizer:
         """
         files = Repository(name_or_dir, revision).or_base("tokenizer.json", VOCABULARY)
         with interpreting(f"A file of the tokenizer of {files.name}"):
-            definition, settings = _definition_and_settings(files)
+            definition, settings = definition_and_settings(files)
         tokenizer = cls(definition, settings, read_special_tokens=read_special_tokens)
-        holder = _TEMPLATE if files.find(_TEMPLATE) else "tokenizer_config.json"
+        holder = TEMPLATE if files.find(TEMPLATE) else SETTINGS
         tokenizer._template_file = f"{files.name}/{holder}"
         return tokenizer
 
@@ -176,6 +161,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, special_tokens: bool = True) -> list[int]:
         """The tokens of `text`. `special_tokens` adds those that the model expects around it."""
+        _check_text(text)
         self._check_characters(text)
         return list(_encoded(self._for_text(None), text, special_tokens).ids)
 
@@ -191,7 +177,12 @@ class Tokenizer:
         if length not in self._for_texts:
             definition = self._spellings.renamed(self._parsed())
             if length is not None:
-                cut = {"direction": "Right", "strategy": "LongestFirst", "stride": 0}
+                is_left = self.settings.get("truncation_side") == "left" and not self._is_former
+                cut = {
+                    "direction": "Left" if is_left else "Right",
+                    "strategy": "LongestFirst",
+                    "stride": 0,
+                }
                 definition["truncation"] = cut | {"max_length": length}
             self._for_texts[length] = _compile(definition)
         return self._for_texts[length]
@@ -204,8 +195,11 @@ class Tokenizer:
         Args:
             first: a text.
             second: another, or None.
-            length: the most tokens, special ones included. The longer text loses its end.
+            length: the most tokens, special ones included. The longer text loses its end, or its
+                start if the checkpoint's `truncation_side` says so.
         """
+        _check_text(first)
+        _check_text("" if second is None else second)
         texts = first if second is None else (first, second)
         encoded = _encoded(self._for_text(length), texts, True)
         return list(encoded.ids), list(encoded.type_ids)

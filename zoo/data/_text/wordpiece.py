@@ -5,27 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from zoo._base import UsageError, text_lines
+from zoo.data._text.tokenizer_classes import SPECIAL_TOKENS
 
 VOCABULARY = "vocab.txt"
-_BERT = {"unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "pad": "[PAD]", "mask": "[MASK]"}
-_MPNET = {"unk": "[UNK]", "cls": "<s>", "sep": "</s>", "pad": "<pad>", "mask": "<mask>"}
-# By transformers' class: its special tokens, and how it puts them round a text or a pair.
-_CLASSES = {
-    "BertTokenizer": (_BERT, "BertProcessing"),
-    "DistilBertTokenizer": (_BERT, "BertProcessing"),
-    "MPNetTokenizer": (_MPNET, "RobertaProcessing"),
+# By transformers' class: how it puts its special tokens round a text or a pair.
+_PROCESSING = {
+    "BertTokenizer": "BertProcessing",
+    "DistilBertTokenizer": "BertProcessing",
+    "MPNetTokenizer": "RobertaProcessing",
 }
 
 
 def wordpiece(path: Path, settings: Mapping[str, Any], added: Mapping[str, int]) -> dict[str, Any]:
     """The contents of a tokenizer.json. `added` has the ids of further tokens."""
     named = settings.get("tokenizer_class", "BertTokenizer").removesuffix("Fast")
-    if named not in _CLASSES or settings.get("do_basic_tokenize") is False:
+    if named not in _PROCESSING or settings.get("do_basic_tokenize") is False:
         raise UsageError(
             f"{path} is for a {named} with settings that zoo lacks. Load that in transformers and "
             "call save_pretrained, which writes a tokenizer.json."
         )
-    defaults, processing = _CLASSES[named]
+    defaults, processing = SPECIAL_TOKENS[named], _PROCESSING[named]
     special = {kind: settings.get(f"{kind}_token") or token for kind, token in defaults.items()}
     vocabulary = {line.rstrip(" \t\n"): i for i, line in enumerate(text_lines(path))}
     ids = vocabulary | dict(added)

@@ -15,6 +15,7 @@ from zoo.models._formats.keys import (
 from zoo.models._formats.names import in_blocks
 
 KEYS: Keys = {
+    "is_causal": Key(only=(True,)),
     "vocab_size": "vocab_size",
     "d_model": "hidden_size",
     "encoder_layers": "num_layers",

@@ -9,6 +9,7 @@ from zoo.models._formats.family import Family, StoredWeight
 from zoo.models._formats.keys import (
     BY_HAND,
     NO_EFFECT,
+    Key,
     Keys,
     architecture,
     other_settings,
@@ -18,6 +19,7 @@ from zoo.models._formats.keys import (
 from zoo.models._formats.names import Names, in_blocks
 
 _KEYS: Keys = {
+    "is_causal": Key(only=(True,)),
     "vocab_size": "vocab_size",
     "d_model": "hidden_size",
     "num_layers": "num_layers",
