@@ -10,7 +10,7 @@ import zoo
 MESH = "data=1"
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(zoo.TuningConfig):
     data: str
     """Text files, or tables with a column text. The last tenth is held out."""

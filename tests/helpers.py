@@ -240,7 +240,7 @@ def llama(kind="Llama", **changes):
 
 
 def uses_a_cache(model, prompts):
-    return can_cache(eqx.nn.inference_mode(model), make_request(model, prompts, None, None, 4))
+    return can_cache(eqx.nn.inference_mode(model), make_request(model, prompts), 4)
 
 
 def on_random_weights(make, seed=0):

@@ -109,7 +109,7 @@ MUTANTS = [
     ),
     Mutant(
         "a mean of microbatches' means",
-        "_train/step.py",
+        "_train/microbatches.py",
         "weight, metrics, grads = _zero_if_empty(measured)",
         "weight, metrics, grads = _zero_if_empty(measured)._replace(weight=jnp.ones(()))",
         "plain_equinox",

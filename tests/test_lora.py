@@ -91,19 +91,23 @@ def test_a_new_head_keeps_adapters():
 
 
 def test_adapters_leave_a_half_precision_model_in_half_precision():
-    model, x = eqx.nn.MLP(12, 4, 8, 1, dtype="bfloat16", key=KEY), examples()["x"]
+    model, x = (
+        eqx.nn.MLP(12, 4, 8, 1, dtype="bfloat16", key=KEY),
+        examples()["x"].astype(jax.numpy.bfloat16),
+    )
     found = zoo.batched(zoo.lora.apply(model, "layers.*", 2, key=KEY))(x)
     assert found.dtype == "bfloat16"
     assert_equal(found, zoo.batched(model)(x))
 
 
-def test_merging_warns_of_a_layer_that_may_not_use_its_weight_plainly():
+def test_merging_refuses_a_layer_that_does_not_use_its_weight_plainly():
     class Masked(eqx.nn.Linear):
         def __call__(self, x, *, key=None):
             return jax.numpy.tril(self.weight) @ x
 
     adapted = zoo.lora.apply({"masked": Masked(4, 4, key=KEY)}, "masked", 2, key=KEY)
-    with pytest.warns(UserWarning, match="masked has a __call__ of its own"):
+    adapted = eqx.tree_at(lambda m: m["masked"].b, adapted, replace_fn=lambda b: b + 1)
+    with pytest.raises(zoo.UsageError, match="masked"):
         zoo.lora.merge(adapted)
 
 

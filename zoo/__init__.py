@@ -7,11 +7,11 @@ from zoo import data, lora, losses, models, nn, testing
 from zoo._analysis import StepReport, explain, infer_splits, plan, tpu_devices
 from zoo._base import Loss, ShardingWarning, UsageError
 from zoo._checkpoint import save_checkpoint
-from zoo._generation import generate
+from zoo._generation import generate, log_probabilities
 from zoo._kernels import tuned_kernels
 from zoo._parallel import batched
-from zoo._pretrained import from_pretrained, save_pretrained
-from zoo._runs import Recipe, TuningConfig, load_checkpoint
+from zoo._pretrained import save_pretrained
+from zoo._runs import Recipe, TuningConfig, from_pretrained, load_checkpoint
 from zoo._sharding import (
     COLUMN,
     REPLICATED,
@@ -59,6 +59,7 @@ __all__ = [
     "init_distributed",
     "init_sharded",
     "load_checkpoint",
+    "log_probabilities",
     "lora",
     "losses",
     "make_mesh",

@@ -97,5 +97,5 @@ def test_conversations_are_not_trained_on_as_raw_characters(tmp_path):
     ]
     (tmp_path / "talks.jsonl").write_text((json.dumps({"messages": messages}) + "\n") * 20)
     for name in (tmp_path, tmp_path / "talks.jsonl"):
-        with pytest.raises(zoo.UsageError, match="is a record of messages.*recipe chat"):
+        with pytest.raises(zoo.UsageError, match=r"is a record of messages.*recipe chat"):
             zoo.data.load(name)

@@ -135,7 +135,7 @@ def test_a_quoted_text_is_kept_whole(tmp_path):
 
 def test_a_quote_that_may_take_in_rows_is_refused(tmp_path):
     (tmp_path / "t.tsv").write_text('text\tlabel\n"Oh\ta\nno\tb\nof 12"\tc\nshort\n')
-    with pytest.raises(zoo.UsageError, match="two readings. Line 2 opens a quote"):
+    with pytest.raises(zoo.UsageError, match=r"two readings\. Line 2 opens a quote"):
         zoo.data.rows(tmp_path / "t.tsv")
 
 

@@ -157,7 +157,7 @@ def test_a_cache_that_cannot_be_used_is_named_with_the_reason(mixer, after, reas
 
 def test_all_rows_share_one_count_of_tokens():
     model = eqx.nn.inference_mode(Model(attention(nn.Attention), key=KEY))
-    decoder, request = Decoder.of(model, 32), make_request(model, PROMPTS, None, None, 4)
+    decoder, request = Decoder.of(model, 32), make_request(model, PROMPTS)
     places = eqx.filter_eval_shape(lambda: _read_with_padding(decoder, decoder, request)).places
     assert places.shared.cache.attention.length.shape == (2,)  # the layers
     assert places.own.cache.attention.keys.shape == (3, 2, 32, 2, 4)

@@ -31,7 +31,7 @@ def test_a_bias_moves_against_its_load(sizes, parts):
         best = np.argsort(-x @ np.asarray(layer.router.weight).T)[..., :2]
         loads = np.bincount(best.ravel(), minlength=4)
         expected.append(0.01 * np.sign(loads.mean() - loads))
-        x = np.asarray(eqx.filter_jit(jax.vmap(layer))(x))
+        x = np.asarray(eqx.filter_jit(lambda layer, x: jax.vmap(layer)(x))(layer, x))
     state = trained(model, mean, optax.sgd(0.1), [X], mesh(**sizes), accumulation_steps=parts)[1]
     np.testing.assert_allclose(state.model.layers.selection_bias, expected)
     assert np.any(expected)

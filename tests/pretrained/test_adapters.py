@@ -169,7 +169,10 @@ def test_an_adapter_is_not_written_for_a_base_that_was_trained_too(tmp_path, mod
 
 def test_an_adapter_with_a_larger_vocabulary_is_to_be_merged_in_peft(tmp_path, model):
     zoo.save_pretrained(model, tmp_path, adapter=True)
-    file, (tokens, width) = tmp_path / "adapter_model.safetensors", model.embedding.weight.shape
+    file, (tokens, width) = (
+        tmp_path / "adapter_model.safetensors",
+        model.embedding.base.weight.shape,
+    )
     larger = {"base_model.model.transformer.wte.weight": np.zeros((tokens + 2, width), "f4")}
     save_file(load_file(file) | larger, file)
     with pytest.raises(zoo.UsageError, match=r"replaces transformer\.wte.*Merge it with peft"):

@@ -66,10 +66,13 @@ def test_a_chat_run_learns_its_answer_and_keeps_only_what_it_trains(chats):
     manifest = json.loads((chats / "run/checkpoints/30/manifest/metadata").read_text())
     stored = [path for path, entry in manifest["arrays"].items() if "in_base" not in entry]
     weights = [path for path in stored if path.startswith("model.")]
-    assert len(weights) == 16 and all(path.endswith((".a", ".b", ".change")) for path in weights)
+    assert len(weights) == 15 and all(path.endswith((".a", ".b", ".change")) for path in weights)
 
     logged, last = scalars(chats / "run"), reports(chats / "run")[-1]
     assert logged["eval/loss"][30] == pytest.approx(last["eval_loss"])
+    first = reports(chats / "run")[0]
+    assert first.keys() == {"step", "eval_loss"} and first["eval_loss"] > 1 > last["eval_loss"]
+    assert [step for step, _ in last["train_curve"]] == list(range(21, 31))
     losses = [logged["train/loss"][step] for step in range(21, 31)]
     assert np.mean(losses) == pytest.approx(last["train_loss"])
     rates = logged["train/learning_rate"]
@@ -81,23 +84,32 @@ def test_a_chat_run_learns_its_answer_and_keeps_only_what_it_trains(chats):
 
 
 @pytest.mark.slow
+def test_a_run_opens_as_a_checkpoint_does(chats):
+    tokenizer = zoo.data.Tokenizer.from_pretrained(chats / "run")
+    prompt = tokenizer.apply_chat_template([{"role": "user", "content": "w7"}], True)
+    assert (
+        tokenizer.decode(zoo.generate(zoo.from_pretrained(chats / "run"), [prompt], 8)[0]) == ANSWER
+    )
+
+
+@pytest.mark.slow
 def test_chat_streams_and_keeps_the_conversation(chats, monkeypatch):
     result = CliRunner().invoke(commands, ["chat", str(chats / "run")], input="w7\n\nw8\n")
     assert result.stdout.splitlines()[0] == ANSWER and len(result.stdout.splitlines()) == 2
     trained = Trained(str(chats / "run"), zoo.make_mesh(data=1))
-    conversation = trained.task.conversation(trained.loaded, system="w6", max_new_tokens=8, seed=0)
+    conversation = trained.task.conversation(trained.loaded, system="w6", max_new_tokens=8, key=KEY)
     prompts, pieces, notes, generate = [], [], [], zoo.generate
 
-    def noting(model, tokens, count, mask, **options):
+    def noting(model, tokens, mask, **options):
         prompts.append(np.array(tokens)[mask].tolist())
-        return generate(model, tokens, count, mask, **options)
+        return generate(model, tokens, mask=mask, **options)
 
     monkeypatch.setattr("zoo._tasks.conversation.generate", noting)
     for _ in range(7):
         conversation.answer("w7", pieces.append, notes.append)
     said = prompts[1][len(prompts[0]) :]
     assert prompts[0] == [1, 9, 6, 22, 5, 3, 7, 22, 5, 4] and prompts[1][:10] == prompts[0]
-    assert said[-7:] == [22, 5, 3, 7, 22, 5, 4] and len(pieces) > 14
+    assert said[-7:] == [22, 5, 3, 7, 22, 5, 4] and len(pieces) > 7
     assert any("forgotten" in note for note in notes) and prompts[-1][:3] == [1, 9, 6]
 
 

@@ -29,7 +29,9 @@ def cells(text):
 
 def last_report(run):
     report = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
-    return {name: value for name, value in report.items() if name.endswith(("loss", "step"))}
+    # That release's train_loss of a chat was a mean of batches, and not of their tokens.
+    ends = ("eval_loss", "step") if "chat" in run.name else ("loss", "step")
+    return {name: value for name, value in report.items() if name.endswith(ends)}
 
 
 @pytest.mark.parametrize("name", [x if x == "chat-lora" else slow(x) for x in format_2.RUNS])

@@ -40,7 +40,8 @@ def test_fit_equals_a_loop_of_steps(room, monkeypatch):
     )
     assert_close(fitted, looped)
     assert [report["step"] for report in reports] == [71, 142]
-    assert reports[1]["train_loss"] == pytest.approx(np.mean(losses[71:]), rel=1e-5)
+    expected = np.average(losses[71:], weights=[8] * 70 + [5])
+    assert reports[1]["train_loss"] == pytest.approx(expected, rel=1e-5)
     assert seen == (list(range(1, 143)) if room else [1, 2, 66, 70, 71, 135, 141, 142])
 
 
@@ -49,7 +50,7 @@ def test_steps_takes_no_more_batches_than_it_needs():
     batches = iter([examples()] * 10)
     state = trainer.fit(trainer.fit(state, batches, 3), batches, 4)
     assert (state.step, len(list(batches))) == (7, 3)
-    with pytest.warns(UserWarning, match="ran out after 0 steps"):
+    with pytest.raises(zoo.UsageError, match="ran out after 0 steps"):
         trainer.fit(state, batches)
 
 

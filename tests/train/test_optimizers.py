@@ -4,6 +4,7 @@ import functools
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -63,7 +64,7 @@ def by_name(params):
 
 def unlike_layers():
     stack = zoo.nn.Stack(lambda key: zoo.nn.Linear(8, 8, split=zoo.COLUMN, key=key), 2, key=KEY)
-    stack = jax.tree.map(lambda x: (x.T * np.float32([0.1, 3])).T, stack)
+    stack = jax.tree.map(lambda x: jnp.stack([0.1 * x[0], 3 * x[1]]), stack)
     return eqx.nn.Sequential([stack, zoo.nn.Linear(8, 8, key=KEY)])
 
 

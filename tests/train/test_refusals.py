@@ -22,9 +22,8 @@ def model():
     return llama(num_layers=1)
 
 
-@eqx.filter_jit
 def text_loss(model, **batch):
-    return language_modeling(model, batch, None).value
+    return float(eqx.filter_jit(language_modeling)(model, batch, None).value)
 
 
 def evaluated(loss, model, batch, **options):
@@ -108,7 +107,9 @@ def test_whispers_start_token_is_not_doubled():
     loss = eqx.filter_jit(sequence_to_sequence)
     expected = loss(model, {"inputs": sound, "targets": np.array([[5, 6, 2]])}, None)
     found = loss(model, {"input_features": sound, "labels": np.array([[3, 5, 6, 2]])}, None)
-    assert (found.value, found.weight) == pytest.approx((expected.value, 3), rel=1e-5)
+    assert (float(found.value), int(found.weight)) == pytest.approx(
+        (float(expected.value), 3), rel=1e-5
+    )
 
 
 def test_an_integer_that_would_wrap_is_refused():

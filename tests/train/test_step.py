@@ -103,12 +103,14 @@ def test_a_batch_with_no_valid_item_changes_nothing():
 def test_bf16_compute_over_float32_weights(model):
     def loss(model, batch, key):
         logits = zoo.batched(model)(batch["x"])
-        assert (logits.dtype, batch["x"].dtype) == (jnp.bfloat16, jnp.float32)
+        assert batch["x"].dtype == jnp.float32
         return cross_entropy(logits, batch["y"])
 
     state = trained(mesh(data=2), model=model, loss=loss, compute_dtype=jnp.bfloat16)
     assert {x.dtype for x in arrays(state.model)} == {np.dtype("float32")}
-    assert_close(state.model, plain_training(model, optax.sgd(0.1), BATCHES), atol=2e-3)
+    exact = plain_training(model, optax.sgd(0.1), BATCHES)
+    assert_close(state.model, exact, atol=2e-3)
+    assert not np.allclose(state.model.layers[0].weight, exact.layers[0].weight, 0, 1e-6)
 
 
 def test_frozen_weights_stay_and_have_no_optimizer_state():

@@ -11,10 +11,12 @@ from zoo._base import as_named, printable
 from zoo._cli.analysis import explain, plan
 from zoo._cli.devices import describe_devices, versions
 from zoo._cli.errors import message_for
+from zoo._cli.evaluation import evaluate
+from zoo._cli.generation import chat, generate
 from zoo._cli.process import set_up_process
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, start_devices
 from zoo._cli.train import run_recipe
-from zoo._cli.trained import chat, export, generate, predict
+from zoo._cli.trained import export, predict
 from zoo._runs import import_file
 from zoo.models import families
 from zoo.testing import check_recipe
@@ -88,7 +90,7 @@ def devices(cpu_devices: int | None) -> None:
         click.echo(f"device {device.id:<2} {device.device_kind} on host {device.process_index}")
 
 
-for command in (chat, explain, export, generate, plan, predict):
+for command in (chat, evaluate, explain, export, generate, plan, predict):
     zoo.add_command(command)
 
 

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 from rich import box
 from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -17,6 +18,7 @@ from zoo._base import printable
 from zoo._train import Report
 
 _LINE_EVERY = 10.0  # seconds, when not on a terminal
+_POINTS = 50  # of the curve between two reports
 
 
 def _numbers(report: Report) -> dict[str, float]:
@@ -103,6 +105,12 @@ class ProgressDisplay:
         self.printed = time.monotonic()
 
 
+def thinned(losses: list[tuple[int, float]]) -> list[list[float]]:
+    """The last step and the mean loss of a few stretches of steps."""
+    parts = np.array_split(np.array(losses), min(len(losses), _POINTS))
+    return [[int(part[-1, 0]), float(f"{part[:, 1].mean():.5g}")] for part in parts]
+
+
 def draw_curves(reports: list[Report], title: str) -> bytes:
     """As a PNG file."""
     from matplotlib.figure import Figure
@@ -113,10 +121,13 @@ def draw_curves(reports: list[Report], title: str) -> bytes:
     figure = Figure(figsize=(4.8 * len(names), 3.6), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        for phase in ("train", "eval"):
+        curve = [point for report in reports for point in report.get("train_curve", ())]
+        if name == "loss" and curve:
+            axes.plot(*zip(*curve, strict=True), color="0.7", linewidth=1, label="steps")
+        for phase, colour in (("train", "C0"), ("eval", "C1")):
             points = [(r["step"], r[key]) for r in reports if (key := f"{phase}_{name}") in r]
             if points:
-                axes.plot(*zip(*points, strict=True), marker=".", label=phase)
+                axes.plot(*zip(*points, strict=True), marker=".", color=colour, label=phase)
         axes.set_xlabel("step")
         axes.set_ylabel(name, parse_math=False)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

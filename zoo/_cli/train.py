@@ -17,6 +17,7 @@ from zoo._cli.display import (
     draw_curves,
     format_report,
     lasting_console,
+    thinned,
 )
 from zoo._cli.recipes import Chosen
 from zoo._runs import (
@@ -93,11 +94,22 @@ def _fit(
 ) -> None:
     numbers = itertools.count()
 
+    losses: list[tuple[int, float]] = []  # since the last report
+
+    def note(step: int, metrics: dict[str, float]) -> None:
+        losses.append((step, metrics["loss"]))
+        events.on_step(step, metrics)
+
     def log(_: TrainState, report: Report) -> None:
-        on_first_host(lambda: run.log(report, is_first=next(numbers) == 0))
+        logged = report | {"train_curve": thinned(losses)} if losses else report
+        on_first_host(lambda: run.log(logged, is_first=next(numbers) == 0))
+        losses.clear()
         events.on_report(report)
         display.say(format_report(report))
 
+    if recipe.pretrained is not None and recipe.eval_batches is not None and not run.has_progress:
+        before = start.trainer.evaluate(start.state, recipe.eval_batches)
+        log(start.state, {"step": 0} | {f"eval_{name}": x for name, x in before.items()})
     start.trainer.fit(
         start.state,
         recipe.batches,
@@ -109,7 +121,7 @@ def _fit(
         checkpoint_every=recipe.checkpoint_every,
         checkpoint_seconds=recipe.checkpoint_seconds,
         progress=display.advance,
-        on_step=events.on_step,
+        on_step=note,
         score=recipe.score or (None if recipe.eval_batches is None else start.task.score),
     )
 

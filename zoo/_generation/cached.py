@@ -1,6 +1,8 @@
 """Generating in a compiled loop, with whatever cache the model keeps."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,9 +14,11 @@ from zoo._generation.decoding import Decoder, Memory, Place
 from zoo._generation.request import Request, Source
 from zoo._generation.route import has_only_our_caches
 from zoo._generation.rows import Rows, differs_by_row, map_rows
-from zoo._generation.sampling import Callback, Sampling
+from zoo._generation.searches import Found, Search
 from zoo._generation.unrolling import unrolled, unrolled_cache
 from zoo._sharding import REPLICATED, constrain
+
+Callback = Callable[[Int[np.ndarray, " batch"]], Any]
 
 _SHORTEST = 16  # of the sizes that lengths are rounded up to
 
@@ -39,50 +43,60 @@ class _Job(NamedTuple):
 
     decoder: Decoder
     memory: Memory | None
-    sampling: Sampling
+    search: Search
 
 
 class _Progress(NamedTuple):
-    made: Int[Array, ""]
-    out: Int[Array, "batch room"]
+    found: Found
     places: Rows
+    of_beams: Place | None  # the arrays of `places` that differ between a row's beams
 
 
 def generate_cached(
-    model: object, request: Request, sampling: Sampling, callback: Callback | None
+    model: object, request: Request, search: Search, count: int, callback: Callback | None
 ) -> Int[Array, "batch count"]:
-    count, room = request.new_tokens, rounded_up(request.new_tokens)
-    stacked = Decoder.of(model, capacity=rounded_up(request.prompts.shape[1]) + room)
+    width, room = rounded_up(request.prompts.shape[1]), rounded_up(count)
+    stacked = Decoder.of(model, capacity=width + room)
     decoder = stacked._replace(blocks=unrolled(stacked.blocks, count))
     read_all = _read_with_padding if has_only_our_caches(stacked) else _read_without_padding
     read = read_all(stacked, decoder, request)
-    job = _Job(decoder, read.memory, sampling)
-    progress = _Progress(jnp.int32(1), _first_tokens(sampling, read.logits, room), read.places)
+    prompts = _padded(search.rules.prompts, width - request.prompts.shape[1], 0, -1)
+    job = _Job(decoder, read.memory, search._replace(rules=search.rules._replace(prompts=prompts)))
+    progress = _Progress(_first_tokens(job.search, read.logits, room), read.places, None)
+    if search.beams > 1:
+        progress = _with_beams(job, progress)
     if callback is None:
-        return _continue((job, np.array(count)), progress).out[:, :count]
+        return search.result(_continue((job, np.array(count)), progress).found)[:, :count]
     for i in range(count):
         progress = _continue((job, np.array(i + 1)), progress)
-        newest = np.array(progress.out)[:, i]
-        callback(newest)
-        if np.isin(newest, sampling.stops).all():
+        callback(np.array(progress.found.out)[:, i])
+        if np.all(progress.found.is_done):
             break
-    return progress.out[:, :count]
+    return search.result(progress.found)[:, :count]
+
+
+def _padded(x: Any, before: int, after: int, value: int = 0) -> Any:
+    """On the host if it can be, where a new length compiles nothing."""
+    pad = np.pad if isinstance(x, np.ndarray) else jnp.pad
+    return pad(x, [(0, 0), (before, after)], constant_values=value)
 
 
 def _read_with_padding(stacked: Decoder, decoder: Decoder, request: Request) -> _Read:
     before = rounded_up(request.prompts.shape[1]) - request.prompts.shape[1]
-    prompts, mask = (np.pad(x, [(0, 0), (before, 0)]) for x in (request.prompts, request.mask))
+    prompts, mask = (_padded(x, before, 0) for x in (request.prompts, request.mask))
     source = request.source
     if source is not None and source.mask is not None:
         length, limit = source.mask.shape[1], stacked.model.config.max_length
         after = max(min(rounded_up(length), limit or rounded_up(length)) - length, 0)
-        source = Source(*(np.pad(x, [(0, 0), (0, after)]) for x in source))
+        source = Source(*(_padded(x, 0, after) for x in source))
     return _read_prompts(stacked, decoder, prompts, mask, source, True)
 
 
 def _read_without_padding(stacked: Decoder, decoder: Decoder, request: Request) -> _Read:
     """Padding would enter the cache of a layer that pays no heed to the mask."""
-    prompts, lengths, source = request.prompts, request.mask.sum(1), request.source
+    prompts, lengths, source = request.prompts, request.lengths, request.source
+    if lengths is None:
+        return _read_token_by_token(stacked, decoder, prompts, request.mask, source)
     if len(set(lengths)) == 1:
         return _read_prompts(stacked, decoder, prompts[:, -lengths[0] :], None, source, True)
 
@@ -121,32 +135,96 @@ def _read_prompts(
     return _Read(logits, memory, places)
 
 
+def _read_token_by_token(
+    stacked: Decoder, decoder: Decoder, prompts: Any, mask: Any, source: Source | None
+) -> _Read:
+    """For prompts whose lengths are traced. What a token of padding does to a cache is undone."""
+
+    def read_row(prompt: Array, mask: Array, source: Source | None) -> tuple[tuple, Rows]:
+        place, memory = stacked.start(source)
+
+        def step(before: Place, token: tuple[Array, Array]) -> tuple[Place, None]:
+            after = stacked.advance(before, memory, token[0][None])[1]
+            return jax.tree.map(lambda new, old: jnp.where(token[1], new, old), after, before), None
+
+        place, _ = jax.lax.scan(step, place, (prompt[:-1], mask[:-1]))
+        logits, place = stacked.advance(place, memory, prompt[-1:])
+        place = place._replace(cache=unrolled_cache(decoder.blocks, stacked.blocks, place.cache))
+        return (logits, memory), Rows(*eqx.partition(place, True))
+
+    (logits, memory), places = map_rows(read_row, prompts, mask, source)
+    return _Read(logits, memory, places)
+
+
 @eqx.filter_jit
-def _first_tokens(
-    sampling: Sampling, logits: Float[Array, "batch vocab"], room: int
-) -> Int[Array, "batch room"]:
-    blank = jnp.zeros((len(logits), room), jnp.int32)
-    return constrain(sampling.extend(blank, 0, logits), REPLICATED)
+def _first_tokens(search: Search, logits: Float[Array, "batch vocab"], room: int) -> Found:
+    found = search.extend(search.start(len(logits), room), jnp.repeat(logits, search.beams, 0))
+    return _replicated(found)
+
+
+def _replicated(found: Found) -> Found:
+    return jax.tree.map(lambda x: constrain(x, REPLICATED), found)
+
+
+@eqx.filter_jit
+def _with_beams(job: _Job, progress: _Progress) -> _Progress:
+    """A row's beams share whatever no token changes, such as the keys of an encoder's output."""
+
+    def of_row(own: Place, memory: Memory | None, tokens: Array) -> tuple[Place, Rows]:
+        before = progress.places._replace(own=own)
+
+        def of_beam(token: Array) -> Rows:
+            def step(place: Place) -> Place:
+                return job.decoder.advance(place, memory, token[None])[1]
+
+            return Rows(*eqx.partition(before.tree(), differs_by_row(before.tree(), step, token)))
+
+        beams = jax.vmap(of_beam, out_axes=Rows(0, None))(tokens)
+        is_left = jax.tree.map(lambda x: x is None, beams.own, is_leaf=lambda x: x is None)
+        return beams.own, Rows(*(eqx.filter(half, is_left) for half in before))
+
+    tokens = progress.found.newest.reshape(-1, job.search.beams)
+    of_beams, places = map_rows(of_row, progress.places.own, job.memory, tokens)
+    return _Progress(progress.found, places, of_beams)
+
+
+def _advance(job: _Job, progress: _Progress) -> _Progress:
+    found, places, of_beams = progress
+
+    def advance_row(own: Place, memory: Memory | None, token: Array) -> tuple[Array, Rows]:
+        before = places._replace(own=own)
+        logits, place = job.decoder.advance(before.tree(), memory, token[None])
+        return logits, before.replaced(place)
+
+    def advance_beams(
+        own: Place, memory: Memory | None, tokens: Array, of_beams: Place, parents: Array
+    ) -> tuple[tuple[Array, Place], Rows]:
+        before = places._replace(own=own)
+
+        def advance_beam(of_beam: Place, token: Array) -> tuple[Array, Rows]:
+            halves = Rows(of_beam, before.tree())
+            logits, place = job.decoder.advance(halves.tree(), memory, token[None])
+            return logits, halves.replaced(place)
+
+        of_beams = jax.tree.map(lambda x: x[parents], of_beams)
+        logits, after = jax.vmap(advance_beam, out_axes=(0, Rows(0, None)))(of_beams, tokens)
+        return (logits, after.own), before.replaced(after.shared)
+
+    if found.parents is None:
+        logits, places = map_rows(advance_row, places.own, job.memory, found.newest)
+    else:
+        beams = found.newest.reshape(found.parents.shape), of_beams, found.parents
+        (logits, of_beams), places = map_rows(advance_beams, places.own, job.memory, *beams)
+    return _Progress(job.search.extend(found, logits.reshape(len(found.out), -1)), places, of_beams)
 
 
 @eqx.filter_jit(donate="all-except-first")
 def _continue(job_and_count: tuple[_Job, np.ndarray], progress: _Progress) -> _Progress:
-    """Until there are `count` tokens, or every row has stopped."""
+    """Until there are `count` tokens, or every row has ended."""
     job, count = job_and_count
 
-    def step(progress: _Progress) -> _Progress:
-        made, out, places = progress
-
-        def advance_row(own: Place, memory: Memory | None, token: Array) -> tuple[Array, Rows]:
-            before = places._replace(own=own)
-            logits, place = job.decoder.advance(before.tree(), memory, token)
-            return logits, before.replaced(place)
-
-        logits, places = map_rows(advance_row, places.own, job.memory, out[:, -1:])
-        return _Progress(made + 1, job.sampling.extend(out, made, logits), places)
-
     def unfinished(progress: _Progress) -> Array:
-        return (progress.made < count) & ~job.sampling.finished(progress.out).all()
+        return (progress.found.made < count) & ~progress.found.is_done.all()
 
-    progress = jax.lax.while_loop(unfinished, step, progress)
-    return progress._replace(out=constrain(progress.out, REPLICATED))
+    progress = jax.lax.while_loop(unfinished, functools.partial(_advance, job), progress)
+    return progress._replace(found=_replicated(progress.found))

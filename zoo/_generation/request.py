@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from zoo._base import UsageError, check_count, needs
+from zoo._base import UsageError, needs
 from zoo._sharding import any_mesh, to_host
 from zoo.models import AbstractEncoderDecoder, AbstractLanguageModel, family_of
 
@@ -20,11 +22,22 @@ class Source(NamedTuple):
 
 
 class Request(NamedTuple):
+    """Inside `jit`, its arrays may be traced."""
+
     prompts: Int[np.ndarray, "batch time"]  # padded on the left, with zeros
     mask: Bool[np.ndarray, "batch time"]
-    new_tokens: int
     source: Source | None
     vocab_size: int
+    limit: int | None  # of a text's length
+
+    @property
+    def lengths(self) -> Int[np.ndarray, " batch"] | None:
+        """None if they are not known yet."""
+        return None if _is_traced(self.mask) else self.mask.sum(1)
+
+
+def _is_traced(x: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x))
 
 
 def logits_of(model: Any, tokens: Any, source: Source | None = None) -> Any:
@@ -35,10 +48,10 @@ def logits_of(model: Any, tokens: Any, source: Source | None = None) -> Any:
     return model(tokens, **{name: None for name in names if needs(model, name)})
 
 
-def make_request(model: Any, tokens: Any, mask: Any, prompt: Any, count: int) -> Request:
+def make_request(model: Any, tokens: Any, mask: Any = None, prompt: Any = None) -> Request:
     """From the arguments of `zoo.generate`."""
-    check_count("max_new_tokens", count, 0)
-    (tokens, mask, prompt), source = to_host((tokens, mask, prompt)), None
+    tokens, mask, prompt = (x if _is_traced(x) else to_host(x) for x in (tokens, mask, prompt))
+    source = None
     if isinstance(model, AbstractEncoderDecoder):
         source = _source(model, tokens, mask)
         tokens, mask = _decoder_prompts(prompt, len(source.inputs), model.config.start_id), None
@@ -50,16 +63,10 @@ def make_request(model: Any, tokens: Any, mask: Any, prompt: Any, count: int) ->
     elif prompt is not None:
         raise UsageError("prompt is for an encoder-decoder. This model's prompts are its tokens.")
     tokens, mask = _padded(tokens, mask)
-    if not mask[:, -1].all() or (mask[:, :-1] > mask[:, 1:]).any():
+    if not _is_traced(mask) and (not mask[:, -1].all() or (mask[:, :-1] > mask[:, 1:]).any()):
         raise UsageError("Each prompt needs at least one token, with any padding on the left.")
-    longest = int(mask.sum(1).max())
-    vocab, limit = limits_of(model, longest)
-    if limit is not None and longest + count > limit:
-        raise UsageError(
-            f"A prompt of {longest} tokens and {count} new ones exceed the model's context length, "
-            f"{limit}. Shorten the prompt, or ask for at most {max(limit - longest, 0)}."
-        )
-    return Request(_in_vocabulary(tokens, mask, vocab), mask, count, source, vocab)
+    vocab, limit = limits_of(model, mask.shape[1] if _is_traced(mask) else int(mask.sum(1).max()))
+    return Request(in_vocabulary(tokens, mask, vocab), mask, source, vocab, limit)
 
 
 def limits_of(model: Any, length: int) -> tuple[int, int | None]:
@@ -71,20 +78,22 @@ def limits_of(model: Any, length: int) -> tuple[int, int | None]:
 
 
 def _source(model: AbstractEncoderDecoder, inputs: Any, mask: Any) -> Source:
-    if len(inputs) and np.asarray(inputs[0]).dtype.kind not in "iu" and np.size(inputs[0]):
-        if np.ndim(inputs) != 3 or mask is not None:
+    if len(inputs) and _array(inputs[0]).dtype.kind not in "iu" and np.size(inputs[0]):
+        if (inputs := _array(inputs)).ndim != 3 or mask is not None:
             raise UsageError(
                 "Spectrograms must have the shape (batch, mels, frames), and no mask, but have "
                 f"{np.shape(inputs)}. For a single one, pass [spectrogram]."
             )
-        return Source(np.asarray(inputs, np.float32), None)
+        return Source(inputs.astype(np.float32), None)
     tokens, mask = _padded(inputs, mask)
-    if not mask.any(1).all():
+    if not _is_traced(mask) and not mask.any(1).all():
         raise UsageError("Each of the encoder's texts needs at least one token.")
-    return Source(_in_vocabulary(tokens, mask, model.config.vocab_size), mask)
+    return Source(in_vocabulary(tokens, mask, model.config.vocab_size), mask)
 
 
-def _decoder_prompts(prompt: Any, rows: int, start: int) -> list[list[int]]:
+def _decoder_prompts(prompt: Any, rows: int, start: int) -> Any:
+    if _is_traced(prompt):  # which must then begin with the start token
+        return jnp.broadcast_to(_array(prompt), (rows, _array(prompt).shape[-1]))
     prompts = [] if prompt is None else list(prompt)
     if all(np.ndim(token) == 0 for token in prompts):
         prompts = [prompts] * rows
@@ -93,6 +102,10 @@ def _decoder_prompts(prompt: Any, rows: int, start: int) -> list[list[int]]:
             f"There are {rows} inputs, but {len(prompts)} prompts. Give one, or one each."
         )
     return [list(row) if start in row else [start, *row] for row in prompts]
+
+
+def _array(x: Any) -> Any:
+    return jnp.asarray(x) if _is_traced(x) else np.asarray(x)
 
 
 def _padded(tokens: Any, mask: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -105,8 +118,8 @@ def _padded(tokens: Any, mask: Any) -> tuple[np.ndarray, np.ndarray]:
         longest = lengths.max()
         tokens = [np.pad(row, (longest - len(row), 0)) for row in tokens]
         mask = np.arange(longest) >= longest - lengths[:, None]
-    tokens = np.asarray(tokens)
-    mask = np.ones(tokens.shape, bool) if mask is None else np.asarray(mask, bool)
+    tokens = _array(tokens)
+    mask = np.ones(tokens.shape, bool) if mask is None else _array(mask).astype(bool)
     if tokens.ndim != 2 or mask.shape != tokens.shape:
         raise UsageError(
             f"tokens and mask must have one shape, (batch, time), but have {tokens.shape} and "
@@ -117,7 +130,9 @@ def _padded(tokens: Any, mask: Any) -> tuple[np.ndarray, np.ndarray]:
     return tokens, mask
 
 
-def _in_vocabulary(tokens: np.ndarray, mask: np.ndarray, vocab: int) -> np.ndarray:
+def in_vocabulary(tokens: np.ndarray, mask: np.ndarray, vocab: int) -> Any:
+    if _is_traced((tokens, mask)):
+        return jnp.where(mask, tokens, 0).astype(jnp.int32)
     if tokens.dtype.kind not in "iu" or tokens[mask].min() < 0 or tokens[mask].max() >= vocab:
         raise UsageError(f"Tokens must be integers from 0 to {vocab - 1}. Is the tokenizer right?")
     return np.where(mask, tokens, 0).astype(np.int32)

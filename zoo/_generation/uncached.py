@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from zoo._base import UsageError
+from zoo._generation.cached import Callback
 from zoo._generation.request import Request, logits_of
-from zoo._generation.sampling import Callback, Sampling
+from zoo._generation.searches import Found, Search
 from zoo._parallel import batched
 
 Model = Callable[..., Array]
@@ -46,25 +48,42 @@ def _ignores_padding(model: Model, texts: Array, lengths: Any, source: Any) -> b
     return bool(jnp.allclose(padded, exact, rtol=1e-4, atol=1e-4))
 
 
+@eqx.filter_jit
+def _extend(search: Search, found: Found, logits: Float[Array, "rows vocab"]) -> Found:
+    return search.extend(found, logits)
+
+
 def generate_uncached(
-    model: Model, request: Request, sampling: Sampling, callback: Callback | None
+    model: Model, request: Request, search: Search, count: int, callback: Callback | None
 ) -> Int[Array, "batch count"]:
-    prompts, mask, count, source, _ = request
-    lengths, rows = mask.sum(1), np.arange(len(prompts))
-    # A token that the first prompt lacks, so that a model which looks at the padding shows it.
-    unused = np.setdiff1d(np.arange(prompts.max() + 1), prompts[0][mask[0]])
-    start = np.full((len(prompts), lengths.max() + count), unused[0] if len(unused) else 0)
-    for row, length in enumerate(lengths):
-        start[row, :length] = prompts[row, -length:]
-    texts, out = jnp.asarray(start[:, :-1], jnp.int32), jnp.zeros((len(prompts), count), jnp.int32)
-    logits_after = (
-        _logits_after if _ignores_padding(model, texts, lengths, source) else _exact_logits
+    if request.lengths is None:
+        raise UsageError(
+            f"{type(model).__name__} has no cache to generate from, so each prompt's length must "
+            "be known. Inside jit, give a mask that is a NumPy array, or none."
+        )
+    of_beams = np.repeat(np.arange(len(request.prompts)), search.beams)
+    prompts, lengths, source = jax.tree.map(
+        lambda x: x[of_beams], (request.prompts, request.lengths, request.source)
     )
+    width, places = prompts.shape[1], np.arange(lengths.max() + count - 1)[None]
+    # Each row moves to the left by its padding.
+    order = np.minimum(places + (width - lengths)[:, None], width + count - 1)
+    filler = 0
+    if isinstance(prompts, np.ndarray):  # a token that shows up a model which looks at the padding
+        unused = np.setdiff1d(np.arange(prompts.max() + 1), prompts[0, -lengths[0] :])
+        filler = unused[0] if len(unused) else 0
+
+    def texts_of(found: Found, made: int) -> Array:
+        texts = jnp.take_along_axis(jnp.concatenate([prompts, found.out], 1), order, 1)
+        return jnp.where(places < (lengths + made)[:, None], texts, filler).astype(jnp.int32)
+
+    found = search.start(len(request.prompts), count)
+    is_causal = _ignores_padding(model, texts_of(found, 0), lengths, source)
+    logits_after = _logits_after if is_causal else _exact_logits
     for i in range(count):
-        out = sampling.extend(out, i, logits_after(model, texts, lengths + i, source))
+        found = _extend(search, found, logits_after(model, texts_of(found, i), lengths + i, source))
         if callback is not None:
-            callback(np.array(out)[:, i])
-        if not isinstance(out, jax.core.Tracer) and sampling.finished(out).all():
+            callback(np.array(found.out)[:, i])
+        if not isinstance(found.is_done, jax.core.Tracer) and found.is_done.all():
             break
-        texts = texts.at[rows, lengths + i].set(out[:, i], mode="drop")
-    return out
+    return search.result(found)

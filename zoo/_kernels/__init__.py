@@ -25,7 +25,7 @@ from zoo._kernels.experts.mixing import (
     mix_densely,
     mix_in_groups,
 )
-from zoo._kernels.label_loss import cross_entropy, sum_in_chunks
+from zoo._kernels.label_loss import cross_entropy, map_in_chunks, sum_in_chunks
 from zoo._kernels.leading import with_vmap_dimensions
 from zoo._kernels.marks import cost_in, kernel_in, kernel_named, share_in
 from zoo._kernels.padding import pad_to_multiple

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from zoo._base import UsageError
 from zoo._kernels.broadcast import widened
 from zoo._kernels.selector import current_form, platform
-from zoo._sharding import ambient_sizes
+from zoo._sharding import BATCH_AXES, ambient_sizes, count_of
 
 Total = Callable[[PyTree, Array, PyTree], Float[Array, ""]]
 
@@ -43,6 +43,38 @@ def cross_entropy(
     return jnp.where((labels >= 0) & (labels < classes), loss, jnp.nan)
 
 
+def _chunks_for(rows: int, dim: int, columns: int) -> int:
+    if current_form() == "reference" or jax.export.is_symbolic_dim(rows):
+        return 1
+    on_a_cpu = platform() == "cpu" and current_form() != "accelerator"
+    logits = _CPU_LOGITS if on_a_cpu else _ACCELERATOR_LOGITS
+    # With fewer rows than `dim`, a chunk's gradient would be larger than its logits.
+    return math.ceil(rows / max(dim, logits * ambient_sizes().get("tensor", 1) // columns))
+
+
+def _cut(tree: PyTree, count: int) -> PyTree:
+    """From `(groups, rows, ...)` to `(count, groups, fewer rows, ...)`, filled up with zeros."""
+
+    def cut(a: Array) -> Array:
+        a = jnp.pad(a, [(0, 0), (0, -a.shape[1] % count), *[(0, 0)] * (a.ndim - 2)])
+        return a.reshape(len(a), count, -1, *a.shape[2:]).swapaxes(0, 1)
+
+    return jax.tree.map(cut, tree)
+
+
+def map_in_chunks(
+    function: Callable[..., Array], x: Float[Array, "groups rows dim"], data: PyTree, columns: int
+) -> Float[Array, "groups rows"]:
+    """`function(x, *data)`, by chunks of the rows. The backward pass computes each again."""
+    groups, rows, dim = x.shape
+    own = max(groups // count_of(BATCH_AXES, ambient_sizes()), 1)  # of one device
+    count = min(_chunks_for(own * rows, dim, columns), rows)
+    if count == 1:
+        return function(x, *data)
+    found = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), _cut((x, *data), count))
+    return found.swapaxes(0, 1).reshape(groups, -1)[:, :rows]
+
+
 def sum_in_chunks(
     total: Total, weights: PyTree, x: Float[Array, "groups rows dim"], data: PyTree, columns: int
 ) -> Float[Array, ""]:
@@ -51,21 +83,9 @@ def sum_in_chunks(
     Each row makes `columns` logits, and rows of zeros must add nothing. Each chunk is
     differentiated while it is at hand, so unlike rematerialisation this repeats no work.
     """
-    groups, rows, dim = x.shape
-    if current_form() == "reference" or jax.export.is_symbolic_dim(rows):
+    if (count := _chunks_for(x.shape[1], x.shape[2], columns)) == 1:
         return total(weights, x, data)
-    on_a_cpu = platform() == "cpu" and current_form() != "accelerator"
-    logits = _CPU_LOGITS if on_a_cpu else _ACCELERATOR_LOGITS
-    # With fewer rows than `dim`, a chunk's gradient would be larger than its logits.
-    most = max(dim, logits * ambient_sizes().get("tensor", 1) // columns)
-    if (count := math.ceil(rows / most)) == 1:
-        return total(weights, x, data)
-
-    def cut(a: Array) -> Array:
-        a = jnp.pad(a, [(0, 0), (0, -rows % count), *[(0, 0)] * (a.ndim - 2)])
-        return a.reshape(groups, count, -1, *a.shape[2:]).swapaxes(0, 1)
-
-    x, data = jax.tree.map(cut, (x, data))
+    x, data = _cut((x, data), count)
     # Any other array that it reads, such as a learned temperature, needs its gradient too.
     closed, others = jax.closure_convert(total, weights, *jax.tree.map(lambda a: a[0], (x, data)))
 

@@ -1,7 +1,7 @@
 """Hugging Face checkpoints, in and out."""
 
 from zoo._pretrained.counts import check_counts
-from zoo._pretrained.files import PREPARING_INPUT, Tensors, weight_files
+from zoo._pretrained.files import OTHER_INPUT, PREPARING_INPUT, Tensors, weight_files
 from zoo._pretrained.load import from_pretrained, skeleton
 from zoo._pretrained.replace import is_of_a_checkpoint
 from zoo._pretrained.rounding import cost_of_rounding

@@ -22,6 +22,14 @@ PREPARING_INPUT = (
     "preprocessor_config.json",
     "processor_config.json",
 )
+# Of tokenizers, which only other libraries read.
+OTHER_INPUT = (
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
 _CHUNK = 2**20  # elements read at a time; the pages of an open file count as our memory
 
 

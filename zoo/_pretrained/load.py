@@ -63,19 +63,7 @@ def from_pretrained(
     revision: str | None = None,
     **options: Any,
 ) -> Any:
-    """A Hugging Face checkpoint, by hub name or folder, in inference mode and by default float32.
-
-    Each device reads only its own slices. Under `eqx.filter_eval_shape`, only the config is read.
-    A LoRA adapter in peft's format gives its base model, with the adapters as from `lora.apply`.
-
-    Args:
-        name_or_dir: a name on the hub, such as "openai-community/gpt2", or a folder.
-        mesh: where to put the weights; by default, on one device.
-        dtype: of the weights, but for the few that transformers too keeps in float32.
-        revision: a branch, tag or commit on the hub.
-        options: replace fields of the model's config, such as `remat` or `sequence_parallel`.
-            `dropout=0` switches off every kind of dropout.
-    """
+    """`zoo.from_pretrained`, for all but runs."""
     if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
         raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
     repository = Repository(name_or_dir, revision)

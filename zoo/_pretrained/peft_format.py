@@ -21,6 +21,7 @@ _ATTENTION = {
 _IN_MEMORY = {
     "vit": _ATTENTION
     | {"intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2", "encoder.layer.": "layers."},
+    "gpt_neox": {"embed_out": "lm_head"},
     "mixtral": {"block_sparse_moe.": "mlp."},
     "dinov2": _ATTENTION | {"mlp.weights_out": "mlp.down_proj"},
 }

@@ -120,7 +120,7 @@ class Adapter:
             for stored in (self.config, settings.stored)
             if len(stored.get("id2label") or ()) == count and _classifier_in(stored)
         )
-        described = self.head or next(fitting, {"num_labels": count})
+        described: Any = self.head or next(fitting, {"num_labels": count})
         classify = settings.options.get("classify") or self._classifies(settings)
         with interpreting(f"The description of the head of {self.name}"):
             fields = read_labels(described, True) | {"classify": classify}
@@ -153,7 +153,7 @@ class Adapter:
         as_stored = {peft_format.name_in_memory(name, family): name for name in tensors.shapes}
         names = {name: tensors.short(replaced) for name, replaced in self.replacements.items()}
         tensors.add(self.file, {name: as_stored.get(x, x) for name, x in names.items()})
-        changed = set(names.values()) | self._merge_into_tables(tensors, settings)
+        changed = set(names.values()) | self._merge_into_tables(tensors, family, as_stored)
         for copy, table in tied.items():
             if {copy, table} <= tensors.shapes.keys() and changed & {copy, table}:
                 has_rows = any(map(peft_format.table_of, self.shapes))
@@ -162,14 +162,17 @@ class Adapter:
             elif copy in absent and copy in tensors.shapes:
                 tensors.remove(copy)
 
-    def _merge_into_tables(self, tensors: Tensors, settings: Settings) -> set[str]:
+    def _merge_into_tables(
+        self, tensors: Tensors, family: Family, as_stored: dict[str, str]
+    ) -> set[str]:
         """An embedding or an output head takes no adapter here. Gives the tensors' names."""
         from safetensors.numpy import save_file
 
         merged = {}
         for module in sorted(self.modules):
             name, names = tensors.short(f"{module}.weight"), peft_format.table_lora_names(module)
-            is_head = name in map(tensors.short, settings.family.tied)
+            name = as_stored.get(name, name)
+            is_head = name in map(tensors.short, family.tied)
             if name in tensors.shapes and (is_head or names[0] in self.shapes):
                 weight = tensors.whole(name).astype(np.float32)
                 rows = weight if is_head else weight.T  # peft's pair is that of a linear layer
@@ -218,6 +221,7 @@ class Adapter:
             entry.stored.name.removeprefix(family.prefix): entry.leaf.path.removesuffix(".weight")
             for entry in entries(model, family)
         }
+        paths |= {peft_format.name_in_memory(name, family): path for name, path in paths.items()}
         for name in self.shapes:
             if (module := peft_format.table_of(name)) is None:
                 continue

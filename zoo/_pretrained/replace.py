@@ -18,7 +18,7 @@ from zoo._base import (
     staged,
     warn,
 )
-from zoo._pretrained.files import PREPARING_INPUT
+from zoo._pretrained.files import OTHER_INPUT, PREPARING_INPUT
 from zoo._pretrained.settings import CONFIG
 from zoo.models import families
 
@@ -31,7 +31,6 @@ _PARTS = {
 _OTHER_WEIGHTS = (
     r"(pytorch|tf|flax|rust|adapter)_model(-\d+-of-\d+)?\.(bin|h5|msgpack|ot)(\.index\.json)?"
 )
-_OTHER_INPUT = r"vocab\.json|merges\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model"
 
 
 def replace_checkpoint(
@@ -137,4 +136,4 @@ def is_of_a_checkpoint(name: str) -> bool:
 
 
 def _prepares_input(name: str) -> bool:
-    return name in PREPARING_INPUT or re.fullmatch(_OTHER_INPUT, name) is not None
+    return name in PREPARING_INPUT or name in OTHER_INPUT

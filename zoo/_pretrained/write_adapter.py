@@ -42,6 +42,7 @@ def adapter_files(
     plain, adapted = _without_adapters(_without_tokens(model), family)
     table = entries(plain, family)
     whole = _new_tensors(table, Tensors(weight_files(repository), family), repository.name)
+    whole = {peft_format.name_in_memory(name, family): tensor for name, tensor in whole.items()}
     tensors = {peft_format.PREFIX + name: tensor for name, tensor in whole.items()}
     ranks, alphas = {}, {}
     for stored, parts in _parts_by_module(table, adapted).items():
@@ -65,7 +66,8 @@ def adapter_files(
         "inference_mode": True,
     }
     for path, layer in tables.items():
-        module = by_path[f"{path}.weight"].stored.name.removesuffix(".weight")
+        stored = by_path[f"{path}.weight"].stored.name.removesuffix(".weight")
+        module = peft_format.name_in_memory(stored, family)
         config.setdefault(peft_format.TOKENS, {})[module] = list(layer.tokens)
         rows = to_host(layer.base.weight[np.array(layer.tokens)] + layer.change)
         tensors[peft_format.rows_name(module)] = rows

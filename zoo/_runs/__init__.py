@@ -1,11 +1,12 @@
 """A recipe, its run directory, and a finished run loaded again."""
 
 from zoo._runs.base import COPY
-from zoo._runs.directory import FORMAT, MOST_CLASSES, RunDirectory, new_run_directory
+from zoo._runs.directory import FORMAT, MOST_CLASSES, RunDirectory, enclosing_run, new_run_directory
 from zoo._runs.earlier import as_checkpoint
 from zoo._runs.events import Events
 from zoo._runs.export import export_run
 from zoo._runs.load import load_checkpoint
+from zoo._runs.pretrained import from_pretrained
 from zoo._runs.recipe import (
     Recipe,
     abstract_model,

@@ -115,7 +115,9 @@ class RunDirectory:
     @property
     def has_progress(self) -> bool:
         """Whether anything here would be lost by starting afresh."""
-        return self.is_run and bool(steps_in(self.checkpoints) or self.reports())
+        return self.is_run and bool(
+            steps_in(self.checkpoints) or any(x["step"] for x in self.reports())
+        )
 
     def check_usable(self, recipe: str, config: Any, total: int | None) -> None:
         """Refuses a directory that holds anything but a run of this config, or a shorter one."""

@@ -7,7 +7,7 @@ import jax
 
 from zoo._base import Repository, UsageError, absolute, scratch
 from zoo._runs.directory import enclosing_run
-from zoo._runs.export import write_as_checkpoint
+from zoo._runs.export import export_run
 from zoo._runs.trained import Trained
 from zoo._sharding import mesh_from
 
@@ -19,7 +19,7 @@ def _written_out(name: str, trust_code: bool) -> str:
             "`zoo export`, and start from that."
         )
     folder = Path(tempfile.mkdtemp(prefix="base-", dir=scratch().name))
-    write_as_checkpoint(Trained(name, mesh_from({}), trust_code=trust_code), folder)
+    export_run(Trained(name, mesh_from({}), trust_code=trust_code), str(folder), "float32", False)
     return str(folder)
 
 

@@ -1,4 +1,4 @@
-"""Writing a run's model in Hugging Face's format, with what prepares its input."""
+"""Writing a model in Hugging Face's format, with what prepares its input."""
 
 import dataclasses
 import shutil
@@ -17,7 +17,7 @@ from zoo._base import (
 )
 from zoo._checkpoint import base_named_by
 from zoo._kernels import is_half
-from zoo._pretrained import CONFIG, PREPARING_INPUT, save_pretrained
+from zoo._pretrained import CONFIG, OTHER_INPUT, PREPARING_INPUT, save_pretrained
 from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
 
@@ -25,19 +25,21 @@ from zoo._runs.trained import Trained
 def export_run(trained: Trained, directory: str, dtype: str | None, adapter: bool) -> str:
     """Without a `dtype`, nothing is rounded. Returns what was written, and what that cost."""
     folder, run = path_of(directory), trained.run
-    if run is None:
-        raise UsageError(f"{trained.source} is not a run directory: it has no run.json.")
     if plan_in_force(folder) is None:  # else an export was killed, and `staged` finishes it
         _check_empty(folder)
     if adapter:
-        model = saved = _with_origin(trained.unmerged[0], run)
+        model = saved = (
+            trained.unmerged[0] if run is None else _with_origin(trained.unmerged[0], run)
+        )
     else:
         model = trained.model
-        saved = trained.task.for_export(model)
+        saved = model if run is None else trained.task.for_export(model)
     with staged(folder, ADAPTER_CONFIG if adapter else CONFIG) as (partial, _):
         _check_empty(folder)
         save_pretrained(saved, partial, dtype=dtype, adapter=adapter)
-        for name, text in trained.task.export_files(model).items():
+        if run is None:
+            _copy_what_prepares_input(Repository(trained.source), partial)
+        for name, text in ({} if run is None else trained.task.export_files(model)).items():
             (partial / name).write_bytes(text.encode())
     what = "the adapter" if adapter else "the model"
     if dtype is None:
@@ -51,15 +53,10 @@ def _check_empty(folder: Path) -> None:
         raise UsageError(f"{folder} is not empty, and nothing is overwritten. Choose another.")
 
 
-def write_as_checkpoint(trained: Trained, folder: Path) -> None:
-    """A run or an adapter as a whole model, in full precision, for another run to start from."""
-    if trained.run is not None:
-        export_run(trained, str(folder), "float32", adapter=False)
-        return
-    save_pretrained(trained.model, folder)
-    adapter = Repository(trained.source)
-    for name in PREPARING_INPUT:
-        if file := adapter.or_base(*PREPARING_INPUT).find(name):
+def _copy_what_prepares_input(source: Repository, folder: Path) -> None:
+    source = source.or_base(*PREPARING_INPUT)
+    for name in (*PREPARING_INPUT, *OTHER_INPUT):
+        if file := source.find(name):
             shutil.copyfile(file, folder / name)
 
 

@@ -17,6 +17,8 @@ from zoo._base import UsageError
 class TuningConfig:
     """A base for a recipe's `Config`. Its fields are the flags of `zoo train chat --help`.
 
+    To give one another default, declare your class with `kw_only=True`.
+
     Args:
         lora_rank: if not 0, only adapters of this rank are trained, and any new head.
         lora_alpha: their update is scaled by this over the rank.

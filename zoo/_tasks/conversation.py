@@ -5,35 +5,37 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from zoo._base import UsageError
-from zoo._generation import TextStream, generate
-from zoo._sharding import to_host
+from zoo._generation import TextStream, generate, settings_of
 from zoo.data import Tokenizer, end_of_answer
 
 _SHORTEST = 64  # tokens in a padded prompt
+_USUAL_COUNT = 256  # tokens in an answer
 
 
 class Conversation:
-    """Keeps the conversation. `sampling` has the options of `zoo.generate`."""
+    """Keeps the conversation. `settings` are those of `zoo.generate`, by transformers' names."""
 
     def __init__(
         self,
         model: Any,
         tokenizer: Tokenizer,
         system: str | None,
-        max_new_tokens: int,
-        seed: int,
-        **sampling: Any,
+        key: PRNGKeyArray,
+        **settings: Any,
     ):
-        self.tokenizer = tokenizer
+        self.model, self.tokenizer, self.key = model, tokenizer, key
         ending = end_of_answer(self.tokenizer)  # and there must be a template
-        self.model, self.sampling, self.key = model, sampling, jax.random.key(seed)
-        config = getattr(self.model, "config", None)
-        stops = [ending, *np.ravel(np.array(getattr(config, "eos_id", None), object))]
-        self.stops = sorted({int(token) for token in stops if token is not None})
+        config, own = getattr(self.model, "config", None), settings_of(model, settings)
+        stops = [ending, *np.ravel(np.array(own["eos_token_id"], object))]
+        self.settings = settings | {
+            "eos_token_id": sorted({int(x) for x in stops if x is not None})
+        }
         self.limit = getattr(config, "max_length", None) or 2**31
-        self.max_new_tokens = min(max_new_tokens, self.limit // 2)
+        self.max_new_tokens = min(own["max_new_tokens"] or _USUAL_COUNT, self.limit // 2)
+        self.settings["max_new_tokens"] = self.max_new_tokens
         self.system = [] if system is None else [{"role": "system", "content": system}]
         self.turns: list[dict[str, str]] = []
 
@@ -53,16 +55,22 @@ class Conversation:
         # Padded to a power of two, so that few turns need a new compilation.
         padding = max(2 ** (len(prompt) - 1).bit_length(), _SHORTEST) - len(prompt)
         tokens, mask = [[0] * padding + prompt], [[False] * padding + [True] * len(prompt)]
-        stream = TextStream(self.tokenizer, write, [], self.stops)
+        stream = TextStream.under(settings_of(self.model, self.settings), self.tokenizer, write, [])
         self.key, key = jax.random.split(self.key)
-        options = {"eos_id": self.stops, "key": key, "callback": stream.add, **self.sampling}
-        new = generate(self.model, tokens, self.max_new_tokens, np.array(mask), **options)
+        options: Any = {
+            "key": key,
+            "callback": stream.add,
+            "tokenizer": self.tokenizer,
+            **self.settings,
+        }
+        generate(self.model, tokens, mask=np.array(mask), **options)
         stream.close()
         write("\n")
-        said = [token for token in to_host(new)[0].tolist() if token not in self.stops]
-        if len(said) == self.max_new_tokens:
-            notify(f"The answer was cut at {len(said)} tokens; --max-new-tokens sets that.")
-        self.turns = [*turns, {"role": "assistant", "content": self.tokenizer.decode(said)}]
+        if not stream.has_ended:
+            notify(
+                f"The answer was cut at {self.max_new_tokens} tokens; --max-new-tokens sets that."
+            )
+        self.turns = [*turns, {"role": "assistant", "content": stream.new_text}]
 
     def _prompt(self, turns: list[dict[str, str]]) -> list[int]:
         return self.tokenizer.apply_chat_template(self.system + turns, add_generation_prompt=True)

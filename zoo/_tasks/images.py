@@ -9,10 +9,13 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from zoo._base import UsageError, as_named, path_of, readable, takes
+from zoo._base import UsageError, as_named, first_few, path_of, readable, takes
 from zoo._parallel import batched
+from zoo._tasks.language import held_out_part
+from zoo._tasks.measures import Track, of_labels
 from zoo._tasks.ranking import problem_type_of, ranked
 from zoo._tasks.task import Given, Loaded, Table, Task
+from zoo._train import Report
 from zoo.data import (
     PROCESSOR,
     ImageFormat,
@@ -72,6 +75,31 @@ class Images(Task):
 
         return ["id", "label", "probability"], lines()
 
+    def evaluate(self, loaded: Loaded, name: str, track: Track, batch_size: int) -> Report:
+        """The data's classes are matched with the model's by name, if it has any."""
+        images, classes = self.given.images, self.given.classes
+        if images is None or not isinstance(source := held_out_part(name, images), ImageSource):
+            raise UsageError(f"{name} holds no labelled images for {loaded.name}.")
+        if family_of(loaded.model) is not None and vars(loaded.model).get("head", True) is None:
+            raise UsageError(f"{loaded.name} has no classifier head.")
+        found = [
+            (loaded.run(_logits, batch["image"], images), batch["label"])
+            for batch in track(batches(source, batch_size, shuffle=False))
+        ]
+        logits, labels = map(np.concatenate, zip(*found, strict=True))
+        own = list(classes or map(str, range(max(logits.shape[1], 2))))
+        if source.records.class_names is None:
+            own_of = {str(i): i for i in range(len(own))}
+        else:
+            own_of = {label: i for i, label in enumerate(own)}
+        if unknown := [
+            source.classes[i] for i in np.unique(labels) if source.classes[i] not in own_of
+        ]:
+            raise UsageError(
+                f"{name} has the class {unknown[0]!r}, but {loaded.name} only {first_few(own, 10)}."
+            )
+        return of_labels(logits, np.array([own_of[source.classes[i]] for i in labels]), own)
+
     def for_export(self, model: Any) -> Any:
         if isinstance(model, ViT) and self.given.images is not None:
             return at_size(model, self.given.images.height)
@@ -89,6 +117,9 @@ class ImagesAndTexts(Images):
 
     def predict(self, loaded: Loaded, inputs: Sequence[str], top_k: int = 1) -> Table:
         return Task.predict(self, loaded, inputs)
+
+    def evaluate(self, loaded: Loaded, name: str, track: Track, batch_size: int) -> Report:
+        return Task.evaluate(self, loaded, name, track, batch_size)
 
 
 @dataclasses.dataclass

@@ -2,17 +2,22 @@
 
 import dataclasses
 import itertools
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import equinox as eqx
 import jax
+import numpy as np
 
 from zoo import data
 from zoo._base import UsageError, first_few, plural, warn
 from zoo._parallel import batched
+from zoo._tasks.measures import Track, of_labels
 from zoo._tasks.ranking import problem_type_of, ranked
 from zoo._tasks.task import Given, Loaded, Table, Task
+from zoo._train import Report
 
 _BATCH = 32
 _READING = "zoo_read_special_tokens"  # in the tokenizer_config.json of an export
@@ -52,15 +57,9 @@ class Labels(Task):
         text_column: str | None = None,
         pair_column: str | None = None,
     ) -> Table:
-        model, problem = loaded.model, problem_type_of(loaded.model)
-        config = getattr(model, "config", None)
-        if getattr(model, "head", None) is None or getattr(config, "classify", "") != "sequence":
-            raise UsageError(
-                f"{loaded.name} has no head that labels a whole text. "
-                "Train one: zoo train classify."
-            )
-        texts = self._format(model, text_column, pair_column)
-        tables = [data.rows(file, texts.columns) for file in inputs]
+        model, problem = self._classifier(loaded), problem_type_of(loaded.model)
+        texts = dataclasses.replace(self._format(model, text_column, pair_column), label=None)
+        tables = [rows_or_text(each, texts.columns, i) for i, each in enumerate(inputs, 1)]
         source = data.labelled_texts(itertools.chain(*tables), self.tokenizer, texts)
         if source.cut:
             cut = plural(source.cut, "row")
@@ -92,6 +91,42 @@ class Labels(Task):
             results = ["value"] if count == 1 else [f"value_{i}" for i in range(count)]
         return ["id", "text", *([] if texts.pair is None else ["pair"]), *results], lines()
 
+    def evaluate(  # type: ignore[override]
+        self,
+        loaded: Loaded,
+        name: str,
+        track: Track,
+        batch_size: int,
+        text_column: str | None = None,
+        pair_column: str | None = None,
+        label_column: str | None = None,
+    ) -> Report:
+        model, problem = self._classifier(loaded), problem_type_of(loaded.model)
+        texts, count = self._format(model, text_column, pair_column), model.config.num_classes
+        task: Any = "multi-label" if problem == "multi_label_classification" else "single-label"
+        if problem == "regression" or (problem is None and count == 1):
+            task = "regression"
+        texts = dataclasses.replace(texts, label=label_column or texts.label, task=task)
+        rows = data.rows(name, texts.columns)
+        numbers = [str(i) for i in range(max(count, 2) if task == "single-label" else count)]
+        classes = self.given.classes if len(self.given.classes or ()) == len(numbers) else numbers
+        source = data.labelled_texts(rows, self.tokenizer, texts, _as_spelled(classes, rows, texts))
+        batches = track(data.batches(source, batch_size, shuffle=False))
+        logits = np.concatenate([loaded.run(_logits, batch) for batch in batches])
+        return of_labels(logits, np.asarray(source.labels), classes)
+
+    def _classifier(self, loaded: Loaded) -> Any:
+        config = getattr(loaded.model, "config", None)
+        if (
+            getattr(loaded.model, "head", None) is None
+            or getattr(config, "classify", "") != "sequence"
+        ):
+            raise UsageError(
+                f"{loaded.name} has no head that labels a whole text. "
+                "Train one: zoo train classify."
+            )
+        return loaded.model
+
     def tokenizer_settings(self, model: Any) -> dict[str, Any]:
         settings = super().tokenizer_settings(model)
         if self.given.texts is not None:
@@ -105,9 +140,23 @@ class Labels(Task):
             self.tokenizer.settings.get("model_max_length") or 2**31, model.config.max_length
         )
         texts = self.given.texts or data.TextFormat(length=int(length))
-        return dataclasses.replace(
-            texts, text=text or texts.text, pair=pair or texts.pair, label=None
-        )
+        return dataclasses.replace(texts, text=text or texts.text, pair=pair or texts.pair)
+
+
+def _as_spelled(classes: Any, rows: data.RowSource, texts: data.TextFormat) -> Any:
+    """A table may give the classes' numbers, where no class is itself named by a number."""
+    column = str(texts.label)
+    if column.lower() in rows[0].schema.classes or any(name.isdecimal() for name in classes):
+        return classes
+    is_numbered = all(re.fullmatch(r"[\d\s.,;|\[\]]*", str(row.get(column))) for row in rows)
+    return [str(i) for i in range(len(classes))] if is_numbered else classes
+
+
+def rows_or_text(given: str, columns: Sequence[str], number: int) -> Any:
+    """What is neither a file nor named like a table is a text itself."""
+    if data.is_table(given) or os.path.exists(given):
+        return data.rows(given, columns)
+    return [data.Row({columns[0].lower(): given}, f"text {number}")]
 
 
 @eqx.filter_jit

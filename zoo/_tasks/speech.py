@@ -1,78 +1,100 @@
 """Writing down speech with a Whisper."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-import jax
 import numpy as np
 
-from zoo._base import UsageError, first_few
-from zoo._generation import Sampling, fulfil, make_request
+from zoo import data, losses
+from zoo._base import UsageError
+from zoo._generation import (
+    generate,
+    make_request,
+    settings_of,
+    transcript_opening,
+    writes_transcripts,
+)
 from zoo._sharding import to_host
+from zoo._tasks.measures import Track, edits_between, loss_of, of_tokens, words_in
 from zoo._tasks.task import Loaded, Table, Task
+from zoo._train import Report
 from zoo.data import SoundFormat
-from zoo.models import Extras
 
 
 @dataclasses.dataclass(frozen=True)
 class Speech(Task):
     name, kinds, does = "speech", ("speech",), "takes sound"
 
-    sound: SoundFormat | None = None
-
     @classmethod
     def of_checkpoint(cls, name: str, model: Any, read_special_tokens: bool) -> Self:
         given = Task.of_checkpoint(name, model, read_special_tokens).given
-        return cls(given, SoundFormat.from_pretrained(name))
+        return cls(given._replace(sound=SoundFormat.from_pretrained(name)))
 
     def predict(self, loaded: Loaded, inputs: Sequence[str], language: str | None = None) -> Table:
         """For each stretch of each file: its name, the second at which it starts, and its text."""
-        model, tokenizer = loaded.model, self.tokenizer
-        extras = Extras.of(model.config)
-        settings = extras.config | (extras.generation or {})
-        languages = _languages(settings, language, loaded.name)
-        sound = self.sound or SoundFormat(num_mels=model.config.num_mels)
-        stops = np.array(model.config.eos_id or [], np.int32).reshape(-1)
-        vocabulary = np.arange(model.config.vocab_size)
-        never = np.isin(vocabulary, settings.get("suppress_tokens") or [])
-        not_first = never | np.isin(vocabulary, settings.get("begin_suppress_tokens") or [])
+        settings = self._settings(loaded, language)
 
-        def likeliest(spectrogram: Any, prompt: list[int], count: int, banned: Any) -> list[int]:
-            request = make_request(model, [spectrogram], None, prompt, count)
-            sampling = Sampling(None, None, None, stops, jax.random.key(0), np.stack(banned))
-            return to_host(fulfil(model, request, sampling))[0].tolist()
+        def lines() -> Iterator[tuple[str, float, str]]:
+            for file in inputs:
+                for second, heard in zip(*self._sound(loaded)._stretches(file), strict=True):
+                    yield file, second, self._written(loaded, heard[None], settings)[0]
 
-        def text_of(spectrogram: Any) -> str:
-            prompt = [model.config.start_id]
-            if languages:
-                prompt += likeliest(spectrogram, prompt, 1, [~np.isin(vocabulary, languages)] * 2)
-                prompt.append(settings["task_to_id"]["transcribe"])
-            prompt.append(settings["no_timestamps_token_id"])
-            new = likeliest(
-                spectrogram, prompt, model.config.max_length - len(prompt), [not_first, never]
+        return ["id", "second", "text"], lines()
+
+    def evaluate(  # type: ignore[override]
+        self, loaded: Loaded, name: str, track: Track, batch_size: int, language: str | None = None
+    ) -> Report:
+        """The loss is that of the recordings that fit into one stretch."""
+        settings, recordings = self._settings(loaded, language), data.recordings_in(name)
+        groups = [recordings[i : i + batch_size] for i in range(0, len(recordings), batch_size)]
+        edits, words, total, count = 0, 0, 0.0, 0
+        for group in track(groups):
+            heard = [self._sound(loaded).read(recording.file) for recording in group]
+            stretches = np.concatenate(heard)
+            batches = np.split(stretches, range(batch_size, len(stretches), batch_size))
+            texts = (text for batch in batches for text in self._written(loaded, batch, settings))
+            for recording, parts in zip(group, heard, strict=True):
+                right = words_in(recording.text)
+                edits += edits_between(right, words_in(" ".join(next(texts) for _ in parts)))
+                words += len(right)
+            if short := [(x[0], y.text) for x, y in zip(heard, group, strict=True) if len(x) == 1]:
+                mean, weight = self._loss(loaded, short, settings)
+                total, count = total + mean * weight, count + weight
+        loss = {"loss": of_tokens(total, count)["loss"]} if count else {}
+        return loss | {"word_error_rate": edits / max(words, 1), "words": words}
+
+    def _sound(self, loaded: Loaded) -> SoundFormat:
+        return self.given.sound or SoundFormat(num_mels=loaded.model.config.num_mels)
+
+    def _settings(self, loaded: Loaded, language: str | None) -> dict[str, Any]:
+        settings = settings_of(loaded.model, {})
+        if not writes_transcripts(settings):
+            raise UsageError(
+                f"{loaded.name} does not say how a transcript starts. Give it the "
+                "generation_config.json of the Whisper that it was tuned from."
             )
-            return tokenizer.decode([token for token in new if token not in stops]).strip()
+        own = {"max_length": settings["max_length"] or loaded.model.config.max_length}
+        return own if language is None else own | {"language": language}
 
-        return ["id", "second", "text"], (
-            (file, i * sound.seconds, text_of(spectrogram))
-            for file in inputs
-            for i, spectrogram in enumerate(sound.read(file))
+    def _written(self, loaded: Loaded, heard: np.ndarray, settings: dict[str, Any]) -> list[str]:
+        found = to_host(generate(loaded.model, heard, **settings))
+        ends = np.ravel(loaded.model.config.eos_id or [])
+        return [self.tokenizer.decode(row[~np.isin(row, ends)].tolist()).strip() for row in found]
+
+    def _loss(
+        self, loaded: Loaded, short: list[tuple[Any, str]], settings: Any
+    ) -> tuple[float, int]:
+        model, inputs = loaded.model, np.stack([heard for heard, _ in short])
+        openings = transcript_opening(
+            model, make_request(model, inputs), settings_of(model, settings)
         )
-
-
-def _languages(settings: Mapping[str, Any], asked: str | None, source: str) -> list[int]:
-    """The tokens of those that the model may choose from; none if it knows only English."""
-    if "no_timestamps_token_id" not in settings:
-        raise UsageError(
-            f"{source} does not say how a transcript starts. Give it the generation_config.json of "
-            "the Whisper that it was tuned from."
-        )
-    if not settings.get("is_multilingual", "lang_to_id" in settings):
-        if asked not in (None, "en"):
-            raise UsageError(f"{source} knows only English. Leave out --language.")
-        return []
-    tokens = {name.strip("<|>"): token for name, token in settings["lang_to_id"].items()}
-    if asked is not None and asked not in tokens:
-        raise UsageError(f"{source} has no language {asked!r}, but {first_few(tokens, 100)}.")
-    return list(tokens.values()) if asked is None else [tokens[asked]]
+        end = np.ravel(model.config.eos_id or [])[:1].tolist()
+        targets = [
+            [*opening[1:], *self.tokenizer.encode(text, special_tokens=False), *end]
+            for opening, (_, text) in zip(to_host(openings), short, strict=True)
+        ]
+        limit = model.config.max_length
+        batch = {"inputs": inputs, "targets": data.padded([x[:limit] for x in targets], limit)}
+        mean, weight, _ = loaded.run(loss_of, batch, losses.sequence_to_sequence)
+        return float(mean), int(weight)

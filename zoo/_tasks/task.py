@@ -13,8 +13,9 @@ from jaxtyping import PyTree
 from zoo._base import UsageError
 from zoo._kernels import tuned_kernels
 from zoo._sharding import shard_batch, to_host
+from zoo._tasks.measures import Track
 from zoo._train import Report
-from zoo.data import ImageFormat, TextFormat, Tokenizer
+from zoo.data import ImageFormat, SoundFormat, TextFormat, Tokenizer
 from zoo.models import Kind
 
 Table = tuple[list[str], Iterable[Sequence[Any]]]  # a header, and the lines below it
@@ -28,6 +29,7 @@ class Given(NamedTuple):
     classes: Sequence[str] | None = None
     tokenizer: Tokenizer | None = None
     source: Any = None  # of its batches
+    sound: SoundFormat | None = None
 
 
 class Loaded(NamedTuple):
@@ -70,7 +72,7 @@ class Task:
 
     def stored(self) -> dict[str, Any]:
         """Its fields of run.json. `given_in` reads them again."""
-        images, texts, classes, tokenizer, _ = self.given
+        images, texts, classes, tokenizer, *_ = self.given
         return {
             "task": self.name,
             "classes": classes,
@@ -90,6 +92,14 @@ class Task:
     def predict(self, loaded: Loaded, inputs: Sequence[str]) -> Table:
         """Mistakes are raised before the first line. Further keywords are the command's flags."""
         self.refuse(loaded, "zoo predict takes a classifier of images or texts, or a Whisper")
+
+    def evaluate(self, loaded: Loaded, name: str, track: Track, batch_size: int) -> Report:
+        """On the data of that name. Further keywords are the command's flags."""
+        self.refuse(loaded, "zoo eval takes a model of text, of images or of speech")
+
+    def complete(self, loaded: Loaded, prompts: Sequence[str], **options: Any) -> list[str]:
+        """What follows each of a batch of prompts."""
+        self.refuse(loaded, "zoo generate takes a language model, a T5 or a BART")
 
     def generate(
         self, loaded: Loaded, prompt: str, write: Callable[[str], Any], **options: Any

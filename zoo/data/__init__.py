@@ -9,12 +9,18 @@ from zoo.data._images.format import ImageFormat
 from zoo.data._images.processors import PROCESSOR, write_processor
 from zoo.data._images.source import ImageSource
 from zoo.data._load import load, load_splits, open_source
+from zoo.data._padded import Padded, padded
+from zoo.data._recordings import Recording, recordings_in
 from zoo.data._sound import SoundFormat
 from zoo.data._source import fingerprint_of
+from zoo.data._tables.formats import is_table
 from zoo.data._tables.labelled_texts import LabelledTexts, TextFormat, labelled_texts
+from zoo.data._tables.row import Row
 from zoo.data._tables.rows import RowSource, rows
 from zoo.data._text.answers import end_of_answer
+from zoo.data._text.choices import has_choices, question_in
 from zoo.data._text.conversations import Conversations, conversations
+from zoo.data._text.pairs import TextPairs, text_pairs
 from zoo.data._text.passages import TextSource
 from zoo.data._text.spellings import point_out
 from zoo.data._text.tokenizer import Tokenizer
@@ -37,5 +43,6 @@ __all__ = [
     "load",
     "load_splits",
     "rows",
+    "text_pairs",
     "token_windows",
 ]

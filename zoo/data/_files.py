@@ -30,7 +30,8 @@ def files_under(folder: Path) -> list[str]:
 
 def without_notices(files: Iterable[str]) -> list[str]:
     """A data set's README and LICENSE are no part of it."""
-    notices, others = [], []
+    notices: list[str] = []
+    others: list[str] = []
     for file in files:
         is_notice = re.fullmatch(_NOTICE, os.path.basename(file), re.IGNORECASE)
         (notices if is_notice else others).append(file)

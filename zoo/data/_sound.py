@@ -70,19 +70,36 @@ class SoundFormat:
         return cls(**{field: stored[key] for field, key in _KEYS.items() if key in stored})
 
     def read(self, path: str | os.PathLike[str]) -> Float[np.ndarray, "parts mels frames"]:
-        """The sound file at `path`, as a spectrogram for each stretch of `seconds`."""
+        """The sound file at `path`, as a spectrogram for each stretch of up to `seconds`.
+
+        A longer sound is cut where it is quietest, so that no word is.
+        """
+        return self._stretches(path)[1]
+
+    def _starts(self, samples: Float[np.ndarray, " samples"]) -> list[int]:
+        """Each cut is at the quietest tenth of a second in the last sixth of a stretch."""
+        starts, length, tenth = [0], self.seconds * self.rate, max(self.rate // 10, 1)
+        while (end := starts[-1] + length) < len(samples):
+            count = max(length // 6 // tenth, 1)
+            loudness = np.square(samples[end - count * tenth : end]).reshape(count, -1).sum(1)
+            starts.append(end - int(loudness[::-1].argmin()) * tenth - tenth // 2)
+        return starts
+
+    def _stretches(self, path: str | os.PathLike[str]) -> tuple[list[float], np.ndarray]:
+        """And the second at which each starts."""
         from scipy import signal
 
         rate, samples = _read_sound(readable(path))
         samples, length = signal.resample_poly(samples, self.rate, rate), self.seconds * self.rate
-        parts = np.pad(samples, (0, -len(samples) % length)).reshape(-1, length)
+        starts = self._starts(samples)
+        parts = (np.pad(part, (0, length - len(part))) for part in np.split(samples, starts[1:]))
         transform = signal.ShortTimeFFT(signal.get_window("hann", self.window), self.hop, self.rate)
         filters, spectrograms = self._filters(transform.f), []
         for part in parts:
             power = transform.spectrogram(part, p0=0, p1=length // self.hop, padding="even")
             levels = np.log10(np.maximum(filters @ power, 1e-10))
             spectrograms.append(np.float32(np.maximum(levels, levels.max() - 8) / 4 + 1))
-        return np.stack(spectrograms)
+        return [start / self.rate for start in starts], np.stack(spectrograms)
 
     def _filters(self, hertz: Float[np.ndarray, " bins"]) -> Float[np.ndarray, "mels bins"]:
         """Triangles of equal area up to 8 kHz, on Slaney's scale: linear to 1 kHz, or 15 mels."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._base import Loss, UsageError, needs, takes
-from zoo._kernels import as_computed, cross_entropy
+from zoo._kernels import as_computed, cross_entropy, map_in_chunks
 from zoo._parallel import batched
 from zoo._sharding import BATCH_AXES, ambient_sizes, count_of
 from zoo.losses._fields import pairs_in, shifted, texts_in
@@ -21,7 +21,7 @@ from zoo.nn import (
     in_range_where_masked,
     is_tokenwise,
     table_of,
-    total_loss,
+    token_losses,
 )
 
 _INPUTS = ("mask", "positions", "segment_ids")
@@ -71,12 +71,25 @@ def language_modeling(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray 
     by_token = has_standard_shape(model) and is_tokenwise(table_of(model))
     route = _from_features if by_token else _from_logits
     total, balance = route(model, tokens, inputs, targets, counted, key)
-    loss = total / jnp.maximum(counted.sum(), 1)
+    loss = total.sum() / jnp.maximum(counted.sum(), 1)
     if (weight := _balancing_weight(model)) is None:
         return Loss(loss, counted.sum(), refusals=refusals)
     balance = mean_over(jnp.broadcast_to(balance[:, None], counted.shape), counted)
     metrics: dict[str, Any] = {"cross_entropy": loss, "balance": balance}
     return Loss(loss + weight * balance, counted.sum(), metrics, refusals=refusals)
+
+
+def losses_of_tokens(
+    model: Any, batch: Mapping[str, Array], key: PRNGKeyArray | None
+) -> Float[Array, "batch time"]:
+    """The terms of `language_modeling`, with 0 where nothing is predicted."""
+    model = as_computed(model)
+    tokens, inputs, targets, counted, _ = texts_in(batch, model)
+    if not (has_standard_shape(model) and is_tokenwise(table_of(model))):
+        return _from_logits(model, tokens, inputs, targets, counted, key)[0]
+    hidden, _ = batched(model.features_and_loss)(tokens, key=key, **inputs)
+    of_rows = jax.vmap(functools.partial(token_losses, model))
+    return map_in_chunks(of_rows, hidden, (targets, counted), model.config.vocab_size)
 
 
 def sequence_to_sequence(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray | None) -> Loss:
@@ -110,7 +123,7 @@ def _from_features(
     shards = count_of(BATCH_AXES, sizes)
     if tokens.shape[0] % shards or "context" in sizes:  # rows could not be merged and stay split
         hidden, balance = batched(model.features_and_loss)(tokens, key=key, **inputs)
-        return jax.vmap(functools.partial(total_loss, model))(
+        return jax.vmap(functools.partial(token_losses, model))(
             hidden, targets, counted
         ).sum(), balance
     per_shard = TablePerShard(model, shards)
@@ -127,7 +140,8 @@ def _from_features(
 def _from_logits(
     model: Any, tokens: Array, inputs: dict[str, Array], targets: Array, counted: Array, key: Any
 ) -> tuple[Array, Any]:
-    """As `_from_features`, through the model's own call."""
+    """As `_from_features`, through the model's own call, and with each token's loss apart."""
+    order = None
     if "mask" in inputs and not takes(model, "mask"):
         # A causal model cannot see padding that comes last, so it is moved there.
         inputs, padding = dict(inputs), ~inputs["mask"].astype(bool)
@@ -146,4 +160,5 @@ def _from_logits(
     logits, balance = batched(model)(tokens, key=key, **(absent | inputs)), None
     if _balancing_weight(model) is not None:
         balance = batched(model.features_and_loss)(tokens, key=key, **inputs)[1]
-    return jnp.where(counted, cross_entropy(logits, targets, logits.shape[-1]), 0).sum(), balance
+    losses = jnp.where(counted, cross_entropy(logits, targets, logits.shape[-1]), 0)
+    return losses if order is None else jnp.take_along_axis(losses, order.argsort(-1), -1), balance

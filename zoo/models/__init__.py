@@ -21,7 +21,12 @@ from zoo.models._encoders.modernbert import ModernBERT, ModernBERTConfig
 from zoo.models._encoders.mpnet import MPNet, MPNetConfig
 from zoo.models._encoders.roberta import RoBERTa, RoBERTaConfig
 from zoo.models._encoders.xlm_roberta import XLMRoBERTa
-from zoo.models._formats.extras import Extras
+from zoo.models._formats.extras import (
+    GENERATION_LACKED,
+    GENERATION_SETTINGS,
+    SAMPLING_LACKED,
+    Extras,
+)
 from zoo.models._formats.family import Family, Kind, StoredWeight
 from zoo.models._formats.inputs import Input, image_side, inputs_of
 from zoo.models._formats.keys import OF_ANY_CONFIG, read_labels, require

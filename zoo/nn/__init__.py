@@ -25,7 +25,7 @@ from zoo.nn._linear import Linear, is_new, mark_as_new, new_layers
 from zoo.nn._norm import BatchNorm, LayerNorm, RMSNorm, name_statistics, store_statistics
 from zoo.nn._parts import HasAuxiliaryLoss, call_part, is_tokenwise
 from zoo.nn._positions import add_rows, default_positions, in_range_where_masked, positions_for
-from zoo.nn._read_out_loss import TablePerShard, table_of, total_loss
+from zoo.nn._read_out_loss import TablePerShard, table_of, token_losses
 from zoo.nn._relative_bias import RelativeBias
 from zoo.nn._residual import LayerScale, dropped_at_random
 from zoo.nn._rotary import Rotary, yarn_scale

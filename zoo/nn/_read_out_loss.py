@@ -21,9 +21,9 @@ def table_of(model: AbstractLanguageModel) -> Any:
     return model.embedding if model.head is None else model.head
 
 
-def total_loss(
+def token_losses(
     model: AbstractLanguageModel, hidden: Float[Array, "rows dim"], targets: Array, counted: Array
-) -> Float[Array, ""]:
+) -> Float[Array, " rows"]:
     """Of the logits that the model's `read_out` gives."""
     table, ours = table_of(model), Embedding if model.head is None else OutputHead
     if inherits(model, AbstractLanguageModel, "read_out") and inherits(
@@ -34,7 +34,7 @@ def total_loss(
     else:
         logits = model.read_out(hidden)
         classes = logits.shape[-1]
-    return jnp.where(counted, cross_entropy(logits, targets, classes), 0).sum()
+    return jnp.where(counted, cross_entropy(logits, targets, classes), 0)
 
 
 class TablePerShard:
@@ -57,7 +57,7 @@ class TablePerShard:
 
     def total_loss(self, hidden: Array, targets: Array, counted: Array) -> Float[Array, ""]:
         def of_shard(table: Any, *rows: Array) -> Array:
-            return total_loss(eqx.tree_at(table_of, self.model, table), *rows)
+            return token_losses(eqx.tree_at(table_of, self.model, table), *rows).sum()
 
         def of_chunk(weights: PyTree, hidden: Array, data: tuple[Array, Array]) -> Array:
             return self._map(of_shard, weights, hidden, *data).sum()

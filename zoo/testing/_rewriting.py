@@ -138,7 +138,7 @@ class Rewriter:
 
     def _constant(self, atom: Any, value: Any) -> Any:
         """On the host, since the user may have placed it on another mesh."""
-        if is_key(value):
+        if hasattr(value, "dtype") and is_key(value):
             with (
                 jax.ensure_compile_time_eval(),
                 jax.sharding.use_abstract_mesh(AbstractMesh((), ())),

@@ -11,6 +11,7 @@ from zoo._base import Repository, UsageError, interpreting
 from zoo.data._former import is_former
 from zoo.data._text.chat_template import Messages, render
 from zoo.data._text.spellings import Spellings, marks_of_turns
+from zoo.data._text.token_bytes import bytes_of_tokens
 from zoo.data._text.tokenizer_classes import NORMALIZER, configured, default_tokens
 from zoo.data._text.tokenizer_files import SETTINGS, TEMPLATE, definition_and_settings
 from zoo.data._text.wordpiece import VOCABULARY
@@ -269,6 +270,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         """The text of `tokens`, without special ones."""
         return self._compiled.decode([int(token) for token in tokens])
+
+    @functools.cached_property
+    def _bytes_of_tokens(self) -> list[bytes]:
+        return bytes_of_tokens(self._parsed(), self.vocab_size, self.decode)
 
     def _decoding_step(self) -> Callable[[int], str | None]:
         """From each token of a text in turn to the characters that it completes."""

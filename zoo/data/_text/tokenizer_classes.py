@@ -135,7 +135,7 @@ def _added_tokens(parsed: Mapping[str, Any], settings: Mapping[str, Any]) -> lis
     """The file's own, then those that the settings list, and then the special ones they name."""
     tokens = {token["content"]: token for token in parsed.get("added_tokens") or []}
     listed = settings.get("added_tokens_decoder") or {}
-    for token in map(listed.get, sorted(listed, key=int)):
+    for token in (listed[number] for number in sorted(listed, key=int)):
         flags = _FLAGS | {"normalized": not token.get("special")}
         tokens[token["content"]] = {name: token.get(name, x) for name, x in flags.items()}
     for text in _named_tokens(settings):

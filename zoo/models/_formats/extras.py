@@ -3,33 +3,42 @@
 import json
 from typing import Any, NamedTuple
 
-# The settings of generation that change which tokens come out, with the values that do not.
-NEUTRAL_GENERATION: dict[str, Any] = {
+# transformers' settings that change which tokens come out, with the values that do not.
+GENERATION_SETTINGS: dict[str, Any] = {
     "do_sample": False,
     "temperature": 1,
-    "top_k": 50,
+    "top_k": 0,
     "top_p": 1,
-    "min_p": None,
-    "top_h": None,
+    "min_p": 0,
+    "num_beams": 1,
+    "length_penalty": 1,
+    "early_stopping": False,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "renormalize_logits": False,
+    **dict.fromkeys(("min_new_tokens", "max_new_tokens", "max_length")),
+    **dict.fromkeys(("eos_token_id", "forced_bos_token_id", "forced_eos_token_id", "stop_strings")),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids")),
+    **dict.fromkeys(("language", "task", "forced_decoder_ids")),  # of speech
+}
+GENERATION_LACKED: dict[str, Any] = {
+    "num_return_sequences": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "token_healing": False,
+    "return_timestamps": False,
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "max_time")),
+    **dict.fromkeys(("force_words_ids", "constraints", "dola_layers", "watermarking_config")),
+}
+SAMPLING_LACKED: dict[str, Any] = {
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
-    "num_beams": 1,
-    "penalty_alpha": 0,
-    "guidance_scale": 1,
-    "repetition_penalty": 1,
-    "encoder_repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "exponential_decay_length_penalty": None,
-    "bad_words_ids": None,
-    "sequence_bias": None,
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "stop_strings": None,
+    "top_h": None,
 }
 
 
@@ -46,10 +55,9 @@ class Extras(NamedTuple):
         return json.dumps(self._asdict(), sort_keys=True) if any(self) else None
 
     def generation_settings(self) -> dict[str, Any]:
-        """Those that are not neutral. Older checkpoints have them in config.json."""
-        stored = self.config if self.generation is None else self.generation
-        return {
-            name: stored[name]
-            for name, neutral in NEUTRAL_GENERATION.items()
-            if stored.get(name) not in (None, neutral)
-        }
+        """Older checkpoints have them in config.json."""
+        if self.generation is not None:
+            return dict(self.generation)
+        # transformers once wrote its defaults there, and no longer takes them for a choice.
+        defaults = {"max_length": 20, "top_k": 50}
+        return {name: x for name, x in self.config.items() if x != defaults.get(name)}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zoo._base import UsageError
-from zoo.models._formats.extras import NEUTRAL_GENERATION
+from zoo.models._formats.extras import GENERATION_LACKED, GENERATION_SETTINGS, SAMPLING_LACKED
 
 # Keys that any config may have. Each is checked on loading, or does not
 # change what a model computes.
@@ -16,8 +16,8 @@ OF_ANY_CONFIG = "|".join(
         r"\w+_token_id|tie_\w+|use_(cache|bfloat16)|output_\w+|return_dict\w*|torchscript",
         r"chunk_size_feed_forward|gradient_checkpointing|attn_implementation|tokenizer_class",
         r"problem_type|finetuning_task|task_specific_params|prefix",
-        r"max_length|length_penalty|early_stopping|num_return_sequences",
-        *NEUTRAL_GENERATION,
+        r"diversity_penalty|remove_invalid_values",
+        *(GENERATION_SETTINGS | GENERATION_LACKED | SAMPLING_LACKED),
     ]
 )
 

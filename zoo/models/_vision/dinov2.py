@@ -75,7 +75,6 @@ class DINOv2(eqx.Module):
                 after_attention=nn.LayerScale(dim, c.layer_scale),
                 after_feed_forward=nn.LayerScale(dim, c.layer_scale),
                 drop_path=c.drop_path,
-                dropout=c.dropout,
                 sequence_parallel=c.sequence_parallel,
             )
 

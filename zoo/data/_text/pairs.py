@@ -1,0 +1,61 @@
+"""Texts and what an encoder-decoder should answer to each."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from zoo._base import UsageError, check_count
+from zoo.data._padded import Padded
+from zoo.data._tables.row import as_rows
+from zoo.data._text.shapes import Columns, conversation_in
+from zoo.data._text.spellings import point_out
+from zoo.data._text.tokenizer import Tokenizer
+
+
+class TextPairs(Padded):
+    """What `text_pairs` gives."""
+
+
+def text_pairs(
+    rows: Iterable[Mapping[str, Any]],
+    tokenizer: Tokenizer,
+    length: int,
+    *,
+    prompt: str = "prompt",
+    completion: str = "completion",
+    skip: Sequence[str] = (),
+) -> TextPairs:
+    """Examples `{"inputs", "mask", "targets"}` for `zoo.losses.sequence_to_sequence`.
+
+    Args:
+        rows: from `zoo.data.rows`, or any dictionaries, with two plain texts each.
+        tokenizer: the model's.
+        length: the most tokens of either text. Longer ones are cut, and counted in `cut`.
+        prompt: the column with the encoder's text.
+        completion: the one with the answer.
+        skip: columns to leave unread.
+    """
+    check_count("length", length)
+    columns, cut = Columns(prompt=prompt, completion=completion), 0
+    spellings: dict[str, str] = {}  # of special tokens, with where each first stands
+
+    def encoded() -> Iterator[list[list[int]]]:
+        nonlocal cut
+        for row in as_rows(rows):
+            found = conversation_in(row, columns, skip)
+            if not found.is_plain or len(found.messages) != 2:
+                raise UsageError(
+                    f"{row.place} is not one prompt and its completion, as plain texts, which is "
+                    "all that an encoder-decoder takes. Put what it should read into the prompt."
+                )
+            texts = [message["content"] for message in found.messages]
+            if spelled := tokenizer._spellings.first_in(" ".join(texts)):
+                spellings.setdefault(spelled, row.place)
+            if found.answers:
+                cut += any(len(tokenizer.encode(text)) > length for text in texts)
+                yield [tokenizer.encode_pair(text, None, length)[0] for text in texts]
+
+    pairs = TextPairs.of(encoded(), ("inputs", "targets"), {"inputs": "mask"}, length)
+    if spellings:
+        point_out(*next(iter(spellings.items())))
+    return dataclasses.replace(pairs, cut=cut)
