@@ -22,7 +22,7 @@ def zoo_generate(dtype: str = "float32") -> Iterator[Any]:
     import zoo
 
     model = zoo.from_pretrained(NAME, dtype=dtype)
-    return _rounds(lambda: zoo.generate(model, [PROMPT], COUNT))
+    return _rounds(lambda: zoo.generate(model, [PROMPT], COUNT, eos_id=[]))
 
 
 def zoo_bfloat16() -> Iterator[Any]:

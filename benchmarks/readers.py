@@ -46,7 +46,7 @@ def distinct_labels(folder: Path, times: int) -> Callable[[], Any]:
 
 def bytes_of_a_report(folder: Path, classes: int) -> int:
     report = {"step": 1, "eval_confusion": np.eye(classes, dtype=int).tolist()}
-    RunDirectory(folder).log(report, is_first=True)
+    RunDirectory(folder).log([report], is_first=True)
     return (folder / "metrics.jsonl").stat().st_size
 
 

@@ -38,6 +38,7 @@ WORKLOADS = {
     "decode": Workload(
         ("decode.zoo_generate", "decode.eqx_zoo", "decode.torch_transformers"), tolerance=0
     ),
+    "beams": Workload(("beams.zoo_generate", "beams.torch_transformers"), tolerance=0),
     # bfloat16 may choose other tokens, so none are checked.
     "decode-variants": Workload(
         ("decode.zoo_generate", "decode.zoo_highest", "decode.zoo_bfloat16", "decode.zoo_reading"),

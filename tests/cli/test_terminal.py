@@ -55,4 +55,6 @@ def test_generated_text(monkeypatch, capsys):
 
 
 def test_a_name_in_the_curves_is_no_formula():
-    assert draw_curves([{"step": 1, "train_loss": 1, r"eval_$\x$": 1}], r"$\y$").startswith(b"\x89")
+    assert draw_curves([{"step": 1, "train_loss": 1, r"eval_$\x$": 1}], [], r"$\y$").startswith(
+        b"\x89"
+    )

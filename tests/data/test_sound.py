@@ -50,10 +50,10 @@ def test_any_type_rate_and_channels_give_the_same_loud_bands(tmp_path, rate, sto
     np.testing.assert_allclose(found[loud], expected[loud], atol=tolerance)
 
 
-def test_a_long_sound_comes_in_parts(tmp_path):
-    parts = read(tmp_path, 16_000, np.concatenate([np.zeros(16_000), chord(16_000)]))
-    assert len(parts) == 2 and np.ptp(parts[0]) == 0
-    np.testing.assert_array_equal(parts[1], read(tmp_path, 16_000, chord(16_000))[0])
+def test_a_long_sound_is_cut_where_it_is_quiet(tmp_path):
+    sound = np.concatenate([*[chord(16_000)] * 5, np.zeros(1600), chord(16_000), chord(16_000)])
+    wavfile.write(tmp_path / "a.wav", 16_000, np.float32(sound))
+    assert zoo.data.SoundFormat(seconds=6)._stretches(tmp_path / "a.wav")[0] == [0, 5.05]
 
 
 def test_bad_files(tmp_path):
@@ -89,8 +89,14 @@ def test_predict_writes_down_each_stretch_in_the_likeliest_language(tmp_path):
     language = 50 + int(logits([3])[0, 50:52].argmax())
     first = int(logits([3, language, 49, 48])[-1, :26].argmax())
     header, _, second = cli("predict", folder, sound).splitlines()
-    assert header == "id,second,text" and second.startswith(f"{sound},1,{letters.decode([first])}")
+    assert header == "id,second,text" and second.startswith(
+        f"{sound},0.95,{letters.decode([first])}"
+    )
     assert second.split(",")[2].isupper() and second.split(",")[2].isalpha()
+    table = tmp_path / "metadata.csv"
+    said = " ".join(line.split(",")[2] for line in cli("predict", folder, sound).splitlines()[1:])
+    table.write_text(f'file_name,text\nsound.wav,"{said} and more"')
+    assert json.loads(cli("eval", folder, "--data", table, "--json"))["word_error_rate"] == 0.5
     with pytest.raises(zoo.UsageError, match="no language 'de', but en, fr"):
         cli("predict", folder, sound, "--language", "de")
 

@@ -88,6 +88,8 @@ def test_the_tokens_are_those_of_transformers(tmp_path):
     options = [{}, {"legacy": True}, {"add_prefix_space": True}, {"add_prefix_space": False}, added]
     cases, text = {}, "a b <a>a"
     for (kind, space, named), more in itertools.product([*sentencepiece, *byte_level], options):
+        if kind.startswith("qwen") and more.get("add_prefix_space"):
+            continue  # that depends on the pattern in a real one's tokenizer.json
         settings = more | ({"tokenizer_class": named} if named else {})
         folder = checkpoint(tmp_path / str(len(cases)), kind, space, **settings)
         cases[f"{kind} {settings}", space] = folder

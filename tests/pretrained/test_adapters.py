@@ -110,7 +110,7 @@ OF_PEFT = {
     "roberta": {"task_type": "SEQ_CLS"},
     "t5": {"task_type": "SEQ_2_SEQ_LM"},
     "vit": {"target_modules": "all-linear", "modules_to_save": ["classifier", "layernorm_after"]},
-    "xlm-roberta": {"task_type": "SEQ_CLS", "bias": "all", "modules_to_save": ["LayerNorm"]},
+    "xlm-roberta": {"task_type": "TOKEN_CLS", "bias": "all", "modules_to_save": ["LayerNorm"]},
     "mistral": {"target_modules": ["q_proj", "lm_head"], "modules_to_save": ["input_layernorm"]},
     "gemma2": {"target_modules": ["q_proj", "lm_head"]},  # which is tied
     "qwen3": {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["norm"]},

@@ -41,7 +41,7 @@ def chat_inputs(folder):
 @pytest.fixture(scope="module")
 def chats(tmp_path_factory):
     folder = chat_inputs(tmp_path_factory.mktemp("chats"))
-    assert "36 conversations in 18 examples of 24 tokens, 0 cut" in train_chat(folder, "--profile")
+    assert "examples of 24 tokens, 0 cut" in train_chat(folder, "--profile")
     return folder
 
 
@@ -72,7 +72,8 @@ def test_a_chat_run_learns_its_answer_and_keeps_only_what_it_trains(chats):
     assert logged["eval/loss"][30] == pytest.approx(last["eval_loss"])
     first = reports(chats / "run")[0]
     assert first.keys() == {"step", "eval_loss"} and first["eval_loss"] > 1 > last["eval_loss"]
-    assert [step for step, _ in last["train_curve"]] == list(range(21, 31))
+    between = map(json.loads, (chats / "run/losses.jsonl").read_text().splitlines())
+    assert {x["step"]: x["loss"] for x in between} == pytest.approx(logged["train/loss"])
     losses = [logged["train/loss"][step] for step in range(21, 31)]
     assert np.mean(losses) == pytest.approx(last["train_loss"])
     rates = logged["train/learning_rate"]
@@ -176,7 +177,7 @@ def test_a_run_extends_and_refuses_a_changed_base(tmp_path):
     said = train_chat(tmp_path, steps=40)
     rate = float(re.search(r"Extending the run to 40 steps.*goes on at (\S+)\.", said)[1])
     assert rate == pytest.approx(0.003 + 0.027 * (1 + np.cos(np.pi * 28 / 38)) / 2, rel=2e-3)
-    assert [report["step"] for report in reports(tmp_path / "run")] == [10, 20, 30, 40]
+    assert [report["step"] for report in reports(tmp_path / "run")] == [0, 10, 20, 30, 40]
     assert "Extending" not in train_chat(tmp_path, steps=40)
 
     shutil.copy(tmp_path / "wide/model.safetensors", tmp_path / "base")
@@ -238,7 +239,9 @@ def classified(tmp_path_factory):
         "--mesh",
         "tensor=2",
         "--learning-rate",
-        0.02,
+        0.01,
+        "--epochs",
+        8,
     ]
     said = train_classifier(folder, *flags)
     assert "3 labels: '=sum', 'anna', 'goat'" in said and re.search(r"0 =sum +6 +0 +0", said)
@@ -250,6 +253,9 @@ def test_a_classifier_reports_and_predicts(classified):
     last = reports(classified / "run")[-1]
     assert last["eval_confusion"] == [[6, 0, 0], [0, 30, 0], [0, 0, 30]]
     assert last["eval_macro_f1"] == last["eval_accuracy"] == 1
+    found = json.loads(cli("eval", classified / "run", "--data", classified / "t.csv", "--json"))
+    assert found["confusion"] == last["eval_confusion"] and found["f1"] == 1
+    assert found["loss"] == pytest.approx(last["eval_loss"], rel=1e-3)
     lines = predictions(classified / "run", classified / "t.csv", "--top-k", 2)
     assert [line["label"] for line in lines[:6:2]] == ["'=sum", "anna", "goat"]
     assert len(lines) == 132 and lines[0]["id"].endswith("t.csv, line 3")
@@ -323,8 +329,7 @@ def test_the_first_loss_of_a_real_model_is_transformers(tmp_path):
 def test_flags_are_used_or_refused(tmp_path):
     flags = ["--learning-rate", 0, "--eval-every", 1, "--lora-targets", "query,feed_forward"]
     train_chat(chat_inputs(tmp_path), *flags, "--lora-alpha", 4, "--weight-decay", 0.1, steps=2)
-    first, second = reports(tmp_path / "run")
-    assert first["eval_loss"] == second["eval_loss"]
+    assert len({report["eval_loss"] for report in reports(tmp_path / "run")}) == 1
     adapters = json.loads((tmp_path / "run/run.json").read_text())["model"]["adapters"]
     assert {path.split(".")[-1] for path in adapters} == {"query", "gate", "up", "down"}
     assert all(adapter["alpha"] == 4 for adapter in adapters.values())

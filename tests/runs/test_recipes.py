@@ -71,7 +71,7 @@ def test_a_checkpoint_gets_a_new_head(tmp_path, family, freeze):
         16,
     ]
     reports = train("images", tmp_path / "run", *flags, *["--freeze"] * freeze)
-    assert reports[-1]["train_loss"] < reports[0]["train_loss"]
+    assert reports[-1]["train_loss"] < reports[1]["train_loss"]
     cli("export", tmp_path / "run", tmp_path / "out")
     old, new = zoo.from_pretrained(base), zoo.from_pretrained(tmp_path / "out")
     assert new.config.labels == ("blue", "green", "red")

@@ -134,7 +134,7 @@ def test_optimizer_state_of_format_2_resumes(tmp_path, monkeypatch):
     model, batches = unlike_layers(), [(X, Y)] * 4
     with monkeypatch.context() as released:
         released.setattr("zoo._train.trainer.as_for_a_list", lambda optimizer: optimizer)
-        released.setattr("zoo._checkpoint.save.Manifest", functools.partial(Manifest, format=2))
+        released.setattr(Manifest, "__init__", functools.partialmethod(Manifest.__init__, format=2))
         trainer = zoo.Trainer(mse, BY_LAYER["muon"], mesh())
         state = trainer.fit(trainer.init(model, key=KEY), batches, 2)
         zoo.save_checkpoint(tmp_path, state)

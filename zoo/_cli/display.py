@@ -105,13 +105,13 @@ class ProgressDisplay:
         self.printed = time.monotonic()
 
 
-def thinned(losses: list[tuple[int, float]]) -> list[list[float]]:
+def thinned(losses: list[tuple[int, float]]) -> list[Report]:
     """The last step and the mean loss of a few stretches of steps."""
     parts = np.array_split(np.array(losses), min(len(losses), _POINTS))
-    return [[int(part[-1, 0]), float(f"{part[:, 1].mean():.5g}")] for part in parts]
+    return [{"step": int(part[-1, 0]), "loss": float(part[:, 1].mean())} for part in parts]
 
 
-def draw_curves(reports: list[Report], title: str) -> bytes:
+def draw_curves(reports: list[Report], losses: list[Report], title: str) -> bytes:
     """As a PNG file."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
@@ -121,7 +121,7 @@ def draw_curves(reports: list[Report], title: str) -> bytes:
     figure = Figure(figsize=(4.8 * len(names), 3.6), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        curve = [point for report in reports for point in report.get("train_curve", ())]
+        curve = [(point["step"], point["loss"]) for point in losses]
         if name == "loss" and curve:
             axes.plot(*zip(*curve, strict=True), color="0.7", linewidth=1, label="steps")
         for phase, colour in (("train", "C0"), ("eval", "C1")):

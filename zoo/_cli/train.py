@@ -1,6 +1,5 @@
 """Running a recipe into a run directory."""
 
-import itertools
 import time
 from pathlib import Path
 
@@ -21,7 +20,9 @@ from zoo._cli.display import (
 )
 from zoo._cli.recipes import Chosen
 from zoo._runs import (
+    LOSSES,
     MOST_CLASSES,
+    REPORTS,
     Events,
     Recipe,
     RunDirectory,
@@ -92,17 +93,21 @@ def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
 def _fit(
     run: RunDirectory, recipe: Recipe, start: Start, display: ProgressDisplay, events: Events
 ) -> None:
-    numbers = itertools.count()
-
+    begun: set[str] = set()
     losses: list[tuple[int, float]] = []  # since the last report
+
+    def write(file: str, reports: list[Report]) -> None:
+        run.log(reports, file not in begun, file)
+        begun.add(file)
 
     def note(step: int, metrics: dict[str, float]) -> None:
         losses.append((step, metrics["loss"]))
         events.on_step(step, metrics)
 
     def log(_: TrainState, report: Report) -> None:
-        logged = report | {"train_curve": thinned(losses)} if losses else report
-        on_first_host(lambda: run.log(logged, is_first=next(numbers) == 0))
+        on_first_host(lambda: write(REPORTS, [report]))
+        if losses:
+            on_first_host(lambda: write(LOSSES, thinned(losses)))
         losses.clear()
         events.on_report(report)
         display.say(format_report(report))
@@ -175,7 +180,7 @@ def _show_results(display: ProgressDisplay, run: RunDirectory, recipe: Recipe) -
 def _draw(run: RunDirectory, title: str) -> None:
     if jax.process_index() == 0 and (reports := run.reports()):
         try:
-            (run.path / "curves.png").write_bytes(draw_curves(reports, title))
+            (run.path / "curves.png").write_bytes(draw_curves(reports, run.reports(LOSSES), title))
         except (OSError, *MALFORMED) as error:  # it must not hide why the run stopped
             warn(f"Could not draw the curves: {error}", stacklevel=1)
 

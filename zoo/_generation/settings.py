@@ -122,6 +122,11 @@ def rules_for(
         raise UsageError(f"repetition_penalty must be above 0, but is {penalty}. 1 is none.")
     check_count("no_repeat_ngram_size", settings["no_repeat_ngram_size"], 0)
     ends = tokens("eos_token_id")
+    if not len(ends) and counts.min() < counts.max():
+        raise UsageError(
+            "max_length leaves these prompts different numbers of tokens, and there is no end "
+            "token to fill the shorter rows with. Give max_new_tokens."
+        )
     return Rules(
         (request.prompts + 1) * request.mask - 1,
         counts,

@@ -34,13 +34,13 @@ from zoo.nn import AbstractVocabulary, Linear
 # Settings that make an adapter compute something other than `scale * B @ A`.
 _OTHER_METHODS = (
     r"use_(dora|qalora|bdlora)|lora_bias|layer_replication|"
-    r"target_parameters|alora_invocation_tokens|(arrow|monteclora|velora|kasa)_config"
+    r"alora_invocation_tokens|(arrow|monteclora|velora|kasa)_config"
 )
 _KNOWN = (
     r"peft_\w+|task_type|auto_mapping|base_model_name_or_path|revision|inference_mode|r|bias|"
     r"lora_(alpha|dropout)|(target|exclude)_modules|modules_to_save|layers_\w+|fan_in_fan_out|"
     r"use_rslora|(rank|alpha)_pattern|init_lora_weights|megatron_\w+|qalora_group_size|"
-    r"(eva|runtime)_config|ensure_weight_tying|trainable_token_indices"
+    r"(eva|runtime)_config|ensure_weight_tying|trainable_token_indices|target_parameters"
 )
 # Any other way to start, such as PiSSA, also changes the base's weights.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
@@ -71,6 +71,8 @@ class Adapter:
     def _check_method(self) -> None:
         used = {name: value for name, value in self.stored.items() if value}
         refused = [name for name in used if re.fullmatch(_OTHER_METHODS, name)]
+        if not all(name.endswith("gate.weight") for name in used.get("target_parameters", ())):
+            refused.append("target_parameters")  # which a router's weight is for peft
         if used.get("init_lora_weights", True) not in _PLAIN_STARTS:
             refused.append("init_lora_weights")
         if used.get("peft_type") != "LORA":
@@ -284,7 +286,7 @@ class Adapter:
     def _setting(self, module: str, patterns: str, otherwise: Any) -> Any:
         """That of the first pattern which matches the end of the module's name."""
         for pattern, value in (self.stored.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", x) for x in (module, f"{module}.weight")):
                 return value
         return otherwise
 

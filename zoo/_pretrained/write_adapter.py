@@ -177,7 +177,9 @@ def _fused(parts: list[_Part]) -> tuple[np.ndarray, np.ndarray]:
 
 def _with_exceptions(values: dict[str, Any], name: str, patterns: str) -> dict[str, Any]:
     usual = collections.Counter(values.values()).most_common(1)[0][0]
-    return {name: usual, patterns: {re.escape(m): x for m, x in values.items() if x != usual}}
+    # peft knows a router by its weight.
+    both = values | {f"{m}.weight": x for m, x in values.items() if m.endswith(".gate")}
+    return {name: usual, patterns: {re.escape(m): x for m, x in both.items() if x != usual}}
 
 
 def _task(family: Family, architecture: str) -> dict[str, Any]:

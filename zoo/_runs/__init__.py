@@ -1,7 +1,15 @@
 """A recipe, its run directory, and a finished run loaded again."""
 
 from zoo._runs.base import COPY
-from zoo._runs.directory import FORMAT, MOST_CLASSES, RunDirectory, enclosing_run, new_run_directory
+from zoo._runs.directory import (
+    FORMAT,
+    LOSSES,
+    MOST_CLASSES,
+    REPORTS,
+    RunDirectory,
+    enclosing_run,
+    new_run_directory,
+)
 from zoo._runs.earlier import as_checkpoint
 from zoo._runs.events import Events
 from zoo._runs.export import export_run

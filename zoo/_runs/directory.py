@@ -29,6 +29,7 @@ from zoo._train import Report
 from zoo.data import Tokenizer
 
 FORMAT = 3
+REPORTS, LOSSES = "metrics.jsonl", "losses.jsonl"
 MOST_CLASSES = 16  # of a confusion matrix that is shown, and is logged whole
 _LENGTHS = ("steps", "epochs")  # the flags that may grow
 _FREE = ("eval_every", "checkpoint_every", "checkpoint_seconds", "remat", "split_bias")  # to change
@@ -196,9 +197,9 @@ class RunDirectory:
             "as it was, or choose another --out."
         )
 
-    def reports(self) -> list[Report]:
+    def reports(self, file: str = REPORTS) -> list[Report]:
         """Without a last line that was cut short, as by a full disk or an unfinished copy."""
-        path, reports = self.path / "metrics.jsonl", []
+        path, reports = self.path / file, []
         for number, line in enumerate(read_text(path).splitlines(True) if path.exists() else [], 1):
             try:
                 report = parse_json(line)
@@ -210,15 +211,15 @@ class RunDirectory:
                 raise UsageError(f"{path}, line {number}, is no report. Correct it, or delete it.")
         return reports
 
-    def log(self, report: Report, is_first: bool) -> None:
-        """A start's first report replaces any later ones, which a killed run may have written."""
-        path, line = self.path / "metrics.jsonl", json.dumps(_compact(report)) + "\n"
+    def log(self, reports: list[Report], is_first: bool, file: str = REPORTS) -> None:
+        """A start's first reports replace any later ones, which a killed run may have written."""
+        path, reports = self.path / file, list(map(_compact, reports))
         if is_first or in_bucket(path):  # where nothing can be appended
-            earlier = (old for old in self.reports() if old["step"] < report["step"])
-            write_whole(path, "".join(json.dumps(old) + "\n" for old in earlier) + line)
+            earlier = [old for old in self.reports(file) if old["step"] < reports[0]["step"]]
+            write_whole(path, "".join(json.dumps(report) + "\n" for report in earlier + reports))
         else:
-            with path.open("a", encoding="utf-8") as file:
-                file.write(line)
+            with path.open("a", encoding="utf-8") as opened:
+                opened.writelines(json.dumps(report) + "\n" for report in reports)
 
 
 def _compact(report: Report) -> Report:

@@ -51,7 +51,7 @@ def evaluate_language(
     sums, count = losses_of(
         data.token_windows(text, tokenizer, length or min(limit, _USUAL_LENGTH))
     )
-    bits = float(sums.sum() / math.log(2) / text.length)  # which two tokenizers can be compared by
+    bits = float(sums.sum() / math.log(2) / text._length)  # which two tokenizers can be compared by
     return of_tokens(sums.sum(), count) | {"bits_per_character": bits}
 
 

@@ -1,5 +1,6 @@
 """Trees in which each Stack is taken apart into its layers, in three forms."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import PyTree
 
 from zoo._base import with_fields
-from zoo._sharding import weights_in, with_arrays
+from zoo._sharding import is_shaped
 from zoo.nn import Stack
 
 Unstack = Callable[[PyTree], PyTree]
@@ -77,8 +78,12 @@ def with_sliced_arrays(tree: PyTree) -> PyTree:
     def slices(x: Any, stacks: int) -> Any:
         return _Numbered(slices(x[i], stacks - 1) for i in range(len(x))) if stacks else x
 
-    def unstack(stack: Stack) -> Stack:
-        return with_arrays(stack, [slices(leaf.value, leaf.stacks) for leaf in weights_in(stack)])
+    def unstack(node: Any, stacks: int = 0) -> Any:
+        if not isinstance(node, Stack):
+            return slices(node, stacks) if is_shaped(node) else node
+        inner = functools.partial(unstack, stacks=stacks + 1)
+        layers = jax.tree.map(inner, node.layers, is_leaf=lambda x: isinstance(x, Stack))
+        return with_fields(node, layers=layers)
 
     return _each_stack(unstack, tree)
 

@@ -107,13 +107,13 @@ def load_splits(
         other = open_source(splits[split], f"{name} ({split})", size, channels, num_classes)
         if not isinstance(other, ImageSource) or other.labelled:
             return train, other
-    count = train.length if isinstance(train, TextSource) else len(train)
+    count = train._length if isinstance(train, TextSource) else len(train)
     if not 0 < (kept := int(count * (1 - held_out))) < count:
         raise UsageError(
             f"{name} is too small to hold out {held_out} of its {count} for evaluation."
         )
     if isinstance(train, TextSource):
-        return train.cut_at(kept)
+        return train._cut_at(kept)
     order = np.random.RandomState(0).permutation(count)[::-1]
     is_held = held_out_among(train.records.identities(), order, count - kept)
     rest = dataclasses.replace(train, rows=np.flatnonzero(is_held), origin=f"{name} (held out)")

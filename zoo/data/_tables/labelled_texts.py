@@ -64,7 +64,7 @@ class TextFormat:
         return [name for name in (self.text, self.pair, self.label) if name is not None]
 
     def classes_in(self, rows: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
-        """The names of a model's outputs: those that the file declares, or else all, sorted."""
+        """The names of a model's outputs: those that `rows` declare, or else all, sorted."""
         if self.label is None or self.task == "regression":
             return () if self.label is None else (self.label,)
         several = self.task == "multi-label"

@@ -28,7 +28,7 @@ class TextSource(AbstractSource):
     spans: Int[np.ndarray, "documents 2"]  # where each starts and stops in `points`
 
     @property
-    def length(self) -> int:
+    def _length(self) -> int:
         return int(np.diff(self.spans).sum())
 
     @functools.cached_property
@@ -40,10 +40,10 @@ class TextSource(AbstractSource):
         return int(self._firsts[-1])
 
     def __getitem__(self, index: int) -> dict[str, str]:
-        text, another_follows = self.passage(index)
+        text, another_follows = self._passage(index)
         return {"text": text + "\n" if another_follows and not text.endswith("\n") else text}
 
-    def passage(self, index: int) -> tuple[str, bool]:
+    def _passage(self, index: int) -> tuple[str, bool]:
         """And whether another document begins after it."""
         index = range(len(self))[index]
         document = int(np.searchsorted(self._firsts, index, "right")) - 1
@@ -70,7 +70,7 @@ class TextSource(AbstractSource):
             found.update(self[index]["text"])
         return frozenset(found)
 
-    def cut_at(self, length: int) -> tuple["TextSource", "TextSource"]:
+    def _cut_at(self, length: int) -> tuple["TextSource", "TextSource"]:
         """The first so many characters and the rest, but with each document beside its copies."""
         groups = first_copies(digest(self.points[start:stop].data) for start, stop in self.spans)
         order = np.argsort(groups, kind="stable")

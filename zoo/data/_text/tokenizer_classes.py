@@ -138,9 +138,10 @@ def _added_tokens(parsed: Mapping[str, Any], settings: Mapping[str, Any]) -> lis
     for token in (listed[number] for number in sorted(listed, key=int)):
         flags = _FLAGS | {"normalized": not token.get("special")}
         tokens[token["content"]] = {name: token.get(name, x) for name, x in flags.items()}
-    for text in _named_tokens(settings):
-        tokens.setdefault(text, _FLAGS | {"special": True})
     ids = _ids_in(parsed)
+    for text in _named_tokens(settings):
+        if len(text) > 1 or text not in ids:  # a character must stay text
+            tokens.setdefault(text, _FLAGS | {"special": True})
     first = max(ids.values(), default=-1) + 1
     ids |= {text: first + i for i, text in enumerate(x for x in tokens if x not in ids)}
     added = (token | {"content": text, "id": ids[text]} for text, token in tokens.items())

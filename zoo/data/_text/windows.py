@@ -85,7 +85,7 @@ def token_windows(
         for index in range(len(source)):
             text, another_follows = source[index]["text"], False
             if isinstance(source, TextSource):
-                bare, another_follows = source.passage(index)
+                bare, another_follows = source._passage(index)
                 text = text if end is None else bare
             yield encoded(text)
             if another_follows:
