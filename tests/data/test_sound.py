@@ -51,7 +51,7 @@ def test_any_type_rate_and_channels_give_the_same_loud_bands(tmp_path, rate, sto
 
 
 def test_a_long_sound_is_cut_where_it_is_quiet(tmp_path):
-    sound = np.concatenate([*[chord(16_000)] * 5, np.zeros(1600), chord(16_000), chord(16_000)])
+    sound = np.concatenate([chord(16_000, 5), np.zeros(1600), chord(16_000, 2)])
     wavfile.write(tmp_path / "a.wav", 16_000, np.float32(sound))
     assert zoo.data.SoundFormat(seconds=6)._stretches(tmp_path / "a.wav")[0] == [0, 5.05]
 

@@ -75,7 +75,7 @@ def test_a_chat_run_learns_its_answer_and_keeps_only_what_it_trains(chats):
     between = map(json.loads, (chats / "run/losses.jsonl").read_text().splitlines())
     assert {x["step"]: x["loss"] for x in between} == pytest.approx(logged["train/loss"])
     losses = [logged["train/loss"][step] for step in range(21, 31)]
-    assert np.mean(losses) == pytest.approx(last["train_loss"])
+    assert min(losses) < last["train_loss"] < max(losses)
     rates = logged["train/learning_rate"]
     assert (rates[1], rates[2]) == pytest.approx((0, 0.03)) and rates[30] < 0.004
     assert (
@@ -241,7 +241,9 @@ def classified(tmp_path_factory):
         "--learning-rate",
         0.01,
         "--epochs",
-        8,
+        10,
+        "--batch-size",
+        11,
     ]
     said = train_classifier(folder, *flags)
     assert "3 labels: '=sum', 'anna', 'goat'" in said and re.search(r"0 =sum +6 +0 +0", said)

@@ -14,7 +14,7 @@ from zoo._generation.decoding import Decoder, Memory, Place
 from zoo._generation.request import Request, Source
 from zoo._generation.route import has_only_our_caches
 from zoo._generation.rows import Rows, differs_by_row, map_rows
-from zoo._generation.searches import Found, Search
+from zoo._generation.searches import Found, Search, taken
 from zoo._generation.unrolling import unrolled, unrolled_cache
 from zoo._sharding import REPLICATED, constrain
 
@@ -197,7 +197,7 @@ def _advance(job: _Job, progress: _Progress) -> _Progress:
         return logits, before.replaced(place)
 
     def advance_beams(
-        own: Place, memory: Memory | None, tokens: Array, of_beams: Place, parents: Array
+        own: Place, memory: Memory | None, tokens: Array, of_beams: Place
     ) -> tuple[tuple[Array, Place], Rows]:
         before = places._replace(own=own)
 
@@ -206,16 +206,18 @@ def _advance(job: _Job, progress: _Progress) -> _Progress:
             logits, place = job.decoder.advance(halves.tree(), memory, token[None])
             return logits, halves.replaced(place)
 
-        of_beams = jax.tree.map(lambda x: x[parents], of_beams)
         logits, after = jax.vmap(advance_beam, out_axes=(0, Rows(0, None)))(of_beams, tokens)
         return (logits, after.own), before.replaced(after.shared)
 
     if found.parents is None:
         logits, places = map_rows(advance_row, places.own, job.memory, found.newest)
     else:
-        beams = found.newest.reshape(found.parents.shape), of_beams, found.parents
+        beams = found.newest.reshape(found.parents.shape), of_beams
         (logits, of_beams), places = map_rows(advance_beams, places.own, job.memory, *beams)
-    return _Progress(job.search.extend(found, logits.reshape(len(found.out), -1)), places, of_beams)
+    found = job.search.extend(found, logits.reshape(len(found.out), -1))
+    # One row's beams lie on the same devices, so no cache moves between them.
+    of_beams = jax.tree.map(lambda x: taken(x, found.parents), of_beams)
+    return _Progress(found, places, of_beams)
 
 
 @eqx.filter_jit(donate="all-except-first")

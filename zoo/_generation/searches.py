@@ -110,7 +110,7 @@ class Beams(NamedTuple):
         count = min(max(2, 1 + len(jnp.asarray(self.rules.ends))) * beams, totals.shape[1])
         totals, best = jax.lax.top_k(totals, count)
         parents, new = jnp.divmod(best, scores.shape[1])
-        out = _taken(found.out.reshape(batch, beams, room), parents).reshape(-1, room)
+        out = taken(found.out.reshape(batch, beams, room), parents).reshape(-1, room)
         out, has_ended = self.rules.written(out, found.made, new.ravel())
         out, has_ended = out.reshape(batch, count, room), has_ended.reshape(batch, count)
 
@@ -118,12 +118,12 @@ class Beams(NamedTuple):
         is_kept = has_ended & (jnp.arange(count) < beams)[None] & ~found.is_done[:, None]
         final = jnp.where(is_kept, totals / made**self.length_penalty, -jnp.inf)
         final, kept = jax.lax.top_k(jnp.concatenate([ranking.scores, final], 1), beams)
-        ended = _taken(jnp.concatenate([ranking.ended, out], 1), kept)
-        is_real = _taken(jnp.concatenate([ranking.is_real, is_kept], 1), kept)
+        ended = taken(jnp.concatenate([ranking.ended, out], 1), kept)
+        is_real = taken(jnp.concatenate([ranking.is_real, is_kept], 1), kept)
         ranking = _Ranking(running, ended, final, is_real)
         is_done = found.is_done | has_ended.all(1) | self._is_settled(ranking, made)
-        out = _taken(out, going_on).reshape(-1, room)
-        return Found(made, out, _taken(parents, going_on), is_done, ranking)
+        out = taken(out, going_on).reshape(-1, room)
+        return Found(made, out, taken(parents, going_on), is_done, ranking)
 
     def _is_settled(self, ranking: _Ranking, made: Array) -> Bool[Array, " batch"]:
         """Whether there are enough texts, and the best beam is not expected to beat the worst."""
@@ -140,5 +140,5 @@ class Beams(NamedTuple):
 Search = OneByOne | Beams
 
 
-def _taken(x: Array, indices: Int[Array, "batch count"]) -> Array:
-    return jax.vmap(lambda row, at: row[at])(x, indices)
+def taken(x: Array, indices: Int[Array, "batch count"]) -> Array:
+    return jax.vmap(lambda row, at: row.at[at].get(mode="promise_in_bounds"))(x, indices)

@@ -17,6 +17,7 @@ from zoo._kernels.marks import kernel_named
 from zoo._kernels.precision.products import as_operand
 from zoo._kernels.recompute import saving_only_inputs
 from zoo._kernels.selector import current_form, fused_kernels_allowed, platform
+from zoo._sharding import ambient_sizes
 
 Implementation = Literal["xla", "cudnn", "splash"] | None
 Queries = Float[Array, "time heads size"]
@@ -166,10 +167,32 @@ def _for_cpu(
     q: Queries, k: Keys, v: Keys, visibility: Visibility, soft_cap: float | None
 ) -> Queries:
     seen = visibility.matrix(len(q), len(k))
+    if len(q) == 1 and "tensor" not in ambient_sizes():
+        return _of_one_query(q, k, v, seen[0], soft_cap)
     triangular = visibility.pattern.causal and len(q) == len(k)
     bands = functools.partial(_in_bands, triangular=triangular, soft_cap=soft_cap)
     out = saving_only_inputs(bands)(q, k, v, seen)
     return out if visibility.segments is None else _zero_where_blind(out, seen)
+
+
+def _of_one_query(
+    q: Queries, k: Keys, v: Keys, seen: Bool[Array, " keys"], soft_cap: float | None
+) -> Queries:
+    """Each head's query meets all heads' keys, with zeros for the others'.
+
+    That is more arithmetic, but a product by heads would first transpose the whole cache.
+    """
+    (_, heads, size), (keys, kv_heads, _) = q.shape, k.shape
+    is_own = (jnp.arange(heads)[:, None] * kv_heads // heads == jnp.arange(kv_heads)[None])[
+        ..., None
+    ]
+    k, v = jax.lax.optimization_barrier((k, v))  # or a cache is copied, to be written in two shapes
+    spread = jnp.where(is_own, q[0, :, None], 0).reshape(heads, -1)
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.dot(k.reshape(keys, -1), spread.T, preferred_element_type=wide) * size**-0.5
+    weights = softmax_over(seen[None], soft_capped(scores.T, soft_cap))
+    out = (weights.astype(v.dtype) @ v.reshape(keys, -1)).reshape(heads, kv_heads, -1)
+    return jnp.where(is_own, out, 0).sum(1)[None]
 
 
 def _zero_where_blind(out: Queries, seen: Bool[Array, "time keys"]) -> Queries:
