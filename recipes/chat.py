@@ -85,7 +85,7 @@ def build(config: Config) -> zoo.Recipe:
         eval_every=config.eval_every,
         pretrained=config.pretrained,
         pretrained_kinds=["decoder"],
-        pretrained_options={"remat": True} if config.remat else {},
+        pretrained_options={"remat": config.remat} if config.remat else {},
         tokenizer=tokenizer,
         learning_rate=schedule,
         **config.recipe_options(),

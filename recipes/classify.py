@@ -82,7 +82,7 @@ def build(config: Config) -> zoo.Recipe:
         batches,
         zoo.data.batches(held_out, config.batch_size, shuffle=False),
         pretrained=config.pretrained,
-        pretrained_options={"remat": True} if config.remat else {},
+        pretrained_options={"remat": config.remat} if config.remat else {},
         classes=classes,
         tokenizer=tokenizer,
         texts=texts,

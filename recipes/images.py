@@ -34,8 +34,10 @@ class Config:
     learning_rate: float | None = None
     """[default: 0.001; from a checkpoint 0.0001, or 0.01 if frozen]"""
     accumulation_steps: int = 1
-    remat: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    remat: bool | Literal["products", "offload"] = False
+    """Compute each layer again in the backward pass, to save memory; or all but its products."""
+    split_optimizer: bool = False
+    """Split the optimizer's state over the axis data."""
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
     seed: int = 0
@@ -80,7 +82,7 @@ def head_only(model: Any) -> Any:
 
 
 def pretrained_options(config: Config) -> dict[str, Any]:
-    options: dict[str, Any] = {"remat": True} if config.remat else {}
+    options: dict[str, Any] = {"remat": config.remat} if config.remat else {}
     if config.split_bias:
         options["split_bias"] = True
     if config.implementation is not None:
@@ -133,6 +135,7 @@ def build(config: Config) -> zoo.Recipe:
         accumulation_steps=config.accumulation_steps,
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=head_only if config.freeze else None,
+        split_optimizer=config.split_optimizer,
         pretrained=config.pretrained,
         pretrained_kinds=["image"],
         pretrained_options=pretrained_options(config),

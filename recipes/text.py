@@ -34,8 +34,8 @@ class Config(zoo.TuningConfig):
     """With LoRA and --read-special-tokens, also train the rows of those tokens."""
     split_bias: bool = False
     """Split the biases of column layers too, which saves small all-gathers."""
-    implementation: Literal["splash", "cudnn"] | None = None
-    """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
+    implementation: Literal["splash", "cudnn", "portable"] | None = None
+    """Insist on a kernel. Attention then has no dropout. [default: the best that works]"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,7 +49,7 @@ class Config(zoo.TuningConfig):
 
 
 def pretrained_options(config: Config) -> dict[str, Any]:
-    options: dict[str, Any] = {"remat": True} if config.remat else {}
+    options: dict[str, Any] = {"remat": config.remat} if config.remat else {}
     if config.split_bias:
         options["split_bias"] = True
     if config.implementation is not None:

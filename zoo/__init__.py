@@ -4,7 +4,7 @@ A weight says how it splits; the mesh says how far.
 """
 
 from zoo import data, lora, losses, models, nn, testing
-from zoo._analysis import StepReport, explain, infer_splits, plan, tpu_devices
+from zoo._analysis import StepReport, explain, gpu_devices, infer_splits, plan, tpu_devices
 from zoo._base import Loss, ShardingWarning, UsageError
 from zoo._checkpoint import save_checkpoint
 from zoo._generation import generate, log_probabilities
@@ -55,6 +55,7 @@ __all__ = [
     "explain",
     "from_pretrained",
     "generate",
+    "gpu_devices",
     "infer_splits",
     "init_distributed",
     "init_sharded",

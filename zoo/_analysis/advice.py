@@ -1,10 +1,12 @@
 """Where a layout wastes communication or work."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from jaxtyping import PyTree
 
+from zoo._analysis.chips import FIGURES, FIGURES_ARE, chip_of
 from zoo._analysis.collectives import Collective
 from zoo._analysis.report import StepReport
 from zoo._base import first_few
@@ -22,8 +24,20 @@ def memory_advice(report: StepReport) -> str:
         )
     return (
         f"Weights and optimizer state take {format_bytes(memory.weights + memory.optimizer)}. Use "
-        "more devices on fsdp or tensor, LoRA, or an optimizer with less state, such as Adafactor."
+        "split_optimizer, more devices on fsdp or tensor, LoRA,"
+        " or an optimizer with less state, such as Adafactor."
     )
+
+
+def as_far_as_known(report: StepReport) -> StepReport:
+    """Without times, unless zoo has the device's figures."""
+    devices = list(report.mesh.devices.flat)
+    if chip_of(devices).is_known:
+        return report
+    asking = f"zoo knows nothing of a {devices[0].device_kind}. "
+    asking += f"For times, set {FIGURES} to {FIGURES_ARE}."
+    times = dict.fromkeys(("compute_seconds", "communication_seconds"), math.nan)
+    return dataclasses.replace(report, advice=[asking, *report.advice], **times)  # type: ignore[arg-type]
 
 
 def with_advice(report: StepReport, model: PyTree) -> StepReport:
@@ -35,11 +49,12 @@ def with_advice(report: StepReport, model: PyTree) -> StepReport:
 def advise(report: StepReport, sequence_parallel: bool) -> Iterator[str]:
     if not report.fits:
         yield memory_advice(report)
-    if unfused := [layer for layer, kernel in report.kernels.items() if kernel == BLOCKWISE]:
+    unfused = [layer for layer, kernel in report.kernels.items() if kernel == BLOCKWISE]
+    is_wide = report.compute_dtype in (None, "float32")
+    if unfused and is_wide and report.mesh.devices.flat[0].platform == "gpu":
         yield (
             f"Attention over more than {LONGEST_DENSE:,} tokens is not fused, at "
-            f'{first_few(unfused, 3)}. Try implementation="splash" on TPUs, or "cudnn" on NVIDIA '
-            "GPUs: they keep the scores out of main memory."
+            f"{first_few(unfused, 3)}. cuDNN needs half precision, as with compute_dtype=bfloat16."
         )
     on_tensor = [c for c in report.collectives if c.axes == ("tensor",)]
     regrouped = [c for c in on_tensor if c.kind in ("all-gather", "all-to-all")]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from zoo._analysis.groups import axes_of, device_groups
 from zoo._analysis.hlo import Instruction, Module
@@ -25,6 +26,7 @@ class Collective:
         layer: the layers that caused it, or "loss" or "optimizer".
         phase: "forward", "backward" or "update".
         weights: the weights that it moves, where it moves weights and not results.
+        hosts: how many each group spans.
     """
 
     kind: str
@@ -35,12 +37,16 @@ class Collective:
     layer: str
     phase: str
     weights: tuple[str, ...]
+    hosts: int = 1
 
 
 def collectives_in(
-    module: Module, shape: Mapping[str, int], paths: Sequence[str]
+    module: Module, shape: Mapping[str, int], paths: Sequence[str], hosts: Sequence[Any] = ()
 ) -> list[Collective]:
-    """`paths` names the program's state arrays. What cannot be read goes to `module.unread`."""
+    """`paths` names the program's state arrays, and `hosts` each device's.
+
+    What cannot be read goes to `module.unread`.
+    """
     found, total = [], math.prod(shape.values())
     for instruction, runs in module.executed:
         kind, attributes = instruction.opcode.removesuffix("-start"), instruction.attributes
@@ -51,6 +57,8 @@ def collectives_in(
             continue
         if kind == "all-reduce" and instruction.computation.name.startswith("all-reduce-scatter"):
             kind = "reduce-scatter"  # how the TPU compiler fuses one
+        if not instruction.share:  # it runs only when something unusual happens
+            continue
         groups = device_groups(attributes, total)
         if groups is None or kind not in _KINDS:
             module.unread.append(f"A form of communication: {kind}{attributes[:200]}")
@@ -59,8 +67,9 @@ def collectives_in(
         size = sum(x.bytes for x in instruction.operands) * (devices if kind == "all-gather" else 1)
         axes = ("?",) if groups is None else axes_of(groups, shape)
         if axes and runs:
+            spanned = max(len({hosts[i] for i in x}) for x in groups) if hosts and groups else 1
             cause = _cause(module, instruction, paths)
-            found.append(Collective(kind, axes, int(size) * runs, runs, devices, *cause))
+            found.append(Collective(kind, axes, int(size) * runs, runs, devices, *cause, spanned))
     return found
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from zoo._analysis.chips import chip_of
+from zoo._analysis.chips import chip_of, host_of
 from zoo._analysis.collectives import collectives_in
 from zoo._analysis.flops import Product, products
 from zoo._analysis.hlo import Module
@@ -33,12 +33,14 @@ def report_on(
     sizes, chip = sizes_of(mesh), chip_of(list(mesh.devices.flat))
     held = bytes_held(weights, sizes), bytes_held(optimizer, sizes)
     with jax.set_mesh(mesh):
-        hlo, total, temporaries = _compile(traced, sum(held))
+        hlo, total, temporaries = _compile(traced, sum(held), _options_for(mesh))
     collectives, work, traced_products = [], [], list(products(traced.jaxpr.jaxpr))
     unread = ["Collectives and time: the compiler gives no program that does not fit."]
     if hlo:
         module = Module(hlo)
-        collectives = collectives_in(module, mesh.shape, paths)
+        collectives = collectives_in(
+            module, mesh.shape, paths, list(map(host_of, mesh.devices.flat))
+        )
         depthwise = [p.depthwise_kernel for p in traced_products if p.depthwise_kernel]
         work, unread = list(kernels(module, depthwise)), module.unread
     other = max(total - temporaries - sum(held), 0)
@@ -52,9 +54,9 @@ def report_on(
         collectives=collectives,
         flops=sum(product.flops for product in traced_products),
         device_flops=sum(k.flops * k.runs for k in work),
-        compute_seconds=sum(chip.computing(k.flops, k.bytes) * k.runs for k in work),
+        compute_seconds=sum(chip.computing(k.flops, k.bytes, k.itemsize) * k.runs for k in work),
         communication_seconds=sum(
-            chip.communicating(c.kind, c.bytes, c.devices, c.count) for c in collectives
+            chip.communicating(c.kind, c.bytes, c.devices, c.count, c.hosts) for c in collectives
         ),
         advice=[],
         unread=unread,
@@ -76,12 +78,19 @@ def bytes_held(placements: list[Placement], sizes: Mapping[str, int]) -> int:
     return sum(math.prod(p.shard_shape(sizes)) * p.leaf.value.dtype.itemsize for p in placements)
 
 
-def _compile(traced: jax.stages.Traced, state_bytes: int) -> tuple[str, int, int]:
+def _options_for(mesh: Mesh) -> dict[str, str]:
+    device = mesh.devices.flat[0]
+    if device.platform != "gpu" or device in jax.devices():
+        return {}
+    return {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
+
+
+def _compile(traced: jax.stages.Traced, state_bytes: int, options: dict[str, str]) -> tuple[str, int, int]:
     """The program, the bytes it needs on a device, and the temporaries among them."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")
-            compiled = traced.lower().compile()
+            compiled = traced.lower().compile(options or None)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from zoo._analysis.advice import with_advice
+from zoo._analysis.advice import as_far_as_known, with_advice
 from zoo._analysis.compiled import report_on
 from zoo._analysis.infer.splits import infer_splits
 from zoo._analysis.own_step import explain_own_step
@@ -26,6 +26,8 @@ from zoo._sharding import (
     checked_batch,
     is_shaped,
     layout,
+    mesh_of,
+    parts_of,
     shape_of,
     sizes_of,
     usable_axes,
@@ -33,6 +35,7 @@ from zoo._sharding import (
     weights_in,
 )
 from zoo._train import Program, Step, Trainer, TrainState, flatten
+from zoo.nn import Stack
 
 _ABSENT: Any = ...  # None is a batch, and may be an argument of a step
 
@@ -49,7 +52,8 @@ def abstract_state(step: Step, model: PyTree, model_state: PyTree) -> TrainState
     def make(model: PyTree, model_state: PyTree) -> TrainState:
         model, held_in = step.with_wide_weights(model)
         opt_state, key = step.optimizer_state(model), jax.random.key(0)
-        return TrainState(model, opt_state, jnp.int32(0), key, model_state, held_in or given)
+        state = TrainState(model, opt_state, jnp.int32(0), key, model_state, held_in or given)
+        return step.laid_out(state)
 
     return eqx.filter_eval_shape(make, model, model_state)
 
@@ -87,7 +91,7 @@ def explain(
         if infer or model_state is not None:
             raise UsageError("infer and model_state need a Trainer, which knows the loss.")
         own_step = functools.partial(explain_own_step, trainer, arguments, mesh, memory_limit)
-        return report_or_portable(own_step, arguments)
+        return as_far_as_known(report_or_portable(own_step, arguments, mesh or mesh_of(arguments)))
     if len(arguments) != 2 or mesh is not None:
         raise UsageError("With a Trainer, call explain(trainer, model, batch). It has its mesh.")
     step, batch = trainer._step, checked_batch(batch)
@@ -95,7 +99,7 @@ def explain(
     inferred = inferred_splits(step, state, batch, step.mesh.shape.get("tensor", 1), infer)
     if infer:
         step, state = annotated(step, state, inferred)
-    report = explain_step(step, state, batch, trainer._donate, memory_limit)
+    report = as_far_as_known(explain_step(step, state, batch, trainer._donate, memory_limit))
     return dataclasses.replace(report, inferred=inferred, inferred_applied=infer and bool(inferred))
 
 
@@ -116,7 +120,11 @@ def inferred_splits(
 
 
 def annotated(step: Step, state: TrainState, splits: dict[str, Split]) -> tuple[Step, TrainState]:
-    model = annotate(state.model, splits)
+    return with_model(step, state, annotate(state.model, splits))
+
+
+def with_model(step: Step, state: TrainState, model: PyTree) -> tuple[Step, TrainState]:
+    """For one with the same weights, but other marks or settings."""
     if not callable(step.trainable) or isinstance(step.trainable, eqx.Module):
         # A tree of booleans, which must have the new structure.
         trained = {
@@ -126,13 +134,15 @@ def annotated(step: Step, state: TrainState, splits: dict[str, Split]) -> tuple[
         step = dataclasses.replace(
             step, trainable=jax.tree.unflatten(jax.tree.structure(model), flags)
         )
-    return step, abstract_state(step, model, state.model_state)
+    return step, abstract_state(step, dataclasses.replace(state, model=model), None)
 
 
 def explain_step(
     step: Step, state: TrainState, batch: PyTree, donate: bool, limit: int | None
 ) -> StepReport:
-    return report_or_portable(lambda: _report(step, state, batch, donate, limit), state.model)
+    return report_or_portable(
+        lambda: _report(step, state, batch, donate, limit), state.model, step.mesh
+    )
 
 
 def _report(
@@ -151,11 +161,20 @@ def _report(
     report = dataclasses.replace(
         report,
         accumulation_steps=step.accumulation_steps,
+        remat=remat_of(state.model),
+        split_optimizer=step.split_optimizer,
         batch_shapes=[x.shape for x in jax.tree.leaves(batch)],
         compute_dtype=None if (dtype := step.precision(state)) is None else jnp.dtype(dtype).name,
         unread=unread + report.unread,
     )
     return with_advice(report, state.model)
+
+
+def remat_of(model: PyTree) -> bool | str:
+    """That of its first Stack that has any."""
+    settings = (stack.remat for stack in parts_of(model, Stack).values())
+    remat = next(filter(None, settings), False)
+    return "a policy" if callable(remat) else remat
 
 
 def optimizer_layout(state: TrainState, sizes: Mapping[str, int]) -> list[Placement]:

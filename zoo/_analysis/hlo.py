@@ -6,6 +6,8 @@ import math
 import re
 from collections.abc import Iterator
 
+from zoo._kernels import share_in
+
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.\-]+) = (\(.*?\)|\S+) ([a-z][\w\-]*)\((.*)")
 _ARRAY = re.compile(r"\b(pred|[a-z]+?(\d+)\w*)\[([\d,<=]*)\]")
@@ -52,6 +54,17 @@ class Instruction:
     def source(self) -> str:
         """The JAX scopes and primitive that it came from."""
         return self.find(r'op_name="(.*?)"') or ""
+
+    @property
+    def callers(self) -> Iterator["Instruction"]:
+        instruction = self
+        while (caller := instruction.computation.caller) is not None:
+            yield (instruction := caller)
+
+    @property
+    def share(self) -> float:
+        """Of the runs of the conditionals around it, in which it runs."""
+        return math.prod(share_in(x.source) for x in self.callers if x.opcode == "conditional")
 
     def find(self, pattern: str) -> str | None:
         return match[1] if (match := re.search(pattern, self.attributes)) else None

@@ -7,10 +7,17 @@ from typing import Any
 
 from jaxtyping import PyTree
 
-from zoo._analysis.advice import memory_advice
-from zoo._analysis.chips import chip_of
+from zoo._analysis.advice import as_far_as_known, memory_advice
+from zoo._analysis.chips import chip_of, host_of
 from zoo._analysis.estimate import Estimator, Sizes
-from zoo._analysis.explanation import abstract_state, annotated, explain_step, inferred_splits
+from zoo._analysis.explanation import (
+    abstract_state,
+    annotated,
+    explain_step,
+    inferred_splits,
+    remat_of,
+    with_model,
+)
 from zoo._analysis.report import Plan, StepReport
 from zoo._base import UsageError, check_count
 from zoo._sharding import (
@@ -23,10 +30,12 @@ from zoo._sharding import (
     layout,
     lengths_of,
     mesh_from,
+    parts_of,
     sizes_of,
     usable_axes,
 )
 from zoo._train import Trainer
+from zoo.nn import Stack, with_remat
 
 _CLOSE = 1.03  # a mesh within this of the best is listed
 _ESTIMATE_ERROR = 1.5  # how far the estimate may overrate one kind of mesh against another
@@ -53,11 +62,12 @@ def plan(
     model_state: PyTree = None,
     top: int | None = None,
     infer: bool = False,
+    accumulate: bool = True,
 ) -> list[StepReport]:
     """Reports on the best meshes for a training step, fastest first.
 
-    Every valid mesh gets a rough estimate. The best are compiled, with more accumulation where
-    memory needs it. If none fits, the error says what is too big.
+    Every valid mesh gets a rough estimate. The best are compiled; where memory needs it, with a
+    split optimizer, more accumulation or remat. If none fits, the error says what is too big.
 
     Args:
         trainer: gives the loss and the optimizer. Its own mesh is not used.
@@ -68,6 +78,7 @@ def plan(
         devices: by default, all there are.
         top: the most meshes to list. By default four, and any other within 3% of the best.
         infer: whether a model with no `tensor` splits gets those of `zoo.infer_splits`.
+        accumulate: whether it may add accumulation, which not every loss allows.
     """
     count = 4 if top is None else top
     check_count("top", count)
@@ -77,8 +88,12 @@ def plan(
     inferred = inferred_splits(step, state, batch, 2, infer)
     if infer:
         step, state = annotated(step, state, inferred)
-    estimator, meshes = Estimator(step, state, batch, chip), valid_meshes(state.model, len(pool))
-    held = {describe(sizes): estimator.state_bytes(sizes) for sizes in meshes}
+    per_host = sum(host_of(device) == host_of(pool[0]) for device in pool)
+    estimator, meshes = (
+        Estimator(step, state, batch, chip, per_host),
+        valid_meshes(state.model, len(pool)),
+    )
+    held = {describe(sizes): estimator.state_bytes(sizes, True) for sizes in meshes}
     if (least := min(held.values())) > limit:
         raise UsageError(
             f"Nothing fits: even on {min(held, key=held.__getitem__)}, weights and optimizer state "
@@ -89,16 +104,35 @@ def plan(
     queue = sorted((s for s in meshes if held[describe(s)] <= limit), key=estimator.seconds)
 
     def compile_for(sizes: dict[str, int]) -> StepReport:
-        parts, rows = step.accumulation_steps, estimator.examples // count_of(BATCH_AXES, sizes)
-        while True:
-            candidate = dataclasses.replace(
-                step, mesh=mesh_from(sizes, pool), accumulation_steps=parts
-            )
-            report = explain_step(candidate, state, batch, trainer._donate, memory_limit)
-            if report.fits or (more := _more_accumulation(report, rows, batch)) is None:
-                applied = infer and bool(inferred)
-                return dataclasses.replace(report, inferred=inferred, inferred_applied=applied)
-            parts = more
+        rows = estimator.examples // count_of(BATCH_AXES, sizes)
+        saved_by_split = estimator.state_bytes(sizes) - held[describe(sizes)]
+        on_mesh = dataclasses.replace(step, mesh=mesh_from(sizes, pool))
+        if estimator.state_bytes(sizes) > limit:
+            on_mesh = dataclasses.replace(on_mesh, split_optimizer=True)
+        trying, remats = (on_mesh, on_mesh.laid_out(state)), _leaner_remats(state.model, pool[0])
+        while not (report := explain_step(*trying, batch, trainer._donate, memory_limit)).fits:
+            now, excess = trying[0], report.bytes_per_device - limit
+            more = _more_accumulation(report, rows, batch) if accumulate else None
+            # The cheapest first. The split waits unless it is enough, or is needed anyway.
+            if (
+                saved_by_split
+                and not now.split_optimizer
+                and (saved_by_split >= excess or not more)
+            ):
+                now = dataclasses.replace(now, split_optimizer=True)
+                trying = now, now.laid_out(trying[1])
+            elif more is not None:
+                trying = dataclasses.replace(now, accumulation_steps=more), trying[1]
+            elif remats and excess < report.memory.temporaries:
+                trying = with_model(*trying, with_remat(state.model, remats.pop(0)))
+            else:
+                break
+        return dataclasses.replace(
+            report,
+            inferred=inferred,
+            inferred_applied=infer and bool(inferred),
+            remat_added=report.remat != remat_of(state.model),
+        )
 
     fitting: list[StepReport] = []
     failed: list[StepReport] = []
@@ -118,7 +152,15 @@ def plan(
     further = map(compile_for, _contenders(queue, fitting, estimator.seconds)[:count])
     ranked = sorted(fitting + [r for r in further if r.fits], key=lambda report: report.seconds)
     close = sum(report.seconds <= _CLOSE * ranked[0].seconds for report in ranked)
-    return Plan(ranked[: top or max(count, close)])
+    return Plan(map(as_far_as_known, ranked[: top or max(count, close)]))
+
+
+def _leaner_remats(model: PyTree, device: Any) -> list[Any]:
+    """Those that keep less than the model's own does, the fastest first."""
+    choices = [False, "products", True, *([] if device.platform == "cpu" else ["offload"])]
+    if not parts_of(model, Stack) or (own := remat_of(model)) not in choices:
+        return []
+    return choices[choices.index(own) + 1 :]
 
 
 def _contenders(

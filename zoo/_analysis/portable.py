@@ -3,17 +3,22 @@
 import dataclasses
 from collections.abc import Callable
 
+from jax.sharding import Mesh
 from jaxtyping import PyTree
 
 from zoo._analysis.report import StepReport
-from zoo._kernels import FUSED, without_fused_kernels
+from zoo._kernels import BY_PLATFORM, FUSED, without_fused_kernels
 from zoo._sharding import parts_of
 from zoo.nn import AbstractAttention
 
 
-def report_or_portable(make_report: Callable[[], StepReport], model: PyTree) -> StepReport:
+def report_or_portable(
+    make_report: Callable[[], StepReport], model: PyTree, mesh: Mesh
+) -> StepReport:
     """`make_report()`; if a fused kernel is refused, the report without it, which says so."""
     asked = {layer.implementation for layer in parts_of(model, AbstractAttention).values()}
+    if None in asked:
+        asked.add(BY_PLATFORM.get(mesh.devices.flat[0].platform))
     try:
         return make_report()
     except Exception as error:  # each stage of a compiler has its own kinds

@@ -3,6 +3,7 @@
 import collections
 import io
 import json
+import math
 import shutil
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -44,6 +45,8 @@ def as_html(renderable: Any) -> str:
 
 
 def _seconds(seconds: float) -> str:
+    if math.isnan(seconds):
+        return "unknown"
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
@@ -63,6 +66,12 @@ def _table(titles: str, rows: Sequence[Sequence[str]]) -> Table:
 def _devices(report: Any) -> str:
     kind = report.mesh.devices.flat[0].device_kind
     return f"{report.mesh.size} x {'virtual CPU' if kind == 'cpu' else kind}, compiled and not run"
+
+
+def savings_of(report: Any) -> str:
+    """The settings by which it saves memory."""
+    remat = [f"remat={report.remat!r}"] if report.remat else []
+    return ", ".join(remat + (["split_optimizer=True"] if report.split_optimizer else []))
 
 
 def _work(report: Any) -> Text:
@@ -116,6 +125,8 @@ def report(report: Any) -> Group:
     memory, parts = report.memory, ""
     if report.accumulation_steps > 1:
         parts = f", {report.accumulation_steps} microbatches"
+    if savings := savings_of(report):
+        parts += f", {savings}"
     weights = [
         (
             w.path,
@@ -162,7 +173,7 @@ def report(report: Any) -> Group:
 def plan(reports: Sequence[Any]) -> Group:
     rows = [
         (
-            describe(r.mesh),
+            " ".join([describe(r.mesh), savings_of(r)]).strip(),
             str(r.accumulation_steps),
             *map(_seconds, (r.seconds, r.compute_seconds, r.communication_seconds)),
             format_bytes(r.bytes_per_device),

@@ -1,6 +1,7 @@
 """What `explain` finds."""
 
 import dataclasses
+import math
 from typing import Any
 
 from jax.sharding import Mesh
@@ -54,14 +55,17 @@ class StepReport:
         collectives: each one's `kind`, `axes`, `layer`, `phase`, `count` and `bytes` in a step.
         flops: the arithmetic in a step, without padding's taps and skipped blocks of attention.
         device_flops: one device's part of that, repeated work included.
-        compute_seconds: an estimate.
-        communication_seconds: an estimate.
+        compute_seconds: an estimate; NaN on a device whose figures are not known.
+        communication_seconds: likewise.
         advice: where the layout wastes communication or work.
         unread: what in the program was not understood; normally nothing.
         hlo: the compiled program.
         inferred: for a model with no `tensor` splits, those of `zoo.infer_splits`.
         inferred_applied: whether this report is of the model with those.
         kernels: by the path of each attention and expert layer, the kernel that it gets.
+        remat: that of the model's stacks.
+        remat_added: whether `plan` chose that. Give it to the model's config, or to each `Stack`.
+        split_optimizer: as in `Trainer`.
     """
 
     mesh: Mesh
@@ -81,6 +85,9 @@ class StepReport:
     inferred: dict[str, Split] = dataclasses.field(default_factory=dict)
     inferred_applied: bool = False
     kernels: dict[str, str] = dataclasses.field(default_factory=dict)
+    remat: bool | str = False
+    remat_added: bool = False
+    split_optimizer: bool = False
 
     @property
     def bytes_per_device(self) -> int:
@@ -103,9 +110,12 @@ class StepReport:
     def to_dict(self) -> dict[str, Any]:
         """Ready for JSON, and without the HLO."""
         names = [field.name for field in dataclasses.fields(self) if field.name != "hlo"]
-        return {
+        found = {
             name: getattr(self, name) for name in (*names, "bytes_per_device", "fits", "seconds")
-        } | {
+        }
+        if math.isnan(self.seconds):
+            found |= {name: None for name in found if name.endswith("seconds")}
+        return found | {
             "mesh": {**dict.fromkeys(["data"], 1), **sizes_of(self.mesh)},
             "device": self.mesh.devices.flat[0].device_kind,
             "weights": [vars(weight) | {"split": repr(weight.split)} for weight in self.weights],

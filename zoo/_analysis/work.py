@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zoo._analysis.flops import taps_on_input
 from zoo._analysis.hlo import Instruction, Module
-from zoo._kernels import cost_in, share_in
+from zoo._kernels import cost_in
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "while", "call"}
 _FREE |= {"conditional", "opt-barrier", "custom-call", "partition-id"}
@@ -18,33 +18,50 @@ class Kernel(NamedTuple):
     flops: float
     bytes: float
     runs: float
+    itemsize: float  # of the operands of its products
 
 
 def kernels(module: Module, depthwise: Sequence[tuple[int, ...]] = ()) -> Iterator[Kernel]:
     """`depthwise` has the spatial shape of each depthwise kernel whose gradient is taken."""
     unmatched = list(depthwise)
     for instruction, runs in module.executed:
-        callers, opcode = list(_callers(instruction)), instruction.opcode
+        callers, opcode = list(instruction.callers), instruction.opcode
         if any(caller.opcode == "fusion" or _stated_cost(caller) for caller in callers):
             continue
-        share = math.prod(share_in(c.source) for c in callers if c.opcode == "conditional")
-        if flops := _stated_cost(instruction):
-            yield Kernel(flops, _traffic(instruction, [instruction]), runs * share)
-        elif opcode not in _FREE and not opcode.endswith(("-start", "-done")):
+        inner, flops = [instruction], _stated_cost(instruction)
+        if (
+            not flops
+            and (_product_in(instruction) or opcode not in _FREE)
+            and not _is_waiting(opcode)
+        ):
             inner = list(_fused(module, instruction))
             flops = sum(_stated_cost(x) or _flops(x) / _excess(x, unmatched) for x in inner)
-            yield Kernel(flops, _traffic(instruction, inner), runs * share)
+        if flops is not None:
+            traffic, itemsize = _traffic(instruction, inner), _itemsize(module, instruction)
+            yield Kernel(flops, traffic, runs * instruction.share, itemsize)
 
 
-def _callers(instruction: Instruction) -> Iterator[Instruction]:
-    while instruction.computation.caller is not None:
-        instruction = instruction.computation.caller
-        yield instruction
+def _is_waiting(opcode: str) -> bool:
+    return opcode.endswith(("-start", "-done"))
+
+
+def _product_in(instruction: Instruction) -> str | None:
+    """ "dot" or "convolution", if it is one, or a call of a GPU's library for one."""
+    if instruction.opcode != "custom-call":
+        return instruction.opcode if instruction.opcode in ("dot", "convolution") else None
+    library = instruction.find(r'custom_call_target="__(cublas|cudnn\$conv)')
+    return library and ("dot" if library == "cublas" else "convolution")
+
+
+def _itemsize(module: Module, instruction: Instruction) -> float:
+    products = [x for x in _fused(module, instruction) if _product_in(x)] or [instruction]
+    arrays = [array for x in products[0].operands[:1] for array in x.arrays[:1]]
+    return max((size / max(math.prod(shape), 1) for shape, size in arrays), default=2)
 
 
 def _stated_cost(instruction: Instruction) -> float | None:
     """Of a kernel whose shapes mislead. On a TPU, `ragged_dot` is a mostly masked convolution."""
-    is_fused = instruction.opcode == "custom-call" and "tpu_custom_call" in instruction.attributes
+    is_fused = instruction.find(r'custom_call_target="(tpu_custom_call|__cudnn\$fmha)')
     if is_fused or instruction.opcode in ("while", "convolution", "ragged-dot"):
         return cost_in(instruction.source)
     return None
@@ -87,12 +104,19 @@ def _traffic(instruction: Instruction, inner: list[Instruction]) -> float:
 
 
 def _flops(instruction: Instruction) -> float:
-    if instruction.opcode not in ("dot", "convolution"):
+    if (product := _product_in(instruction)) is None:
         return 0.0
     out, left, right = (x.arrays[0][0] for x in (instruction, *instruction.operands[:2]))
-    if instruction.opcode == "dot":
-        summed = re.findall(r"\d+", instruction.find(r"lhs_contracting_dims=\{(.*?)\}") or "")
-        return 2.0 * math.prod(out) * math.prod(left[int(dim)] for dim in summed)
+    if product == "dot":
+        listed = instruction.find(r'lhs_contracting_dim(?:s=\{|ensions":\[)(.*?)[\]}]') or ""
+        return (
+            2.0 * math.prod(out) * math.prod(left[int(dim)] for dim in re.findall(r"\d+", listed))
+        )
+    # cuDNN's gradients are described as the convolution whose gradients they are.
+    if "convBackwardInput" in instruction.attributes:
+        out, left = left, out
+    elif "convBackwardFilter" in instruction.attributes:
+        out, right = right, out
     # The TPU compiler writes batched products as padded or dilated convolutions, so only the
     # places where the window meets real input count.
     of_left, of_right, of_out = re.split(r"_|->", instruction.find(r"dim_labels=([\w>\-]+)") or "")

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4  # mallopt's parameters
+_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # mallopt's parameters
 
 
 def keep_freed_memory() -> None:
@@ -19,3 +19,4 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
+    libc.mallopt(_ARENA_MAX, 1)  # the arenas of other threads keep no block of over 64 MiB

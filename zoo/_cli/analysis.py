@@ -9,7 +9,7 @@ import click
 from rich.console import Console
 
 from zoo._analysis import explain as explain_step
-from zoo._analysis import tpu_devices
+from zoo._analysis import gpu_devices, tpu_devices
 from zoo._base import path_of
 from zoo._cli.recipes import Chosen, RecipeCommand
 from zoo._runs import abstract_step
@@ -23,12 +23,20 @@ def _bytes(_: click.Context, __: click.Parameter, text: str | None) -> int | Non
     return int(float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index(match[2] or " "))
 
 
+def _devices(topology: str | None) -> list[Any] | None:
+    if topology is None:
+        return None
+    return tpu_devices(topology) if re.match(r"v\d", topology) else gpu_devices(topology)
+
+
 def _options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print JSON instead of tables."),
         click.option("--infer", is_flag=True, help="Infer tensor splits, if the model has none."),
         click.option("--memory-limit", callback=_bytes, help="Per device, such as 16GiB."),
-        click.option("--topology", help="Compile for TPUs that are not here, such as v5e:4x4."),
+        click.option(
+            "--topology", help="Compile for devices that are not here: v5e:4x4, h100:2x8."
+        ),
     ):
         command = option(command)
     return command
@@ -60,7 +68,7 @@ def explain(
 
     A Hugging Face model, by name or folder, can stand in for the recipe.
     """
-    devices = None if topology is None else tpu_devices(topology)
+    devices = _devices(topology)
     report = explain_step(
         **abstract_step(*chosen.on_mesh(devices, memory_limit, to_run=False)),
         memory_limit=memory_limit,
@@ -88,7 +96,7 @@ def plan(
     """
     if chosen.asked_mesh not in (None, "auto"):
         raise click.UsageError("plan chooses the mesh. Give --topology or --cpu-devices instead.")
-    devices = None if topology is None else tpu_devices(topology)
+    devices = _devices(topology)
     if not as_json:
         click.echo("Compiling the most promising meshes, which can take minutes.", err=True)
     _print(chosen.plan(devices, memory_limit, top=top, infer=infer), as_json)

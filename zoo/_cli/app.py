@@ -15,6 +15,7 @@ from zoo._cli.evaluation import evaluate
 from zoo._cli.generation import chat, generate
 from zoo._cli.process import set_up_process
 from zoo._cli.recipes import Chosen, RecipeCommand, cpu_option, start_devices
+from zoo._cli.selftest import selftest
 from zoo._cli.train import run_recipe
 from zoo._cli.trained import export, predict
 from zoo._runs import import_file
@@ -90,7 +91,7 @@ def devices(cpu_devices: int | None) -> None:
         click.echo(f"device {device.id:<2} {device.device_kind} on host {device.process_index}")
 
 
-for command in (chat, evaluate, explain, export, generate, plan, predict):
+for command in (chat, evaluate, explain, export, generate, plan, predict, selftest):
     zoo.add_command(command)
 
 

@@ -26,6 +26,38 @@ class _Listed(click.ParamType):
         return self.container(self.item.convert(part, param, ctx) for part in parts)
 
 
+class _Switch(click.Option):
+    """--name, --no-name, or --name with one of some words."""
+
+    def __init__(self, name: str, words: tuple[str, ...], default: Any, help: str | None):
+        self.flag, self.words = name.replace("_", "-"), words
+        settings: dict[str, Any] = {
+            "is_flag": False,
+            "flag_value": "true",
+            "type": click.UNPROCESSED,
+        }
+        metavar = f"[{'|'.join(words)}]"
+        super().__init__(
+            [f"--{self.flag}"], default=default, help=help, metavar=metavar, **settings
+        )
+
+    def add_to_parser(self, parser: Any, ctx: click.Context) -> None:
+        super().add_to_parser(parser, ctx)
+        parser.add_option(self, [f"--no-{self.flag}"], self.name, "store_const", const=False)
+
+    def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
+        if isinstance(value, bool) or value == "true":
+            return bool(value)
+        return click.Choice(self.words).convert(value, self, ctx)
+
+
+def _choices_beside_true(hint: Any) -> tuple[str, ...]:
+    """Of `bool | Literal[...]`."""
+    parts = typing.get_args(hint)
+    words = (typing.get_args(part) for part in parts if typing.get_origin(part) is Literal)
+    return next(words, ()) if bool in parts else ()
+
+
 def _type_of(hint: Any, name: str) -> click.ParamType:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):
@@ -72,6 +104,11 @@ def options_for(config: type, taken: set[str]) -> list[click.Option]:
                 f"Config.{field.name} clashes with a flag of the command itself. Rename it; "
                 'a recipe states its preferred mesh as MESH = "data=2,tensor=2".'
             )
+        if choices := _choices_beside_true(hints[field.name]):
+            options.append(
+                _Switch(field.name, choices, field.default, descriptions.get(field.name))
+            )
+            continue
         flag, kind = field.name.replace("_", "-"), _type_of(hints[field.name], field.name)
         default = field.default
         if field.default_factory is not dataclasses.MISSING:

@@ -10,7 +10,7 @@ import click
 import jax
 from jax.sharding import Mesh
 
-from zoo._analysis import StepReport, annotation_code, plan
+from zoo._analysis import StepReport, annotation_code, plan, savings_of
 from zoo._base import UsageError
 from zoo._cli.devices import (
     DEFAULT_MESH,
@@ -27,13 +27,13 @@ from zoo._runs import (
     RunDirectory,
     abstract_step,
     as_checkpoint,
+    as_planned,
     build_recipe,
     hub_recipe,
     is_shipped,
     load_recipe,
     recipe_names,
     stand_in_for_base,
-    with_splits,
 )
 from zoo._sharding import Split, in_cluster, init_distributed, mesh_from, use_cpu_devices
 from zoo.data import reading_of_format
@@ -122,35 +122,32 @@ class Chosen:
         step = abstract_step(self.recipe, mesh_from({}))
         return plan(**step, devices=devices, memory_limit=memory_limit, **options)
 
-    def _best_with_the_same_loss(self, reports: list[StepReport]) -> StepReport:
+    def _best(self, devices: Any, memory_limit: int | None, to_run: bool) -> StepReport:
         """The planner adds accumulation where memory needs it, but not every loss allows that."""
-        best, own = reports[0], self.recipe.accumulation_steps
-        if best.accumulation_steps == own:
+        best = self.plan(devices, memory_limit, infer=True)[0]
+        if not to_run or best.accumulation_steps == self.recipe.accumulation_steps:
             return best
-        recipe = dataclasses.replace(self.recipe, accumulation_steps=best.accumulation_steps)
-        recipe = with_splits(recipe, best.inferred) if best.inferred else recipe
-        if (reason := why_not_accumulate(recipe, best.mesh)) is None:
+        if (reason := why_not_accumulate(as_planned(self.recipe, best), best.mesh)) is None:
             return best
-        for report in reports:
-            if report.accumulation_steps == own:
-                return report
-        raise UsageError(
-            f"The best meshes fit only with accumulation, which changes this loss: {reason}\n"
-            "Use a smaller batch or more devices, or set the recipe's accumulation_steps yourself."
-        )
+        try:
+            return self.plan(devices, memory_limit, infer=True, accumulate=False)[0]
+        except UsageError as error:
+            raise UsageError(
+                f"The best meshes fit only with accumulation, which changes this loss: {reason}\n"
+                "Use a smaller batch or more devices, or set accumulation_steps yourself."
+            ) from error
 
     def on_mesh(
         self, devices: Any = None, memory_limit: int | None = None, to_run: bool = True
     ) -> tuple[Recipe, Mesh]:
         if self.asked_mesh == "auto":
-            reports = self.plan(devices, memory_limit, infer=True)
-            best = self._best_with_the_same_loss(reports) if to_run else reports[0]
-            recipe = dataclasses.replace(self.recipe, accumulation_steps=best.accumulation_steps)
-            if best.inferred:
-                self.inferred, recipe = best.inferred, with_splits(recipe, best.inferred)
-                if jax.process_index() == 0:
-                    code = annotation_code(best.inferred)
-                    click.echo(f"Applying tensor splits that were inferred:\n{code}", err=True)
+            best = self._best(devices, memory_limit, to_run)
+            recipe, self.inferred = as_planned(self.recipe, best), best.inferred
+            if best.inferred and jax.process_index() == 0:
+                code = annotation_code(best.inferred)
+                click.echo(f"Applying tensor splits that were inferred:\n{code}", err=True)
+            if (savings := savings_of(best)) and jax.process_index() == 0:
+                click.echo(f"Saving memory with {savings}", err=True)
             return recipe, best.mesh
         preferred = getattr(self.module, "MESH", DEFAULT_MESH)
         mesh = choose_mesh(self.asked_mesh, preferred, devices)

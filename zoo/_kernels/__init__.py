@@ -1,17 +1,17 @@
 """Each computation as a plain reference, beside the forms that are tuned for some hardware."""
 
 from zoo._kernels.attention.blockwise import Places, Ring, attend_blocks, block_size, soft_capped
+from zoo._kernels.attention.dense import attend_densely, softmax_over
 from zoo._kernels.attention.forms import (
     BLOCKWISE,
-    FUSED,
     LONGEST_DENSE,
     Implementation,
     attend,
-    attend_densely,
     check_implementation,
+    fuses_over_context,
     is_fused,
-    softmax_over,
 )
+from zoo._kernels.attention.vendors import BY_PLATFORM, FUSED, or_portable
 from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._kernels.broadcast import add_bias, add_shared, expand_to_rank, take_rows, widened
 from zoo._kernels.convolution import convolve, convolve_in_time, relu_and_pool
@@ -27,7 +27,7 @@ from zoo._kernels.experts.mixing import (
 )
 from zoo._kernels.label_loss import cross_entropy, map_in_chunks, sum_in_chunks
 from zoo._kernels.leading import with_vmap_dimensions
-from zoo._kernels.marks import cost_in, kernel_in, kernel_named, share_in
+from zoo._kernels.marks import cost_in, kernel_in, kernel_named, running_share, share_in
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.per_device import on_each_device
 from zoo._kernels.precision.modules import (
@@ -39,7 +39,14 @@ from zoo._kernels.precision.modules import (
 )
 from zoo._kernels.precision.products import is_half, with_rounded_products
 from zoo._kernels.primitives import function_of, jaxprs_in, varying_axes
-from zoo._kernels.recompute import per_example, saving_only_inputs, saving_only_products
+from zoo._kernels.recompute import (
+    Remat,
+    check_remat,
+    per_example,
+    rematerialised,
+    saving_only_inputs,
+    saving_only_products,
+)
 from zoo._kernels.selector import (
     Form,
     current_form,

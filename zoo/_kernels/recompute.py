@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import equinox as eqx
 import jax
+from jax.ad_checkpoint import checkpoint_name
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, PyTree
 
+from zoo._base import UsageError
 from zoo._kernels.broadcast import widened
 from zoo._kernels.leading import with_vmap_dimensions
-from zoo._kernels.selector import current_form, is_tuned
+from zoo._kernels.selector import current_form, is_tuned, platform
 from zoo._sharding import ambient_sizes
 
 # In elements of the largest intermediate value: what a CPU's cache holds, and the size of batch
@@ -19,6 +21,43 @@ from zoo._sharding import ambient_sizes
 _CACHED, _LARGE = 2**20, 2**23
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+Remat = bool | Literal["products", "offload"] | Callable[..., Any]
+_INPUT = "zoo_layer_input"
+
+
+def check_remat(remat: object) -> None:
+    if not callable(remat) and remat not in (None, False, True, "products", "offload"):
+        raise UsageError(
+            f'remat is {remat!r}. Choose True, "products", "offload", or one of '
+            "jax.checkpoint_policies."
+        )
+
+
+def rematerialised(layer: Callable[[PyTree, PyTree], Any], remat: Remat) -> Callable[..., Any]:
+    """For the body of a scan, whose first argument is the layer's input."""
+    policies = jax.checkpoint_policies
+    if remat == "offload" and platform() != "cpu":  # where the host's memory is the device's
+        policy = policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=[],
+            names_which_can_be_offloaded=[_INPUT],
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
+
+        def named(x: PyTree, rest: PyTree) -> Any:
+            return layer(checkpoint_name(x, _INPUT), rest)
+
+        return jax.checkpoint(named, prevent_cse=False, policy=policy)
+    chosen = remat if callable(remat) else _is_a_product if remat == "products" else None
+    return jax.checkpoint(layer, prevent_cse=False, policy=chosen)
+
+
+def _is_a_product(primitive: Any, *operands: Any, **settings: Any) -> bool:
+    """With a weight. Those of attention have its heads for a batch, and grow with the length."""
+    is_plain = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    return primitive.name == "zoo_grouped" or bool(is_plain(primitive, *operands, **settings))
 
 
 def saving_only_products(function: F) -> F:

@@ -26,8 +26,13 @@ _tuned = jax.make_user_context(default_value=False)
 _portable = jax.make_user_context(default_value=False)
 
 
-def platform() -> Platform:
+def device_kind() -> str:
     """That of the mesh's devices, or without a mesh of JAX's own."""
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (jax.local_devices()[0] if device is None else device).device_kind
+
+
+def platform() -> Platform:
     device = jax.sharding.get_abstract_mesh().abstract_device
     kind = (jax.default_backend() if device is None else device.device_kind).lower()
     if kind == "cpu":

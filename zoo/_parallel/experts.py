@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from zoo._kernels import (
     Activation,
@@ -20,6 +20,7 @@ from zoo._kernels import (
     mix_in_groups,
     on_each_device,
     pad_to_multiple,
+    running_share,
     varying_axes,
     with_vmap_dimensions,
 )
@@ -86,18 +87,52 @@ class _Mix:
         return y.reshape(1, *shape)
 
     def _exchange(self, tokens: Routed, experts: Experts, sequences: int) -> Array:
-        """A token goes once to each device that has any of its experts, and comes back mixed."""
+        """A token goes once to each device that has any of its experts, and comes back mixed.
+
+        A round has room for twice a device's even share. Further ones run only if some device gets
+        more, so no token is dropped.
+        """
         devices, each, length = jax.lax.axis_size("expert"), len(experts.up), len(tokens.x)
         # Without a capacity, all of them may choose one device's experts.
-        slots = length if self.room is None else min(length, sequences * each * self.room)
+        most = length if self.room is None else min(length, sequences * each * self.room)
+        slots = min(most, -(-2 * tokens.chosen.size // devices))
         needed = (tokens.chosen[None] // each == jnp.arange(devices)[:, None, None]).any(-1)
-        sent = jnp.argsort(~needed)[:, :slots]
+        order = pad_to_multiple(jnp.argsort(~needed)[:, :most], slots, length, axis=1)
+        rounds = order.reshape(devices, -1, slots).swapaxes(0, 1)
+        mixed = self._round(tokens, experts, rounds[0])
+        if len(rounds) == 1:
+            return mixed
+
+        def rest(tokens: Routed, experts: Experts) -> Array:
+            def add(total: Array, sent: Array) -> tuple[Array, None]:
+                return total + jax.checkpoint(self._round)(tokens, experts, sent), None
+
+            return jax.lax.scan(add, jnp.zeros_like(tokens.x), rounds[1:])[0]
+
+        @jax.checkpoint
+        def if_needed(overflows: Array, tokens: Routed, experts: Experts) -> Array:
+            with running_share(0):
+                return jax.lax.cond(
+                    overflows, rest, lambda x, _: jnp.zeros_like(x.x), tokens, experts
+                )
+
+        return mixed + if_needed(
+            jax.lax.pmax(needed.sum(1).max(), "expert") > slots, tokens, experts
+        )
+
+    def _round(self, tokens: Routed, experts: Experts, sent: Int[Array, "devices slots"]) -> Array:
+        """`sent` has the tokens for each device. One past the last is none."""
 
         def exchange(a: Float[Array, "devices slots last"]) -> Array:
             return jax.lax.all_to_all(a, "expert", 0, 0)
 
-        here = jax.tree.map(lambda a: exchange(a[sent]).reshape(devices * slots, -1), tokens)
-        here = here._replace(chosen=here.chosen - each * jax.lax.axis_index("expert"))
+        def arrived(a: Array, none: int) -> Array:
+            return exchange(a.at[sent].get(mode="fill", fill_value=none)).reshape(sent.size, -1)
+
+        first = len(experts.up) * jax.lax.axis_index("expert")
+        here = Routed(
+            arrived(tokens.x, 0), arrived(tokens.chosen, -1) - first, arrived(tokens.shares, 0)
+        )
         results = mix_in_groups(here, experts, self.activation, tokens.chosen.size)
-        results = exchange(results.reshape(devices, slots, -1))
-        return jnp.zeros_like(tokens.x).at[sent].add(results)
+        results = exchange(results.reshape(*sent.shape, -1))
+        return jnp.zeros_like(tokens.x).at[sent].add(results, mode="drop")

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, PyTree
 
@@ -40,6 +41,9 @@ def attend_in_ring(
     chunk = math.ceil(len(q) / (2 * devices))
     blocks = math.ceil(chunk / min(block_size(2 * chunk), chunk))
     size = math.ceil(chunk / blocks)  # wastes the least padding
+    chunks = size * np.arange(2 * devices * blocks).reshape(2 * devices, blocks)
+    held = [chunks[np.equal(holders(devices, pattern.causal), i)].ravel() for i in range(devices)]
+    pairs = max(pattern.needed_pairs(rows, columns, size) for rows in held for columns in held)
     # A device starts with chunks 2i and 2i + 1. No two even ones have one holder, nor two odd.
     to_holders = [list(enumerate(holders(devices, pattern.causal)[half::2])) for half in range(2)]
     from_holders = [[(holder, home) for home, holder in moves] for moves in to_holders]
@@ -56,7 +60,9 @@ def attend_in_ring(
     def local(*arrays: Array) -> Array:
         q, k, v, of_queries, of_keys, starts = (move(x, to_holders) for x in arrays)
         rows, columns = (Places(starts, ids.reshape(-1, size)) for ids in (of_queries, of_keys))
-        out = attend_blocks(q, k, v, pattern, rows, columns, Ring(devices, pass_on), soft_cap)
+        out = attend_blocks(
+            q, k, v, pattern, rows, columns, Ring(pairs, devices, pass_on), soft_cap
+        )
         return move(out, from_holders)
 
     multiple, split = 2 * devices * size, PartitionSpec("context")

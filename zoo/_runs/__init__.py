@@ -19,6 +19,7 @@ from zoo._runs.recipe import (
     Recipe,
     abstract_model,
     abstract_step,
+    as_planned,
     build_recipe,
     first_batch,
     import_file,

@@ -26,13 +26,15 @@ class Config:
     """Tokens in a sequence, or the side of an image. [default: the model's, up to 2048]"""
     lora_rank: int = 0
     """If not 0, train only adapters of this rank."""
-    remat: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    remat: bool | Literal["products", "offload"] = False
+    """Compute each layer again in the backward pass, to save memory; or all but its products."""
+    split_optimizer: bool = False
+    """Split the optimizer's state over the axis data."""
     accumulation_steps: int = 1
     bf16: bool = False
     """Compute in bfloat16, over float32 weights."""
-    implementation: Literal["splash", "cudnn"] | None = None
-    """A fused attention kernel, for TPUs or NVIDIA GPUs. Attention then has no dropout."""
+    implementation: Literal["splash", "cudnn", "portable"] | None = None
+    """Insist on a kernel. Attention then has no dropout. [default: the best that works]"""
 
 
 def _mean_output(model: Any, batch: Any, key: Any, state: Any = None) -> Loss:
@@ -66,7 +68,7 @@ def build_for(name: str, config: Config) -> Recipe:
             model = lora.apply(model, rank=config.lora_rank, key=key)
         return (model, eqx.nn.State(model)) if parts_of(model, eqx.nn.StateIndex) else model
 
-    options: dict[str, Any] = {"remat": True} if config.remat else {}
+    options: dict[str, Any] = {"remat": config.remat} if config.remat else {}
     if config.implementation is not None:
         options |= {"implementation": config.implementation, "attention_dropout": 0.0}
     return Recipe(
@@ -77,6 +79,7 @@ def build_for(name: str, config: Config) -> Recipe:
         accumulation_steps=config.accumulation_steps,
         compute_dtype="bfloat16" if config.bf16 else None,
         trainable=lora.trainable if config.lora_rank else None,
+        split_optimizer=config.split_optimizer,
         pretrained=name,
         pretrained_options=options,
     )

@@ -16,6 +16,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
 
+from zoo._analysis import StepReport
 from zoo._base import UsageError
 from zoo._pretrained import from_pretrained
 from zoo._sharding import Split, annotate, init_from, mesh_from
@@ -23,6 +24,7 @@ from zoo._tasks import Given, Task, task_for
 from zoo._train import Callback, Report, Trainer
 from zoo.data import Batches, ImageFormat, TextFormat, Tokenizer
 from zoo.models import Kind, family_of
+from zoo.nn import with_remat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Recipe:
         checkpoint_seconds: as in `Trainer.fit`.
         accumulation_steps: as in `Trainer`.
         compute_dtype: as in `Trainer`.
+        split_optimizer: as in `Trainer`.
         trainable: from the model to the `Trainer`'s filter.
         pretrained: a checkpoint, which `make_model` then gets as its second argument.
         pretrained_kinds: the kinds of family that it may be of, such as "decoder"; by default any.
@@ -80,6 +83,7 @@ class Recipe:
     learning_rate: float | optax.Schedule | None = None
     score: Callable[[Report], float] | None = None
     pretrained_kinds: Sequence[Kind] | None = None
+    split_optimizer: bool = False
 
 
 def task_of(recipe: Recipe, model: PyTree) -> Task:
@@ -91,6 +95,7 @@ def task_of(recipe: Recipe, model: PyTree) -> Task:
 def trainer_options(recipe: Recipe, model: PyTree) -> dict[str, Any]:
     return {
         "accumulation_steps": recipe.accumulation_steps,
+        "split_optimizer": recipe.split_optimizer,
         "compute_dtype": recipe.compute_dtype,
         "trainable": eqx.is_inexact_array if recipe.trainable is None else recipe.trainable(model),
     }
@@ -113,9 +118,24 @@ def with_state(made: Any) -> tuple[PyTree, PyTree]:
 
 
 def with_splits(recipe: Recipe, splits: Mapping[str, Split]) -> Recipe:
+    return _with_changed_model(recipe, lambda model: annotate(model, splits))
+
+
+def as_planned(recipe: Recipe, report: StepReport) -> Recipe:
+    """With all that `plan` has chosen but the mesh."""
+    if report.remat_added:
+        remat: Any = report.remat
+        recipe = _with_changed_model(recipe, lambda model: with_remat(model, remat))
+    recipe = with_splits(recipe, report.inferred) if report.inferred else recipe
+    return dataclasses.replace(
+        recipe, accumulation_steps=report.accumulation_steps, split_optimizer=report.split_optimizer
+    )
+
+
+def _with_changed_model(recipe: Recipe, change: Callable[[PyTree], PyTree]) -> Recipe:
     def make_model(*arguments: Any) -> Any:
         model, state = with_state(recipe.make_model(*arguments))
-        return annotate(model, splits) if state is None else (annotate(model, splits), state)
+        return change(model) if state is None else (change(model), state)
 
     return dataclasses.replace(recipe, make_model=make_model)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -27,7 +27,8 @@ class TuningConfig:
         warmup_steps: in which it rises from 0.
         weight_decay: of matrices, as in AdamW.
         accumulation_steps: as in `Trainer`.
-        remat: whether the backward pass computes each layer again.
+        remat: as in `zoo.nn.Stack`.
+        split_optimizer: as in `Trainer`.
         bf16: whether products are in bfloat16.
         seed: of the new weights, the order of the data and dropout.
         read_special_tokens: as in `zoo.data.Tokenizer`.
@@ -46,8 +47,10 @@ class TuningConfig:
     weight_decay: float = 0.0
     """Of matrices, as in AdamW."""
     accumulation_steps: int = 1
-    remat: bool = False
-    """Compute each layer again in the backward pass, to save memory."""
+    remat: bool | Literal["products", "offload"] = False
+    """Compute each layer again in the backward pass, to save memory; or all but its products."""
+    split_optimizer: bool = False
+    """Split the optimizer's state over the axis data."""
     bf16: bool = False
     """Compute products in bfloat16, over float32 weights."""
     seed: int = 0
@@ -102,6 +105,7 @@ class TuningConfig:
         return {
             "seed": self.seed,
             "accumulation_steps": self.accumulation_steps,
+            "split_optimizer": self.split_optimizer,
             "compute_dtype": "bfloat16" if self.bf16 else None,
             "trainable": lora.trainable if self.lora_rank else None,
         }

@@ -71,6 +71,7 @@ class Leaf:
     uses: tuple[str, ...] = ()  # the axes that its modules work along: a class's `_mesh_axes`
     follows: str | None = None  # in optimizer state: the path of the weight it belongs to
     is_statistic: bool = False  # measured rather than trained
+    is_over_data: bool = False  # of optimizer state that is split further than its weight
     is_initial_state: bool = False  # the stored value of an eqx.nn.StateIndex
     is_bias: bool = False
     is_rounded_later: bool = False
@@ -161,6 +162,8 @@ def _walk(node: Any, at: Leaf, owner: eqx.Module | None, local: str) -> Iterator
             follows=follows,
             stacks=at.stacks + (_STACKED in marks),
             is_statistic=_STATISTIC in marks,
+            is_over_data=at.is_over_data
+            or (field == "opt_state" and getattr(node, "split_optimizer", False)),
         )
         if _is_boundary(child):
             yield from _walk(child, leaf, owner, _join(local, name))

@@ -18,6 +18,7 @@ from zoo._sharding.split import AXES, Split
 # Below these numbers of elements, gathering a weight costs more than holding it everywhere.
 FSDP_MIN_MATRIX = 2**10
 FSDP_MIN_VECTOR = 2**16
+_LEAST_OVER_DATA = 2**7
 
 Groups = list[tuple[str, ...]]
 
@@ -90,8 +91,24 @@ def _place(leaf: Leaf, sizes: Mapping[str, int]) -> Placement:
     return Placement(leaf, groups, tuple(problems))
 
 
-def layout(tree: PyTree, sizes: Mapping[str, int]) -> list[Placement]:
-    """A placement for each array of `tree`, in order."""
+def _over_data(placement: Placement, sizes: Mapping[str, int]) -> Placement:
+    """Also split over `data`, along the longest dimension of its shard that this divides."""
+    shard, groups = placement.shard_shape(sizes), list(placement.groups)
+    fitting = [dim for dim, size in enumerate(shard) if size % sizes.get("data", 1) == 0]
+    if "data" not in sizes or math.prod(shard) < _LEAST_OVER_DATA or not fitting:
+        return placement
+    # A scan takes a stack's layers one at a time, so their axis comes last.
+    dim = max(fitting, key=lambda dim: (dim >= placement.leaf.layer_axes, shard[dim]))
+    groups[dim] = (*groups[dim], "data")
+    return (
+        placement
+        if any("data" in x for x in placement.groups)
+        else Placement(placement.leaf, groups)
+    )
+
+
+def layout(tree: PyTree, sizes: Mapping[str, int], over_data: bool = False) -> list[Placement]:
+    """A placement for each array of `tree`, in order. `over_data` splits all of them further."""
     placed = [_place(leaf, sizes) for leaf in walk(tree) if is_shaped(leaf.value)]
     by_ending: dict[str, list[Placement]] = collections.defaultdict(list)
     weights = [p for p in placed if p.leaf.follows is None]
@@ -112,7 +129,9 @@ def layout(tree: PyTree, sizes: Mapping[str, int]) -> list[Placement]:
         weight = next((p for p in alike if p.leaf.split == leaf.split), alike[0])
         return Placement(leaf, weight.groups)
 
-    return [follow(placement) for placement in placed]
+    return [
+        _over_data(p, sizes) if over_data or p.leaf.is_over_data else p for p in map(follow, placed)
+    ]
 
 
 def warn_left_whole(placements: list[Placement], mesh: Mesh) -> None:
@@ -165,9 +184,11 @@ def _is_on(x: Any, mesh: Mesh) -> bool:
     return concrete and getattr(x.sharding, "mesh", None) == mesh
 
 
-def array_shardings(tree: PyTree, mesh: Mesh, *, warn: bool = False) -> list[NamedSharding]:
+def array_shardings(
+    tree: PyTree, mesh: Mesh, *, warn: bool = False, over_data: bool = False
+) -> list[NamedSharding]:
     """A sharding for each array of `tree`, in order."""
-    placements = layout(tree, sizes_of(mesh))
+    placements = layout(tree, sizes_of(mesh), over_data)
     if warn:
         warn_left_whole(placements, mesh)
     return [NamedSharding(mesh, placement.spec) for placement in placements]

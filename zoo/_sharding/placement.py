@@ -81,8 +81,8 @@ def place_copies(arrays: list[Any], shardings: list[NamedSharding], mesh: Mesh) 
     return placed
 
 
-def constrain_tree(tree: T, mesh: Mesh, *, warn: bool = False) -> T:
-    shardings = array_shardings(tree, mesh, warn=warn)
+def constrain_tree(tree: T, mesh: Mesh, *, warn: bool = False, over_data: bool = False) -> T:
+    shardings = array_shardings(tree, mesh, warn=warn, over_data=over_data)
     return with_arrays(tree, jax.lax.with_sharding_constraint(arrays_in(tree), shardings))
 
 

@@ -20,6 +20,7 @@ class TrainState(eqx.Module):
         model_state: the model's `eqx.nn.State`, if it has one.
         held_in: the half precision of the model that `Trainer.init` was given, if it widened that.
             It stands for the `Trainer`'s `compute_dtype`, unless one is given.
+        split_optimizer: whether `opt_state` is split over `data`, as its `Trainer` says.
     """
 
     model: Any
@@ -28,6 +29,7 @@ class TrainState(eqx.Module):
     key: PRNGKeyArray
     model_state: PyTree = None
     held_in: str | None = eqx.field(static=True, default=None)
+    split_optimizer: bool = eqx.field(static=True, default=False)
 
     def evaluation_model(self) -> Any:
         """The model to evaluate and to ship, in inference mode.

@@ -14,7 +14,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray, PyTree, UInt
 
 from zoo._base import Loss, UsageError, first_few, needs
-from zoo._kernels import before_update, in_precision, is_half, tuned_kernels, with_rounded_products
+from zoo._kernels import (
+    before_update,
+    in_precision,
+    is_half,
+    or_portable,
+    tuned_kernels,
+    with_rounded_products,
+)
 from zoo._sharding import (
     arrays_in,
     constrain_batch,
@@ -47,6 +54,7 @@ class Step:
     compute_dtype: Any
     trainable: PyTree
     gradient_norm: bool = False
+    split_optimizer: bool = False
     observe: Callable[[PyTree], PyTree] = lambda model: model  # explain marks the layers with this
 
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
@@ -87,8 +95,15 @@ class Step:
         return jax.tree.map(_as_array, self.optimizer.init(self.partition(model)[0]))
 
     def init_optimizer(self, model: PyTree) -> optax.OptState:
-        both = {"model": model, "opt_state": self.optimizer_state(model)}
-        return constrain_tree(both, self.mesh)["opt_state"]
+        unused: Any = None
+        both = TrainState(model, self.optimizer_state(model), unused, unused)
+        return constrain_tree(self.laid_out(both), self.mesh).opt_state
+
+    def laid_out(self, state: TrainState) -> TrainState:
+        """With this step's choice for the optimizer's state, whatever made it."""
+        if state.split_optimizer == self.split_optimizer:
+            return state
+        return dataclasses.replace(state, split_optimizer=self.split_optimizer)
 
     def precision(self, state: TrainState) -> Any:
         """That of the products' operands; None for the weights' own."""
@@ -112,6 +127,8 @@ class Step:
         metrics = {name: x for name, x in metrics.items() if name != CONFUSION} | {WEIGHT: weight}
         if self.gradient_norm:
             metrics[GRADIENT_NORM] = optax.tree.norm(grads)
+        if self.split_optimizer:  # the gradients are then scattered, and only the weights gathered
+            params, grads = (constrain_tree(x, self.mesh, over_data=True) for x in (params, grads))
         params, grads = before_update((params, grads))
         with jax.named_scope("zoo_update"):  # explain tells the phases apart by this
             updates, opt_state = self.optimizer.update(
@@ -132,9 +149,8 @@ class Step:
             model = rebalanced(eqx.combine(params, frozen), loads)
             if isinstance(model_state, eqx.nn.State):
                 model = store_statistics(model, model_state)
-            new = TrainState(
-                model, opt_state, state.step + 1, state.key, model_state, state.held_in
-            )
+            changes = {"opt_state": opt_state, "step": state.step + 1, "model_state": model_state}
+            new = dataclasses.replace(state, model=model, **changes)
             return constrain_tree(new, self.mesh), metrics
 
     @tuned_kernels()
@@ -174,9 +190,11 @@ class Step:
             gradient = functools.partial(scaled_gradient, objective, both)
         else:
             gradient = functools.partial(jax.grad(objective, has_aux=True), both)
-        (grads, loads), (measured, new_state) = self._rounded(state, gradient)
+        (grads, loads), (measured, new_state) = or_portable(lambda: self._rounded(state, gradient))
         # For a complex weight, JAX gives the conjugate of the direction of steepest ascent.
-        grads = constrain_tree(jax.tree.map(jnp.conj, grads), self.mesh)
+        grads = jax.tree.map(jnp.conj, grads)
+        is_last = self.accumulation_steps == 1
+        grads = constrain_tree(grads, self.mesh, over_data=self.split_optimizer and is_last)
         loads = jax.tree.map(lambda load: load / measured.weight, loads)  # a mean, like the others
         return Measured(measured.weight, measured.metrics | {LOADS: loads}, grads), new_state
 

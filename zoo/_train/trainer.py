@@ -46,6 +46,8 @@ class Trainer:
         trainable: an Equinox filter. Other weights get no gradient and no optimizer state.
         donate: whether a step may reuse, and so delete, the arrays of the state it is given.
         gradient_norm: whether each step also gives the metric "gradient norm", before clipping.
+        split_optimizer: whether the optimizer's state is split over `data`, while the weights stay
+            whole. Checkpoints open either way.
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Trainer:
         donate: bool = True,
         *,
         gradient_norm: bool = False,
+        split_optimizer: bool = False,
     ):
         sizes_of(mesh)
         check_count("accumulation_steps", accumulation_steps)
@@ -70,7 +73,14 @@ class Trainer:
             raise UsageError(f"compute_dtype is {compute_dtype}; use a float such as jnp.bfloat16.")
         optimizer = as_for_a_list(for_trainer(optimizer))
         self._step = Step(
-            loss_fn, optimizer, mesh, accumulation_steps, compute_dtype, trainable, gradient_norm
+            loss_fn,
+            optimizer,
+            mesh,
+            accumulation_steps,
+            compute_dtype,
+            trainable,
+            gradient_norm,
+            split_optimizer,
         )
         self._donate = donate
         self._shared: dict[str, Shared] = {}  # with a run's base model, and so not saved
@@ -249,7 +259,7 @@ class Trainer:
                 f"Expected a TrainState, but got a {type(state).__name__}. "
                 "Make one with trainer.init(model, key=key); step returns (state, metrics)."
             )
-        arrays, signature = flatten(state)
+        arrays, signature = flatten(state := self._step.laid_out(state))
         if (program := self._programs.get(signature)) is None:
             program = self._programs[signature] = Program(self._step, state, self._donate)
         return program, arrays

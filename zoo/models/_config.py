@@ -9,7 +9,7 @@ import jax
 from jaxtyping import Array
 
 from zoo._base import UsageError, check_count, check_number
-from zoo._kernels import FUSED, Implementation, check_implementation
+from zoo._kernels import FUSED, Implementation, Remat, check_implementation
 
 
 def exact_gelu(x: Array) -> Array:
@@ -76,16 +76,16 @@ class TransformerConfig:
     """What every transformer's config has.
 
     Args:
-        remat: whether the backward pass computes each block again, to save memory.
+        remat: what the backward pass computes again, to save memory, as in `zoo.nn.Stack`.
         sequence_parallel: whether `tensor` splits norms and residuals along the sequence.
         attention_dropout: of the attention probabilities.
-        implementation: "splash" or "cudnn" for a fused kernel, as in `zoo.nn.Attention`.
+        implementation: of attention, as in `zoo.nn.Attention`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
         origin: the name and revision of the checkpoint that the weights were read from.
     """
 
-    remat: bool = False
+    remat: Remat = False
     sequence_parallel: bool = False
     attention_dropout: float = 0.0
     implementation: Implementation = None

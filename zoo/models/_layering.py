@@ -7,6 +7,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
+from zoo._kernels import Remat
 
 
 class Run(NamedTuple):
@@ -34,7 +35,7 @@ def runs_in(kinds: Sequence[Any]) -> list[Run]:
 
 
 def stacked(
-    kinds: Sequence[Any], make: Callable[[Any, PRNGKeyArray], Any], remat: bool, key: PRNGKeyArray
+    kinds: Sequence[Any], make: Callable[[Any, PRNGKeyArray], Any], remat: Remat, key: PRNGKeyArray
 ) -> nn.Stack | nn.Series:
     """A stack for each run, of the layers `make(kind, key)`."""
 

@@ -31,7 +31,7 @@ from zoo.nn._residual import LayerScale, dropped_at_random
 from zoo.nn._rotary import Rotary, yarn_scale
 from zoo.nn._routing import Routing
 from zoo.nn._series import Series
-from zoo.nn._stack import Stack
+from zoo.nn._stack import Stack, with_remat
 from zoo.nn._stock_tables import build_global_tables, has_global_tables
 from zoo.nn._vocabulary import AbstractVocabulary, Embedding, OutputHead
 from zoo.nn._weights import scaled_normal

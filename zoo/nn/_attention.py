@@ -42,8 +42,9 @@ class Attention(AbstractSelfAttention):
         output_bias: for the output projection, if not `use_bias`.
         split_bias: splits the biases of queries, keys and values by heads too. Otherwise they
             are replicated.
-        implementation: a fused kernel: "splash" for TPUs, which is interpreted on CPUs, or "cudnn"
-            for NVIDIA GPUs. "xla" is `jax.nn.dot_product_attention` at any length.
+        implementation: by default an accelerator's fused kernel, where it works. "splash" insists
+            on that for TPUs, which CPUs interpret, and "cudnn" on that for NVIDIA GPUs. "portable"
+            takes neither, and "xla" is `jax.nn.dot_product_attention` at any length.
         soft_cap: if given, scores become `soft_cap * tanh(scores / soft_cap)`.
         init_std: as in `Linear`.
         output_std: for the output projection, if not `init_std`.

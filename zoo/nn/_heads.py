@@ -9,7 +9,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._base import UsageError
-from zoo._kernels import Implementation, Visibility, attend, attend_densely, is_fused
+from zoo._kernels import (
+    Implementation,
+    Visibility,
+    attend,
+    attend_densely,
+    fuses_over_context,
+    is_fused,
+)
 from zoo._parallel import attend_in_ring
 from zoo._sharding import REPLICATED, Split, ambient_sizes, constrain
 from zoo.nn._kv_cache import BY_HEADS
@@ -82,13 +89,14 @@ class AbstractAttention(eqx.Module):
                     "or add a bias to the scores. Set attention_dropout to 0, or leave it out."
                 )
             return attend_densely(q, k, v, visibility, self.soft_cap, bias, dropout)
-        if own_keys and (devices := ambient_sizes().get("context", 1)) > 1:
+        asked, devices = self.implementation, ambient_sizes().get("context", 1)
+        if (
+            own_keys
+            and devices > 1
+            and not fuses_over_context(q, k, visibility, asked, self.soft_cap)
+        ):
             return attend_in_ring(q, k, v, visibility, devices, self.soft_cap)
-        # Splash has no form for a few queries at a changing place among the keys.
-        lacks_form = self.implementation == "splash" and not own_keys
-        return attend(
-            q, k, v, visibility, None if lacks_form else self.implementation, self.soft_cap
-        )
+        return attend(q, k, v, visibility, asked, self.soft_cap)
 
     def _repeat_heads(self, x: Float[Array, "keys kv_heads size"]) -> Float[Array, "keys _ size"]:
         """Repeats key heads until each device has those of its own query heads."""

@@ -1,5 +1,6 @@
 """Many layers of one shape, compiled once."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from zoo._base import UsageError, check_count, takes
+from zoo._base import UsageError, check_count, takes, with_fields
+from zoo._kernels import Remat, check_remat, rematerialised
 from zoo._parallel import BATCH_AXIS, is_mapped, pipelined, stage_count
-from zoo._sharding import BATCH_AXES, ambient_sizes, arrays_in, count_of, gathered, stacked_field
+from zoo._sharding import (
+    BATCH_AXES,
+    ambient_sizes,
+    arrays_in,
+    count_of,
+    gathered,
+    map_modules,
+    stacked_field,
+)
 from zoo.nn._caching import call_cached, new_cache
 from zoo.nn._parts import call_with_loss
 
@@ -24,7 +34,9 @@ class Stack(eqx.nn.StatefulLayer):
     Args:
         make_layer: from a key to one layer, whose output has the shape of its input.
         depth: the number of layers.
-        remat: whether the backward pass keeps only each layer's input, and computes the rest again.
+        remat: with True, the backward pass keeps only each layer's input, and computes the rest
+            again. "products" also keeps the products with weights, and "offload" keeps the inputs
+            in the host's memory. Or one of `jax.checkpoint_policies`.
         key: for the initial values.
 
     Example:
@@ -32,7 +44,7 @@ class Stack(eqx.nn.StatefulLayer):
     """
 
     layers: Any = stacked_field()
-    remat: bool = eqx.field(static=True)
+    remat: Remat = eqx.field(static=True)
     _depth_without_arrays: int = eqx.field(static=True)
 
     _per_token_parts = ()
@@ -42,10 +54,11 @@ class Stack(eqx.nn.StatefulLayer):
         make_layer: Callable[[PRNGKeyArray], Any],
         depth: int,
         *,
-        remat: bool = False,
+        remat: Remat = False,
         key: PRNGKeyArray,
     ):
         check_count("depth", depth)
+        check_remat(remat)
         self.layers = eqx.filter_vmap(lambda key: make_layer(key))(jax.random.split(key, depth))
         self.remat, self._depth_without_arrays = remat, depth
 
@@ -190,7 +203,7 @@ class Stack(eqx.nn.StatefulLayer):
 
     def _with_remat(self, body: Callable[..., Any], x: PyTree) -> Callable[..., Any]:
         if self.remat:
-            return jax.checkpoint(body, prevent_cse=False)
+            return rematerialised(body, self.remat)
         if "fsdp" not in (sizes := ambient_sizes()):
             return body
         # Saved for the backward pass, gathered weights add up to the whole model. That is worth
@@ -201,6 +214,18 @@ class Stack(eqx.nn.StatefulLayer):
         if 12 * inputs / count_of((*BATCH_AXES, "context"), sizes) >= weights:
             return body
         return jax.checkpoint(body, prevent_cse=False, policy=_all_but_constraints)
+
+
+def with_remat(model: PyTree, remat: Remat) -> PyTree:
+    """With this setting in each Stack, and in any config that has one."""
+
+    def change(module: Any, _: str) -> Any:
+        config = vars(module).get("config")
+        if dataclasses.is_dataclass(config) and "remat" in vars(config):
+            return with_fields(module, config=dataclasses.replace(config, remat=remat))  # type: ignore[type-var]
+        return with_fields(module, remat=remat) if isinstance(module, Stack) else module
+
+    return map_modules(change, model)
 
 
 def _continue_layer(layer: Any, x: Array, each: PyTree, **options: Any) -> tuple[Array, PyTree]:

@@ -35,9 +35,15 @@ def _expected_shape(leaf: Leaf, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(size // count for size, count in zip(leaf.shape, parts, strict=True))
 
 
-def _check_leaf(leaf: Leaf, expected: tuple[int, ...], mesh: Mesh) -> None:
+def _check_leaf(leaf: Leaf, expected: tuple[int, ...], mesh: Mesh, over_data: bool) -> None:
+    """With `over_data`, any one dimension that `data` divides must be divided further."""
+    count, allowed = sizes_of(mesh).get("data", 1), []
+    if over_data and math.prod(expected) >= 128 and ("data",) not in leaf.split.groups:
+        dims = (dim for dim, size in enumerate(expected) if size % count == 0)
+        allowed = [(*expected[:i], expected[i] // count, *expected[i + 1 :]) for i in dims]
+    expected = allowed[-1] if allowed else expected
     for shard in leaf.value.addressable_shards:
-        if shard.data.shape != expected:
+        if shard.data.shape not in (allowed or [expected]):
             raise Mismatch(
                 f"On the mesh {describe(mesh)}, {leaf.path} {leaf.shape} is not split as it could "
                 f"be: a device holds {shard.data.shape} instead of {expected}.",
@@ -46,18 +52,21 @@ def _check_leaf(leaf: Leaf, expected: tuple[int, ...], mesh: Mesh) -> None:
             )
 
 
-def check_shards(model: PyTree, mesh: Mesh, opt_state: PyTree = None) -> None:
+def check_shards(
+    model: PyTree, mesh: Mesh, opt_state: PyTree = None, over_data: bool = False
+) -> None:
     """Fails if a device holds another part of an array than its annotation and the mesh give it.
 
     Optimizer state with the path and the shape of a weight must be split as that weight is.
+    `over_data` splits it further; or without any such state, the `model`, which is gradients.
     """
     sizes, weights = sizes_of(mesh), {leaf.path: leaf for leaf in weights_in(model)}
     for leaf in weights.values():
-        _check_leaf(leaf, _expected_shape(leaf, sizes), mesh)
+        _check_leaf(leaf, _expected_shape(leaf, sizes), mesh, over_data and opt_state is None)
     for leaf in weights_in({"opt_state": opt_state}):
         weight = weights.get(leaf.follows or "")
         if weight is not None and weight.shape == leaf.shape:
-            _check_leaf(leaf, _expected_shape(weight, sizes), mesh)
+            _check_leaf(leaf, _expected_shape(weight, sizes), mesh, over_data)
 
 
 def check_must_split(model: PyTree, mesh: Mesh, patterns: Sequence[str]) -> None:

@@ -65,8 +65,8 @@ def assert_same_training(
         atol: likewise.
         must_split: likewise.
         kernels: likewise.
-        trainer_options: `accumulation_steps`, `compute_dtype` and `trainable`. Accumulation must
-            give the gradients of the whole batch.
+        trainer_options: `accumulation_steps`, `compute_dtype`, `trainable` and `split_optimizer`.
+            Accumulation must give the gradients of the whole batch.
 
     Returns:
         The largest difference of each array, on each mesh and with each form of the kernels.
@@ -122,8 +122,9 @@ def training_check(
         return weights_and_batch_on(mesh, first[:2], None, first.batch)
 
     def inspect(arguments: Arguments, results: Results, mesh: Mesh) -> None:
-        check_shards(results["weight"], mesh, results["optimizer state"]["opt_state"])
-        check_shards(results["gradient of"], mesh)
+        over_data = trainer._step.split_optimizer
+        check_shards(results["weight"], mesh, results["optimizer state"]["opt_state"], over_data)
+        check_shards(results["gradient of"], mesh, None, over_data)
         check_must_split(results["weight"], mesh, must_split)
 
     casts = trainer._step.precision(state) is not None

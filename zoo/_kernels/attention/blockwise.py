@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from zoo._kernels.attention.visibility import PADDING, Pattern, Visibility
 from zoo._kernels.gradient import with_gradient
-from zoo._kernels.marks import running_share
 from zoo._kernels.padding import pad_to_multiple
 
 _HIDDEN = -1e30
@@ -23,6 +23,7 @@ _HIDDEN = -1e30
 class Ring(NamedTuple):
     """The devices that hold keys, and a function that passes a tree on to the next of them."""
 
+    pairs: int | None  # the most pairs of blocks that one of them needs in a turn, if that is known
     size: int = 1
     pass_on: Callable[[PyTree], PyTree] = lambda tree: tree
 
@@ -72,25 +73,38 @@ def _sweep(
 
     Each side is (places, data, sums), by block. The columns travel round the ring, sums and all.
     """
-    blocks, size = rows[0].segments.shape
-    share = pattern.share_of_blocks(ring.size * blocks, size)
+    size = rows[0].segments.shape[1]
 
-    def pair(row: Any, column: Any) -> tuple[Any, PyTree]:
-        needed = pattern.allows_any(row[0].starts - column[0].starts, size)
-        with running_share(share):
-            sums = jax.lax.cond(needed, visit, lambda r, c: (r[2], c[2]), row, column)
-        return (*row[:2], sums[0]), sums[1]
+    def turn(both: Any, _: None = None) -> tuple[Any, None]:
+        rows, columns = both
+        needed = pattern.allows_any(rows[0].starts[:, None] - columns[0].starts[None], size)
+        # The needed ones first, so that no step has a condition. A further one adds nothing.
+        order = jnp.argsort(~needed.ravel(), stable=True)
 
-    def one_row(columns: Any, row: Any) -> tuple[Any, PyTree]:
-        row, sums = jax.lax.scan(pair, row, columns)
-        return (*columns[:2], sums), row[2]
+        def pair(number: Array, sums: Any) -> Any:
+            at = jnp.divmod(order[number], needed.shape[1])
+            sides = (*rows[:2], sums[0]), (*columns[:2], sums[1])
+            return tuple(map(_with_block, sums, visit(*map(_block, sides, at)), at))
 
-    def turn(both: Any, _: None) -> tuple[Any, None]:
-        columns, sums = jax.lax.scan(one_row, both[1], both[0])
-        return ((*both[0][:2], sums), ring.pass_on(columns)), None
+        count = needed.sum() if ring.pairs is None else ring.pairs
+        sums = jax.lax.fori_loop(0, count, pair, (rows[2], columns[2]))
+        return ((*rows[:2], sums[0]), ring.pass_on((*columns[:2], sums[1]))), None
 
-    rows, columns = jax.lax.scan(turn, (rows, columns), length=ring.size)[0]
+    both = rows, columns
+    rows, columns = (turn(both) if ring.size == 1 else jax.lax.scan(turn, both, length=ring.size))[
+        0
+    ]
     return rows[2], columns[2]
+
+
+def _block(tree: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, 0, False), tree)
+
+
+def _with_block(tree: PyTree, block: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 0), tree, block
+    )
 
 
 def _forward(
@@ -200,5 +214,9 @@ def attend_blockwise(
     columns = Places(
         jnp.arange(0, len(k), size), pad_to_multiple(segments.keys, size, PADDING).reshape(-1, size)
     )
+    pairs = None
+    if isinstance(visibility.start, int):
+        starts = visibility.start + np.arange(0, len(q), size), np.arange(0, len(k), size)
+        pairs = visibility.pattern.needed_pairs(*starts, size)
     length, (q, k, v) = len(q), (pad_to_multiple(x, size) for x in (q, k, v))
-    return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring(), soft_cap)[:length]
+    return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring(pairs), soft_cap)[:length]

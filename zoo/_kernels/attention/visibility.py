@@ -22,16 +22,22 @@ class Pattern:
         allowed = distance >= 0 if self.causal else jnp.ones(distance.shape, bool)
         return allowed if self.window is None else allowed & (abs(distance) < self.window)
 
-    def allows_any(self, distance: Int[Array, ""], size: int) -> Bool[Array, ""]:
+    def allows_any(self, distance: Int[Array, "*shape"], size: int) -> Bool[Array, "*shape"]:
         """For two blocks of `size` tokens whose first ones are `distance` apart."""
-        return self.allows(jnp.clip(0, distance - size + 1, distance + size - 1))
+        return self.allows(
+            jnp.clip(jnp.zeros_like(distance), distance - size + 1, distance + size - 1)
+        )
+
+    def needed_pairs(self, rows: np.ndarray, columns: np.ndarray, size: int) -> int:
+        """How many `allows_any` allows, among blocks that start at these tokens."""
+        apart = np.subtract.outer(rows, columns)
+        nearest = np.clip(0, apart - size + 1, apart + size - 1)
+        needed = abs(nearest) < (np.inf if self.window is None else self.window)
+        return int(np.sum(needed & (nearest >= 0) if self.causal else needed))
 
     def share_of_blocks(self, blocks: int, size: int) -> float:
-        """Of the pairs among so many blocks of `size` tokens: those that are not wholly hidden."""
-        apart = np.subtract.outer(np.arange(blocks), np.arange(blocks))
-        nearest = np.maximum((abs(apart) - 1) * size + 1, 0)
-        needed = nearest < (np.inf if self.window is None else self.window)
-        return float(np.mean(needed & (apart >= 0) if self.causal else needed))
+        starts = size * np.arange(blocks)
+        return self.needed_pairs(starts, starts, size) / blocks**2
 
 
 class Segments(NamedTuple):

@@ -32,6 +32,7 @@ class Plan:
     tile: int
     rows: int
     for_cpu: bool = False
+    counts_ahead: bool = False  # a GPU waits for its host in each turn of a loop of unknown length
 
 
 def is_ragged() -> bool:
@@ -44,7 +45,7 @@ def plan_for(rows: int, groups: int, largest: int) -> Plan:
     # A group's last tile is partly empty. At five eighths of a mean group, groups that are near
     # the mean all take two tiles, which adds a quarter to their work.
     tile = min(max(5 * rows // (8 * groups), 16), 512, largest)
-    return Plan(is_ragged(), tile, rows, for_cpu=current_form() == "cpu")
+    return Plan(is_ragged(), tile, rows, current_form() == "cpu", current_form() == "accelerator")
 
 
 def grouped_product(
@@ -141,8 +142,12 @@ class _Product:
 
         zeros = jnp.zeros_like(first, wide, self.shape(first, second, sizes))
         at_most = self.plan.rows + min(len(sizes), self.plan.rows) * (tile - 1)
+        counted = at_most // tile if self.plan.counts_ahead else 0  # a spare tile adds nothing
         with costing(self._flops(at_most, first, second, sizes)):
-            out = jax.lax.fori_loop(0, tile_ends[-1], step, zeros)
+            out = jax.lax.fori_loop(0, counted or tile_ends[-1], step, zeros)
+        if counted and rows > self.plan.rows:  # more rows may have come than were expected
+            with costing(1):
+                out = jax.lax.fori_loop(counted, tile_ends[-1], step, out)
         return out.astype(first.dtype)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._base import UsageError
+from zoo._kernels import Remat
 from zoo.models._config import ACTIVATIONS, check_config
 from zoo.nn import call_part, dropped_at_random, split_key
 
@@ -32,7 +33,7 @@ class ConvNeXtConfig:
             the first.
         labels: the names of the classes.
         init_std: of the normal distribution that weights are drawn from.
-        remat: whether the backward pass computes each block again, to save memory.
+        remat: what the backward pass computes again, to save memory, as in `zoo.nn.Stack`.
         split_bias: splits the biases of column layers. Otherwise all biases are replicated.
         extras: as JSON, what a checkpoint says beyond the model. It is kept for export.
         origin: the name and revision of the checkpoint that the weights were read from.
@@ -49,7 +50,7 @@ class ConvNeXtConfig:
     drop_path: float = 0.0
     labels: tuple[str, ...] | None = None
     init_std: float = 0.02
-    remat: bool = False
+    remat: Remat = False
     split_bias: bool = False
     extras: str | None = dataclasses.field(default=None, repr=False)
     origin: tuple[str, str | None] | None = dataclasses.field(

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo import nn
 from zoo._base import UsageError
+from zoo._kernels import Remat
 from zoo._sharding import COLUMN, REPLICATED, ROW, Split
 from zoo.models._config import check_config
 from zoo.nn import name_statistics
@@ -29,7 +30,7 @@ class ResNetConfig:
         depths: the number of residual blocks in each stage.
         block: "basic" has two convolutions, and "bottleneck" three.
         labels: the names of the classes.
-        remat: whether the backward pass computes each block again, to save memory.
+        remat: what the backward pass computes again, to save memory, as in `zoo.nn.Stack`.
         extras: as JSON, what a checkpoint says beyond the model, such as how to generate. It is
             kept for export.
         origin: the name and revision of the checkpoint that the weights were read from.
@@ -42,7 +43,7 @@ class ResNetConfig:
     depths: tuple[int, ...] = (3, 4, 6, 3)
     block: Literal["basic", "bottleneck"] = "bottleneck"
     labels: tuple[str, ...] | None = None
-    remat: bool = False
+    remat: Remat = False
     extras: str | None = dataclasses.field(default=None, repr=False)
     origin: tuple[str, str | None] | None = dataclasses.field(
         default=None, repr=False, compare=False

@@ -207,7 +207,7 @@ def _classes_in(config: Any) -> Iterator[type]:
 
 
 def with_trainer_options(cases: st.SearchStrategy[Case]) -> st.SearchStrategy[Case]:
-    """Adds an optimizer, and at random accumulation, bfloat16, frozen weights or LoRA.
+    """Adds an optimizer, and at random its split, accumulation, bfloat16, frozen weights or LoRA.
 
     Args:
         cases: from `layers`, `models` or `families`.
@@ -219,6 +219,8 @@ def with_trainer_options(cases: st.SearchStrategy[Case]) -> st.SearchStrategy[Ca
         model, optimizer = case._model, Code(draw(st.sampled_from(OPTIMIZERS)))
         if draw(st.booleans()):
             options["accumulation_steps"] = draw(st.integers(2, 3))
+        if draw(st.booleans()):
+            options["split_optimizer"] = True
         # In bfloat16, a router's near-tie falls either way.
         experts = parts_of(case.model, nn.MixtureOfExperts).values()
         if all(e.top_k == e.up.shape[-3] for e in experts) and draw(rarely()):

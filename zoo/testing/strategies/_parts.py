@@ -203,7 +203,8 @@ class Parts:
 
     def stack(self) -> Code:
         layer, depth = Code(f"lambda key: {self.block()}"), self.count("pipeline")
-        return call("nn.Stack", layer, depth, **self.some_of(remat=True), key=KEY)
+        remat = self.draw(st.sampled_from([True, "products", "offload"]))
+        return call("nn.Stack", layer, depth, **self.some_of(remat=remat), key=KEY)
 
     def any_linear(self, inputs: int, outputs: int) -> Code:
         if self.draw(st.booleans()):
