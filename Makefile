@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/python -m pytest -q -rsfE -n $(WORKERS) --dist worksteal
 TESTING := $(VENV)/.installed-dev $(VENV)/.tried-libtpu
 
-.PHONY: run test test-all test-deep mutants lint docs pictures wheel-check benchmark
+.PHONY: run test test-all test-deep test-gpu-compile mutants lint docs pictures wheel-check benchmark
 
 run: $(VENV)/.installed
 	$(BIN)/zoo train mnist-tp
@@ -26,6 +26,9 @@ test-all: $(TESTING)
 test-deep: $(TESTING)
 	$(PYTEST) -m deep
 	$(BIN)/python -m tests.deep $(MINUTES) -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-gpu-compile: .venv-cuda/.installed-cuda
+	ZOO_GPU_COMPILE=1 .venv-cuda/bin/python -m pytest -q -n $(WORKERS) tests/analysis/test_gpu.py
 
 mutants: $(TESTING)
 	$(BIN)/python -m tests.mutants $(ARGS)
@@ -69,4 +72,10 @@ $(VENV)/.tried-libtpu: $(VENV)/.installed-dev
 .venv-peers/.installed-peers: benchmarks/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install -q -r $<
+	touch $@
+
+# The CUDA plugin may need another JAX than the newest.
+.venv-cuda/.installed-cuda: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/python -m pip install -q -e ".[cuda,test]"
 	touch $@

@@ -1,4 +1,3 @@
-import types
 from types import SimpleNamespace
 
 import equinox as eqx
@@ -8,7 +7,7 @@ import pytest
 
 import zoo
 from tests import files
-from tests.helpers import cli, command, examples, llama, loss_fn, mesh, mlp
+from tests.helpers import KEY, cli, command, examples, llama, loss_fn, mesh, mlp
 from zoo._analysis.planning import _contenders, valid_meshes
 from zoo._sharding.mesh import describe
 
@@ -120,8 +119,11 @@ def build(config):
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", ["weighted", "masked", "contrastive"])
 def test_an_automatic_mesh_adds_no_accumulation_that_changes_the_loss(tmp_path, monkeypatch, loss):
-    def tight(self, *_, **__):
-        return [types.SimpleNamespace(mesh=mesh(data=2), accumulation_steps=4, inferred={})]
+    def tight(self, *_, accumulate=True, **__):
+        if not accumulate:
+            raise zoo.UsageError("Nothing fits")
+        unchanged = {"inferred": {}, "remat": False, "remat_added": False, "split_optimizer": False}
+        return [SimpleNamespace(mesh=mesh(data=2), accumulation_steps=4, **unchanged)]
 
     monkeypatch.setattr("zoo._cli.recipes.Chosen.plan", tight)
     (tmp_path / "mine.py").write_text(ACCUMULATED)
@@ -131,3 +133,27 @@ def test_an_automatic_mesh_adds_no_accumulation_that_changes_the_loss(tmp_path, 
     else:
         with pytest.raises(zoo.UsageError, match="accumulation, which changes this loss"):
             cli("train", tmp_path / "mine.py", *flags)
+
+
+@pytest.mark.slow
+def test_remat_is_added_where_nothing_else_fits():
+    trainer = zoo.Trainer(zoo.losses.language_modeling, optax.sgd(0.1), mesh())
+    batch, one = {"tokens": jax.ShapeDtypeStruct((1, 512), "int32")}, jax.devices()[:1]
+    plain, lean = (eqx.filter_eval_shape(llama, num_layers=12, remat=x) for x in (False, True))
+    limit = zoo.explain(trainer, lean, batch).bytes_per_device
+    (best,) = zoo.plan(trainer, plain, batch, one, limit)
+    assert best.fits and best.remat is True and best.remat_added
+    assert not zoo.plan(trainer, plain, batch, one)[0].remat
+
+
+@pytest.mark.slow
+def test_the_optimizer_is_split_where_no_mesh_splits_the_weights():
+    def loss(model, x, key):
+        return (zoo.batched(model)(x) ** 2).mean()
+
+    whole = zoo.annotate(eqx.nn.Linear(512, 512, False, key=KEY), {"weight": zoo.REPLICATED})
+    trainer, x = zoo.Trainer(loss, optax.adam(0.1), mesh(data=4)), examples(4, 512)["x"]
+    unsplit = zoo.explain(trainer, whole, x)
+    reports = zoo.plan(trainer, whole, x, FOUR, unsplit.bytes_per_device - 2**19, top=9)
+    by_data = next(report for report in reports if describe(report.mesh) == "data=4")
+    assert by_data.split_optimizer and by_data.memory.optimizer < 0.26 * unsplit.memory.optimizer

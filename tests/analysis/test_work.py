@@ -61,9 +61,6 @@ def test_skipped_blocks_are_not_counted(implementation, products, blocks):
     attention = products * 2 * 2 * 2048**2 * 8 * (blocks + 1) / (2 * blocks)
     assert report.flops == pytest.approx(attention, rel=0.02)
     assert report.device_flops == pytest.approx(attention / 2, rel=0.02)
-    assert any('Try implementation="splash"' in line for line in report.advice) == (
-        not implementation
-    )
 
 
 def test_a_refused_kernel_gives_the_portable_form():
@@ -76,7 +73,8 @@ def test_a_refused_kernel_gives_the_portable_form():
 
 def test_a_tpus_kernels_cost_what_they_state():
     """Written by hand, in the forms that the TPU compiler is known to give them."""
-    module = Module("""
+    module = Module(
+        """
 %product (a: f32[8,4], b: f32[4,4]) -> f32[8,4] {
   %a = f32[8,4] parameter(0)
   %b = f32[4,4] parameter(1)
@@ -86,7 +84,8 @@ ENTRY %main (x: f32[8,4], w: f32[4,4]) -> f32[8,4] {
   %x = f32[8,4] parameter(0)
   %w = f32[4,4] parameter(1)
   %y = f32[8,4] fusion(%x, %w), kind=kOutput, calls=%product
-  ROOT %z = f32[8,4] custom-call(%y), "tpu_custom_call", metadata={op_name="zoo_flops[900]/p"}
+  ROOT %z = f32[8,4] custom-call(%y), TARGET, metadata={op_name="zoo_flops[900]/p"}
 }
-""")
+""".replace("TARGET", 'custom_call_target="tpu_custom_call"')
+    )
     assert [kernel.flops for kernel in kernels(module)] == [32, 900]

@@ -224,3 +224,16 @@ def test_copies_of_a_row_stay_on_one_side(tmp_path):
     train, held_out = zoo.data.rows(write(tmp_path / "t.csv", "\n".join(lines))).split()
     assert not {row["text"] for row in train} & {row["text"] for row in held_out}
     assert (len(train), len(held_out)) == (90, 10)
+
+
+def test_a_parquet_field_that_is_null_in_every_row(tmp_path):
+    messages = [{"content": "a", "refusal": None}, {"content": "b", "refusal": None}]
+    pyarrow.parquet.write_table(pyarrow.table({"messages": [messages]}), tmp_path / "m.parquet")
+    (row,) = zoo.data.rows(tmp_path / "m.parquet")
+    assert [message["content"] for message in row["messages"]] == ["a", "b"]
+
+
+def test_a_tsv_file_of_one_column_keeps_its_commas(tmp_path):
+    texts = ["Hello, world", "Yes, please", "No, thanks"]
+    write(tmp_path / "y.tsv", "\n".join(["text", *texts]))
+    assert [row["text"] for row in zoo.data.rows(tmp_path / "y.tsv")] == texts

@@ -225,3 +225,8 @@ def test_log_probabilities_are_those_of_each_text_alone(is_ours, monkeypatch):
     scored = zoo.shard(model, mesh(tensor=2)) if is_ours else lambda tokens: model(tokens)
     found = zoo.log_probabilities(scored, tokens, tokens >= 0)
     np.testing.assert_allclose(found, [np.pad(alone, (3, 0)), np.pad(alone, (0, 3))], 1e-5)
+
+
+def test_texts_of_different_lengths_must_be_padded_to_be_scored():
+    with pytest.raises(zoo.UsageError, match="Pad them"):
+        zoo.log_probabilities(llama(), PROMPTS)

@@ -84,10 +84,9 @@ def test_memory_grows_linearly_and_is_shared():
         return zoo.explain(trainer, eqx.filter_eval_shape(llama), {"tokens": tokens(1, length)})
 
     short, long, shared = report(4096), report(8192), report(8192, context=4)
-    print([r.memory.temporaries for r in (short, long, shared)])
     assert long.memory.temporaries < 2.1 * short.memory.temporaries
     assert shared.memory.temporaries < 0.4 * long.memory.temporaries
-    assert " conditional(" in shared.hlo  # hidden blocks are skipped, not masked
+    assert " conditional(" not in long.hlo + shared.hlo  # on a GPU, each waits for the host
 
 
 @pytest.mark.slow

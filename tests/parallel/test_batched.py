@@ -38,3 +38,10 @@ def test_a_column_row_pair_has_one_all_reduce_and_no_gather():
 def test_fsdp_gathers_weights_and_not_a_small_batch():
     model = eqx.nn.MLP(256, 256, 256, 1, key=KEY)
     assert forward_collectives(model, np.ones((4, 256), "f4"), mesh(fsdp=4)) == ["all-gather"] * 2
+
+
+def test_a_batch_that_shares_only_a_factor_with_the_devices_can_be_returned():
+    with jax.set_mesh(mesh(data=8)):
+        for rows in (4, 5, 12):
+            found = jax.jit(zoo.batched(lambda x: 2 * x))(np.ones((rows, 3), "f4"))
+            assert found.tolist() == [[2, 2, 2]] * rows

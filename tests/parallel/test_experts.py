@@ -110,3 +110,24 @@ def test_a_capacity_drops_the_latest_tokens_on_any_mesh():
 def test_a_count_that_does_not_divide_warns_with_both_numbers():
     with pytest.warns(zoo.ShardingWarning, match="size 4, which expert=3"):
         zoo.testing.assert_same_outputs(experts(), X, meshes=mesh(expert=3))
+
+
+@pytest.mark.slow
+def test_the_exchange_does_not_grow_with_the_axis():
+    def sent(ways):
+        x = np.zeros((ways, 64, 16), "f4")
+        found = collectives(experts(8, top_k=1), x, mesh(expert=ways), phase="forward")
+        return max(c.bytes / c.count for c in found if c.kind == "all-to-all" and c.count)
+
+    assert sent(8) == sent(4) == sent(2)
+
+
+@pytest.mark.slow
+def test_no_token_is_dropped_when_all_choose_one_expert():
+    layer, x = zoo.to_host(experts(8, top_k=1)), np.abs(X)
+    layer.router.weight[5] = 1
+    assert (np.argmax(x @ layer.router.weight.T, -1) == 5).all()
+    gradient = eqx.filter_jit(eqx.filter_value_and_grad(lambda m: (zoo.batched(m)(x) ** 2).sum()))
+    with jax.set_mesh(on := mesh(expert=4)):
+        found = gradient(zoo.shard(layer, on))
+    assert_close(found, gradient(layer))

@@ -33,7 +33,7 @@ def report_on(
     sizes, chip = sizes_of(mesh), chip_of(list(mesh.devices.flat))
     held = bytes_held(weights, sizes), bytes_held(optimizer, sizes)
     with jax.set_mesh(mesh):
-        hlo, total, temporaries = _compile(traced, sum(held), _options_for(mesh))
+        hlo, total, temporaries = _compile(traced, sum(held))
     collectives, work, traced_products = [], [], list(products(traced.jaxpr.jaxpr))
     unread = ["Collectives and time: the compiler gives no program that does not fit."]
     if hlo:
@@ -78,19 +78,12 @@ def bytes_held(placements: list[Placement], sizes: Mapping[str, int]) -> int:
     return sum(math.prod(p.shard_shape(sizes)) * p.leaf.value.dtype.itemsize for p in placements)
 
 
-def _options_for(mesh: Mesh) -> dict[str, str]:
-    device = mesh.devices.flat[0]
-    if device.platform != "gpu" or device in jax.devices():
-        return {}
-    return {"xla_gpu_cudnn_deviceless_compilation_mode": "CUDNN_DEVICELESS_COMPILATION_ALWAYS"}
-
-
-def _compile(traced: jax.stages.Traced, state_bytes: int, options: dict[str, str]) -> tuple[str, int, int]:
+def _compile(traced: jax.stages.Traced, state_bytes: int) -> tuple[str, int, int]:
     """The program, the bytes it needs on a device, and the temporaries among them."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers")
-            compiled = traced.lower().compile(options or None)
+            compiled = traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

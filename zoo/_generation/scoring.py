@@ -37,9 +37,7 @@ def log_probabilities(
     """
     model = eqx.nn.inference_mode(model) if key is None else model
     given = {"tokens": tokens, "mask": mask, "segment_ids": segment_ids}
-    batch: dict[str, Any] = {
-        name: x if eqx.is_array(x) else np.array(x) for name, x in given.items() if x is not None
-    }
+    batch: dict[str, Any] = {name: _as_array(x) for name, x in given.items() if x is not None}
     if {x.shape for x in batch.values()} != {batch["tokens"].shape} or batch["tokens"].ndim != 2:
         raise UsageError(
             "tokens and their mask must have one shape, (batch, time), but have "
@@ -52,6 +50,16 @@ def log_probabilities(
         batch["tokens"] = in_vocabulary(batch["tokens"], is_read, vocab_size)
     with on_its_mesh(model):
         return _scored(model, batch, key)
+
+
+def _as_array(rows: Any) -> Any:
+    try:
+        return rows if eqx.is_array(rows) else np.array(rows)
+    except ValueError as error:
+        raise UsageError(
+            "The texts have different lengths. Pad them to one, with any token, and pass a mask "
+            "that is False at the padding."
+        ) from error
 
 
 @eqx.filter_jit

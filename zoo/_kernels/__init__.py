@@ -11,6 +11,7 @@ from zoo._kernels.attention.forms import (
     fuses_over_context,
     is_fused,
 )
+from zoo._kernels.attention.stand_in import standing_in_for_cudnn
 from zoo._kernels.attention.vendors import BY_PLATFORM, FUSED, or_portable
 from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._kernels.broadcast import add_bias, add_shared, expand_to_rank, take_rows, widened

@@ -48,8 +48,9 @@ def _chunks_for(rows: int, dim: int, columns: int) -> int:
         return 1
     on_a_cpu = platform() == "cpu" and current_form() != "accelerator"
     logits = _CPU_LOGITS if on_a_cpu else _ACCELERATOR_LOGITS
-    # With fewer rows than `dim`, a chunk's gradient would be larger than its logits.
-    return math.ceil(rows / max(dim, logits * ambient_sizes().get("tensor", 1) // columns))
+    # Each chunk adds to the weight's whole gradient, which is as large as the logits of `dim` rows.
+    fewest = dim if on_a_cpu else math.ceil(dim / 4)
+    return math.ceil(rows / max(fewest, logits * ambient_sizes().get("tensor", 1) // columns))
 
 
 def _cut(tree: PyTree, count: int) -> PyTree:

@@ -12,7 +12,15 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._base import needs, position_of, takes
 from zoo._kernels import is_half, taking_any_type
-from zoo._sharding import arrays_in, batch_size, constrain_batch, gathered, is_key, narrowed
+from zoo._sharding import (
+    arrays_in,
+    batch_size,
+    constrain_batch,
+    constrain_results,
+    gathered,
+    is_key,
+    narrowed,
+)
 
 BATCH_AXIS = "batch"
 
@@ -99,6 +107,6 @@ def batched(model: Callable[..., Any]) -> Callable[..., Any]:
         # split reaches every activation from the constraints at the two ends.
         over_batch = eqx.filter_vmap(one, out_axes=(0, None), axis_name=BATCH_AXIS)
         per_example, common = over_batch(*constrain_batch((mapped, keys)))
-        return eqx.combine(constrain_batch(per_example), common, is_leaf=_is_state)
+        return eqx.combine(constrain_results(per_example), common, is_leaf=_is_state)
 
     return call

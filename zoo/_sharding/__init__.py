@@ -25,6 +25,7 @@ from zoo._sharding.batch import (
     batch_size,
     checked_batch,
     constrain_batch,
+    constrain_results,
     lengths_of,
     listed_lengths,
     narrowed,

@@ -1,5 +1,6 @@
 """Checking batches and splitting them over the mesh."""
 
+import math
 from typing import Any, TypeVar
 
 import jax
@@ -110,6 +111,25 @@ def constrain_batch(tree: T) -> T:
             return x
         rest: list[Any] = [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
         return constrain_spec(x, PartitionSpec(axes, *rest))
+
+    return jax.tree.map(apply, tree)
+
+
+def constrain_results(tree: T) -> T:
+    """As `constrain_batch`, for arrays that the caller's `jit` may return.
+
+    The compiler would return 12 rows on 8 devices in 4 parts, which JAX cannot describe and
+    raises at. Such an array is gathered.
+    """
+    sizes = ambient_sizes()
+    ways = count_of(batch_axes(sizes), sizes)
+
+    def apply(x: Any) -> Any:
+        rows = x.shape[0] if is_shaped(x) and x.shape else None
+        if isinstance(rows, int) and 1 < math.gcd(rows, ways) < ways:
+            rest: list[Any] = [PartitionSpec.UNCONSTRAINED] * (x.ndim - 1)
+            return constrain_spec(x, PartitionSpec(None, *rest))
+        return constrain_batch(x)
 
     return jax.tree.map(apply, tree)
 

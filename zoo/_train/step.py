@@ -127,9 +127,7 @@ class Step:
         metrics = {name: x for name, x in metrics.items() if name != CONFUSION} | {WEIGHT: weight}
         if self.gradient_norm:
             metrics[GRADIENT_NORM] = optax.tree.norm(grads)
-        if self.split_optimizer:  # the gradients are then scattered, and only the weights gathered
-            params, grads = (constrain_tree(x, self.mesh, over_data=True) for x in (params, grads))
-        params, grads = before_update((params, grads))
+        params, grads = before_update((self._as_updated(params), self._as_updated(grads)))
         with jax.named_scope("zoo_update"):  # explain tells the phases apart by this
             updates, opt_state = self.optimizer.update(
                 grads,
@@ -146,12 +144,16 @@ class Step:
                 (optax.apply_updates(params, updates), opt_state, model_state, loads),
                 (params, state.opt_state, state.model_state, jax.tree.map(jnp.zeros_like, loads)),
             )
-            model = rebalanced(eqx.combine(params, frozen), loads)
+            model = rebalanced(eqx.combine(self._as_updated(params), frozen), loads)
             if isinstance(model_state, eqx.nn.State):
                 model = store_statistics(model, model_state)
             changes = {"opt_state": opt_state, "step": state.step + 1, "model_state": model_state}
             new = dataclasses.replace(state, model=model, **changes)
             return constrain_tree(new, self.mesh), metrics
+
+    def _as_updated(self, tree: PyTree) -> PyTree:
+        """With a split optimizer, gradients are scattered, and only the new weights gathered."""
+        return constrain_tree(tree, self.mesh, over_data=True) if self.split_optimizer else tree
 
     @tuned_kernels()
     def evaluate(

@@ -92,10 +92,8 @@ def run_case(case: Case, compute_dtype: str) -> Outcome:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            with jax.set_mesh(case.mesh):
-                forms = [tuned_form()]
             found = assert_same_training(
-                model, loss, batch, case.mesh, steps=1, kernels=forms, **options
+                model, loss, batch, case.mesh, steps=1, kernels=[tuned_form()], **options
             )
             closest = max(each.error / each.allowed for each in found if each.allowed)
             seconds = _seconds_a_step(trainer, model, batch)

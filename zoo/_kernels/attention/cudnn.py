@@ -6,6 +6,7 @@ import jax
 from jaxtyping import Array, Float
 
 from zoo._kernels.attention.by_heads import attend_by_heads, counted, padded_for
+from zoo._kernels.attention.stand_in import is_standing_in, stand_in
 from zoo._kernels.attention.visibility import Pattern, Segments, Visibility
 
 _BLOCK = 128  # tokens, by which it skips what is hidden
@@ -41,6 +42,8 @@ class _CuDNN:
         if window is not None and not causal:
             near = Visibility(self.pattern).matrix(length, length)[None, None]
             mask = near if mask is None else mask & near
+        if is_standing_in():
+            return stand_in(q, k, v, mask)
         sides = (window - 1, 0) if causal and window is not None and window < length else None
         return jax.nn.dot_product_attention(
             q, k, v, mask=mask, is_causal=causal, local_window_size=sides, implementation="cudnn"

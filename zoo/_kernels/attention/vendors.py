@@ -14,6 +14,7 @@ from zoo._base import UsageError, warn
 from zoo._kernels.attention.cudnn import attend_by_cudnn
 from zoo._kernels.attention.dense import Keys, Queries, attend_densely, zero_where_blind
 from zoo._kernels.attention.splash import attend_by_splash
+from zoo._kernels.attention.stand_in import is_standing_in
 from zoo._kernels.attention.visibility import Pattern, Segments, Visibility
 from zoo._kernels.marks import kernel_named
 from zoo._kernels.primitives import varying_axes
@@ -80,7 +81,7 @@ def attend_by_vendor(
     name: str, q: Queries, k: Keys, v: Keys, visibility: Visibility, soft_cap: float | None
 ) -> Queries:
     if name == "cudnn":
-        with kernel_named("cuDNN"):
+        with kernel_named("cuDNN, estimated and not compiled" if is_standing_in() else "cuDNN"):
             out = attend_by_cudnn(q, k, v, visibility)
     else:
         with kernel_named("splash" if platform() == "tpu" else "splash, interpreted"):

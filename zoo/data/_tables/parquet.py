@@ -21,9 +21,7 @@ def parquet_rows(path: Path) -> Iterator[tuple[str, dict[str, Any], Schema]]:
         with pyarrow.parquet.ParquetFile(path) as file:
             stored = file.schema_arrow
             schema = Schema({} if is_former() else _class_names(stored), pads_objects=True)
-            plain = pyarrow.schema([x.with_type(_without_nanoseconds(x.type)) for x in stored])
-            batches = (pyarrow.table(batch).cast(plain) for batch in file.iter_batches(1024))
-            found = (row for batch in batches for row in batch.to_pylist())
+            found = (row for batch in file.iter_batches(1024) for row in _as_python(batch))
             for number, row in enumerate(found, start=1):
                 yield f"row {number}", row, schema
     except pyarrow.ArrowException as error:
@@ -38,6 +36,14 @@ def partitions_of(path: Path, folder: Path) -> dict[str, str | None]:
         for name, equals, value in pairs
         if equals
     }
+
+
+def _as_python(batch: Any) -> list[dict[str, Any]]:
+    """Other columns are not cast, since Arrow's cast damages a list with a field of all nulls."""
+    for index, field in enumerate(batch.schema):
+        if (plain := _without_nanoseconds(field.type)) != field.type:
+            batch = batch.set_column(index, field.name, batch.column(index).cast(plain))
+    return list(batch.to_pylist())
 
 
 def _without_nanoseconds(kind: Any) -> Any:

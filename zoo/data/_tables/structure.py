@@ -64,6 +64,7 @@ def open_table(
     with _long_cells(), contextlib.closing(text_lines(path, errors)) as lines:  # type: ignore[type-var]
         head = _first_lines(lines)
         readings = [_read_with(separator, head, asked, path) for separator in _SEPARATORS]
+        readings = [reading for reading in readings if not _contradicts_the_suffix(reading, path)]
         best = max(readings, key=lambda reading: reading.fit)
         if best.header is None:
             raise UsageError(f"{path} is empty.")
@@ -134,6 +135,13 @@ def _read_with(separator: str, head: list[str], asked: Collection[str], path: Pa
                 return _Reading(separator, records, wide, record, (rank + several, alike))
     header = next(iter(_below_a_title(records, wide) or records), None)
     return _Reading(separator, records, wide, header, (0, alike))
+
+
+def _contradicts_the_suffix(reading: _Reading, path: Path) -> bool:
+    """A .tsv file of one column leaves its texts' commas without quotes. Its header is no title."""
+    has_title = bool(reading.records) and len(reading.records[0].cells) == 1
+    is_guessed = reading.separator != "\t" and not reading.fit[0]
+    return ".tsv" in path.suffixes and has_title and is_guessed
 
 
 def _below_a_title(records: list[Record], wide: list[Record]) -> list[Record]:
