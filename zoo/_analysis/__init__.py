@@ -1,6 +1,6 @@
 """What a step costs, found by compiling it."""
 
-from zoo._analysis.explanation import abstract_state, explain
+from zoo._analysis.explanation import abstract_state, explain, kernels_of
 from zoo._analysis.gpu import gpu_devices
 from zoo._analysis.infer.splits import infer_splits
 from zoo._analysis.planning import plan

@@ -13,12 +13,14 @@ from jaxtyping import PyTree
 
 from zoo._analysis.advice import as_far_as_known, with_advice
 from zoo._analysis.compiled import report_on
+from zoo._analysis.flops import products
 from zoo._analysis.infer.splits import infer_splits
 from zoo._analysis.own_step import explain_own_step
 from zoo._analysis.portable import report_or_portable
 from zoo._analysis.report import StepReport
 from zoo._analysis.scopes import with_scopes
 from zoo._base import UsageError
+from zoo._kernels import kernel_in
 from zoo._sharding import (
     Placement,
     Split,
@@ -168,6 +170,13 @@ def _report(
         unread=unread + report.unread,
     )
     return with_advice(report, state.model)
+
+
+def kernels_of(step: Step, model: PyTree, batch: PyTree) -> list[str]:
+    """Their names, from a trace alone."""
+    traced = trace(step, abstract_state(step, model, None), batch, True)
+    names = {kernel_in(product.scopes) for product in products(traced.jaxpr.jaxpr)}
+    return sorted(filter(None, names))
 
 
 def remat_of(model: PyTree) -> bool | str:

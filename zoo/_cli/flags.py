@@ -96,7 +96,8 @@ def _descriptions(config: type) -> dict[str, str]:
 
 
 def options_for(config: type, taken: set[str]) -> list[click.Option]:
-    hints, descriptions, options = typing.get_type_hints(config), _descriptions(config), []
+    hints, descriptions = typing.get_type_hints(config), _descriptions(config)
+    options: list[click.Option] = []
     # A recipe's own flags come before those that it inherits.
     for field in sorted(dataclasses.fields(config), key=lambda field: field.kw_only is True):
         if field.name in taken:

@@ -9,7 +9,7 @@ from zoo._base import printable
 from zoo._cli.devices import describe_devices, versions
 from zoo._cli.recipes import cpu_option, start_devices
 from zoo._sharding import describe
-from zoo.testing import run_case, selftest_cases
+from zoo.testing import allowed_difference, run_case, selftest_cases
 
 
 @click.command()
@@ -26,12 +26,15 @@ def selftest(dtype: str, only: str | None, cpu_devices: int | None) -> None:
     if not cases:
         raise click.UsageError(f"No case has {only!r} in its name.")
     click.echo(", ".join(f"{name} {version}" for name, version in versions().items()))
-    click.echo(f"On {describe_devices(jax.device_count())}, with products in {dtype}\n")
-    click.echo(f"{'':<8}{'case':<33}{'mesh':<19}{'of limit':>8}{'a step':>11}  kernels")
+    click.echo(f"On {describe_devices(jax.device_count())}, with products in {dtype}")
+    click.echo(f"The loss and each gradient may differ by {allowed_difference(dtype):.0e}.\n")
+    click.echo(f"{'':<8}{'case':<33}{'mesh':<19}{'differs':>8}{'a step':>11}  kernels")
     details, failed = [], 0
     for case in cases:
-        fault, closest, seconds, kernels, notes = run_case(case, dtype)
-        figures = "" if fault else f"{closest:>8.0%}{1e3 * seconds:>8.1f} ms  {'; '.join(kernels)}"
+        fault, difference, seconds, kernels, notes = run_case(case, dtype)
+        figures = (
+            "" if fault else f"{difference:>8.1e}{1e3 * seconds:>8.1f} ms  {'; '.join(kernels)}"
+        )
         click.echo(
             f"{'FAILED' if fault else 'ok':<8}{case.name:<33}{describe(case.mesh):<19}{figures}"
         )

@@ -216,7 +216,8 @@ def _advance(job: _Job, progress: _Progress) -> _Progress:
         (logits, of_beams), places = map_rows(advance_beams, places.own, job.memory, *beams)
     found = job.search.extend(found, logits.reshape(len(found.out), -1))
     # One row's beams lie on the same devices, so no cache moves between them.
-    of_beams = jax.tree.map(lambda x: taken(x, found.parents), of_beams)
+    if (parents := found.parents) is not None:
+        of_beams = jax.tree.map(lambda x: taken(x, parents), of_beams)
     return _Progress(found, places, of_beams)
 
 

@@ -32,8 +32,15 @@ FORMAT = 3
 REPORTS, LOSSES = "metrics.jsonl", "losses.jsonl"
 MOST_CLASSES = 16  # of a confusion matrix that is shown, and is logged whole
 _LENGTHS = ("steps", "epochs")  # the flags that may grow
-_FREE = ("eval_every", "checkpoint_every", "checkpoint_seconds", "remat", "split_bias")
-_FREE += ("split_optimizer",)  # all of which may change
+# Those that may change.
+_FREE = (
+    "eval_every",
+    "checkpoint_every",
+    "checkpoint_seconds",
+    "remat",
+    "split_bias",
+    "split_optimizer",
+)
 _IF_MOVED = ' If its base has only moved, correct the name under "base" in its run.json.'
 # What each field of run.json may be. An older one lacks some of them.
 _FIELDS: dict[str, Any] = {

@@ -9,7 +9,9 @@ from zoo.testing._mismatch import Mismatch
 from zoo.testing._recipe import check_recipe as check_recipe
 from zoo.testing._recipe import why_not_accumulate as why_not_accumulate
 from zoo.testing._results import assert_same_outputs, assert_same_results
-from zoo.testing._selftest import run_case, selftest_cases
+from zoo.testing._selftest import allowed_difference as allowed_difference
+from zoo.testing._selftest import run_case as run_case
+from zoo.testing._selftest import selftest_cases as selftest_cases
 from zoo.testing._training import assert_same_training
 from zoo.testing._weights import with_random_weights
 

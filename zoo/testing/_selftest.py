@@ -14,14 +14,14 @@ import optax
 from jax.sharding import Mesh
 
 from zoo import losses, models, nn
-from zoo._analysis import explain
-from zoo._kernels import tuned_form
+from zoo._analysis import kernels_of
+from zoo._kernels import using
 from zoo._parallel import batched
-from zoo._sharding import AXES, mesh_from
+from zoo._sharding import AXES, mesh_from, to_host, weights_in
 from zoo._train import Trainer
-from zoo.testing._training import assert_same_training
 
 _TIMED_STEPS = 3
+_KEEP_GRADIENTS = optax.chain(optax.trace(0.0), optax.set_to_zero())  # and leave the weights
 
 
 class Case(NamedTuple):
@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
 class Outcome(NamedTuple):
     fault: str | None
-    closest: float  # the largest difference, as a share of what is allowed
+    difference: float  # the largest, in the loss or a gradient
     seconds: float  # of a step
     kernels: list[str]
     notes: list[str]
@@ -84,29 +84,51 @@ def selftest_cases() -> Iterator[Case]:
         yield Case(axis, mesh, make(_language_model, axis == "expert", count), options)
 
 
+def allowed_difference(compute_dtype: str) -> float:
+    """By default, an accelerator rounds the operands of float32 products too."""
+    return 1e-4 if compute_dtype == "float32" and jax.default_backend() == "cpu" else 0.04
+
+
 def run_case(case: Case, compute_dtype: str) -> Outcome:
+    """One step as in training, beside the plain formulas on one device in full float32."""
     model, loss, batch = case.make()
-    options: dict[str, Any] = {"compute_dtype": compute_dtype, **case.options}
-    trainer, fault = Trainer(loss, optax.adamw(1e-2), case.mesh, **options), None
-    closest, seconds, kernels = math.nan, math.nan, []
+    difference, seconds, kernels, fault = math.nan, math.nan, [], None
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            found = assert_same_training(
-                model, loss, batch, case.mesh, steps=1, kernels=[tuned_form()], **options
+            with using("reference"), jax.default_matmul_precision("highest"):
+                expected, _ = _step(Trainer(loss, _KEEP_GRADIENTS, mesh_from({})), model, batch, 1)
+            trainer = Trainer(
+                loss, _KEEP_GRADIENTS, case.mesh, compute_dtype=compute_dtype, **case.options
             )
-            closest = max(each.error / each.allowed for each in found if each.allowed)
-            seconds = _seconds_a_step(trainer, model, batch)
-            kernels = sorted(set(explain(trainer, model, batch).kernels.values()))
+            found, seconds = _step(trainer, model, batch, 1 + _TIMED_STEPS)
+            difference, where = _largest_difference(found, expected)
+            if not difference <= allowed_difference(compute_dtype):
+                fault = f"The {where} differs from the reference by {difference:.2%}."
+            kernels = kernels_of(trainer._step, model, batch)
         except Exception as error:  # whatever fails here is what the report is for
             fault = f"{type(error).__name__}: {str(error).strip()[:600]}"
-    return Outcome(fault, closest, seconds, kernels, sorted({str(x.message) for x in caught}))
+    return Outcome(fault, difference, seconds, kernels, sorted({str(x.message) for x in caught}))
 
 
-def _seconds_a_step(trainer: Trainer, model: Any, batch: Any) -> float:
+def _step(trainer: Trainer, model: Any, batch: Any, count: int) -> tuple[dict[str, Any], float]:
+    """The loss and the gradients, and the least time of so many steps."""
     state, times = trainer.init(model, key=jax.random.key(0)), []
-    for _ in range(1 + _TIMED_STEPS):
+    for _ in range(count):
         start = time.perf_counter()
-        state = jax.block_until_ready(trainer.step(state, batch)[0])
+        state, metrics = jax.block_until_ready(trainer.step(state, batch))
         times.append(time.perf_counter() - start)
-    return min(times)
+    gradients = weights_in(to_host(state.opt_state[0].trace))
+    results = {f"gradient of {leaf.path}": leaf.value for leaf in gradients}
+    return results | {"loss": np.asarray(metrics["loss"])}, min(times)
+
+
+def _largest_difference(found: dict[str, Any], expected: dict[str, Any]) -> tuple[float, str]:
+    """As a share of the array's norm. A gradient of zero is held to the others' size."""
+    norms = {name: float(np.linalg.norm(x)) for name, x in expected.items()}
+    least = 1e-3 * max(norm for name, norm in norms.items() if name != "loss")
+    shares = {
+        name: np.linalg.norm(found[name] - x) / max(norms[name], least)
+        for name, x in expected.items()
+    }
+    return max((float(np.nan_to_num(x, nan=math.inf)), name) for name, x in shares.items())
