@@ -117,7 +117,7 @@ MUTANTS = [
     Mutant(
         "gradients summed over data instead of averaged",
         "_train/step.py",
-        "params, grads = before_update((params, grads))",
+        "params, grads = before_update((self._as_updated(params), self._as_updated(grads)))",
         f"grads = jax.tree.map(lambda g: g * {size_of('data')}, grads)",
         "Linear-tensor-data",
     ),
@@ -180,15 +180,15 @@ MUTANTS = [
     Mutant(
         "tokens that come back from the wrong device's experts",
         "_parallel/experts.py",
-        "exchange(results.reshape(devices, slots, -1))",
-        "exchange(jnp.roll(results.reshape(devices, slots, -1), 1, 0))[:, ::-1]",
+        "exchange(results.reshape(*sent.shape, -1))",
+        "exchange(jnp.roll(results.reshape(*sent.shape, -1), 1, 0))[:, ::-1]",
         "MixtureOfExperts-tensor-expert",
     ),
     Mutant(
         "experts numbered on each device as on the first",
         "_parallel/experts.py",
-        'here.chosen - each * jax.lax.axis_index("expert")',
-        "here.chosen",
+        "arrived(tokens.chosen, -1) - first",
+        "arrived(tokens.chosen, -1)",
         "MixtureOfExperts-tensor-expert",
     ),
     Mutant(
@@ -200,9 +200,9 @@ MUTANTS = [
     ),
     Mutant(
         "a fused kernel that attends to its own padding",
-        "_kernels/attention/splash.py",
-        "_BLOCKS[-1], PADDING)",
-        "_BLOCKS[-1])",
+        "_kernels/attention/by_heads.py",
+        "multiple, PADDING)",
+        "multiple)",
         "test_splash",
     ),
     Mutant(

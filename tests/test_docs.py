@@ -58,7 +58,9 @@ def lay_out_stand_ins(folder):
     shutil.copytree(MEANINGS / "bert", folder / "distilbert/distilbert-base-uncased")
     shutil.copytree(MEANINGS / "resnet", folder / "microsoft/resnet-50")
     coloured_photos(folder / "photos", ("daisy", "rose"))
-    json_lines(folder / "chats.jsonl", [{"prompt": "w6", "completion": "w7"}] * 4)
+    json_lines(
+        folder / "chats.jsonl", [{"prompt": f"w{i}", "completion": "w7"} for i in range(6, 10)]
+    )
     (folder / "notes.txt").write_text("w6 w7 w8 " * 1000)
     wavfile.write(folder / "speech.wav", 16_000, np.zeros(16_000, np.int16))
 

@@ -91,3 +91,7 @@ def test_a_loss_with_a_second_derivative_gets_the_portable_form():
     with pytest.warns(UserWarning, match="With a fused kernel, this step raises"):
         found = trained("accelerator", penalty)
     assert_close(found, trained("reference", penalty))
+
+
+def test_a_batch_that_is_filled_up_is_not_counted_as_the_models_work():
+    assert explain(attention(), data=4).flops == pytest.approx(explain(attention()).flops)

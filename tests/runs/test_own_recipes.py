@@ -196,7 +196,9 @@ def test_a_copy_of_the_chat_recipe_is_a_chat(tmp_path):
 
 
 def chat_flags(folder):
-    json_lines(folder / "chats.jsonl", [{"prompt": "w6", "completion": "w7"}] * 10)
+    json_lines(
+        folder / "chats.jsonl", [{"prompt": f"w{i}", "completion": "w7"} for i in range(6, 16)]
+    )
     inputs = ["--data", folder / "chats.jsonl", "--pretrained", folder / "base"]
     return [*inputs, "--length", 16, "--steps", 1, "--out", folder / "run"]
 

@@ -94,8 +94,10 @@ def test_gpus_are_sorted_as_jax_sorts_them():
     assert [device.id for device in arranged.flat] == [0, 1, 2, 3]
 
 
-def test_memory_is_asked_of_this_hosts_device():
-    assert chip_of([gpu(0, host=1), gpu(1)]).memory == 123
+def test_memory_is_asked_of_this_hosts_device(monkeypatch):
+    other, own = gpu(0, host=1), gpu(1)
+    monkeypatch.setattr(jax, "local_devices", lambda: [own])
+    assert chip_of([other, own]).memory == 123
 
 
 @pytest.mark.parametrize(
@@ -118,16 +120,20 @@ def test_chips_by_the_names_that_jax_gives(kind, teraflops):
     assert chip_of([gpu(0, kind)]).flops == teraflops * 1e12
 
 
-def test_cudnn_gets_a_mask_for_each_head(monkeypatch):
-    """Under vmap, JAX reshapes cuDNN's mask to (batch, heads, queries, keys)."""
-    shapes = []
-    monkeypatch.setattr("zoo._kernels.attention.forms._obstacle", lambda *_: None)  # as on a GPU
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda q, k, v, mask, **_: shapes.append(mask.shape) or q
-    )
-    layer = random_model(zoo.nn.Attention, 8, 4, 2, implementation="cudnn")
+def test_cudnn_gets_a_window_as_such_and_one_mask_of_even_length_for_all_heads(monkeypatch):
+    calls = []
+
+    def record(q, k, v, mask, local_window_size, **_):
+        calls.append((None if mask is None else mask.shape, local_window_size))
+        return q
+
+    monkeypatch.setattr("zoo._kernels.attention.vendors._obstacle", lambda *_: "")  # as on a GPU
+    monkeypatch.setattr(jax.nn, "dot_product_attention", record)
+    layer = random_model(zoo.nn.Attention, 8, 4, 2, causal=True, window=3, implementation="cudnn")
+    jax.eval_shape(zoo.batched(layer), np.ones((2, 5, 8), "f4"))
+    assert calls[-1] == (None, (2, 0))
     jax.eval_shape(zoo.batched(layer), np.ones((2, 5, 8), "f4"), mask=np.ones((2, 5), bool))
-    assert shapes == [(4, 5, 5)]
+    assert calls[-1] == ((2, 1, 6, 6), (2, 0))
 
 
 def test_on_an_accelerator_the_checks_ask_for_the_highest_precision(monkeypatch):

@@ -114,7 +114,7 @@ def chip_of(devices: Sequence[Any]) -> Chip:
         chip = _given(given)
     memory = getattr(device, "device_memory_bytes_limit", None)
     if device.platform != "tpu":  # only a device of this process can be asked
-        for own in list(set(devices) & set(jax.local_devices()))[:1]:
+        for own in [device for device in devices if device in jax.local_devices()][:1]:
             memory = (own.memory_stats() or {}).get("bytes_limit")
     return dataclasses.replace(chip or _A100, memory=memory, is_known=chip is not None)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
-from zoo._kernels import cost_in, jaxprs_in, share_in
+from zoo._kernels import cost_in, jaxprs_in, real_share_in, share_in
 
 _STATING_THEIR_COST = ("while", "pallas_call", "ragged_dot_general")
 
@@ -35,7 +35,7 @@ def products(
             yield Product(
                 name == "conv_general_dilated",
                 shapes,
-                flops * runs * share_in(scopes),
+                flops * runs * share_in(scopes) * real_share_in(scopes),
                 runs,
                 scopes,
                 _depthwise_kernel(equation),

@@ -48,7 +48,10 @@ class _Switch(click.Option):
     def type_cast_value(self, ctx: click.Context, value: Any) -> Any:
         if isinstance(value, bool) or value == "true":
             return bool(value)
-        return click.Choice(self.words).convert(value, self, ctx)
+        if value not in self.words:
+            choices = " or ".join(self.words)
+            raise click.BadParameter(f"{value!r}. Give it alone, or with {choices}.", ctx, self)
+        return value
 
 
 def _choices_beside_true(hint: Any) -> tuple[str, ...]:

@@ -28,7 +28,14 @@ from zoo._kernels.experts.mixing import (
 )
 from zoo._kernels.label_loss import cross_entropy, map_in_chunks, sum_in_chunks
 from zoo._kernels.leading import with_vmap_dimensions
-from zoo._kernels.marks import cost_in, kernel_in, kernel_named, running_share, share_in
+from zoo._kernels.marks import (
+    cost_in,
+    kernel_in,
+    kernel_named,
+    real_share_in,
+    running_share,
+    share_in,
+)
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.per_device import on_each_device
 from zoo._kernels.precision.modules import (

@@ -25,6 +25,11 @@ def running_share(share: float) -> Scope:
     return jax.named_scope(f"zoo_share[{share:.6f}]")
 
 
+def padded_rows(real: int, padded: int) -> Scope:
+    """The code in this scope gets a batch that was filled up. That work is not the model's."""
+    return jax.named_scope(f"zoo_real[{real / padded:.6f}]")
+
+
 def _last(mark: str, scopes: str) -> str | None:
     found = re.findall(rf"{mark}\[(.*?)\]", scopes)
     return found[-1] if found else None
@@ -41,3 +46,7 @@ def cost_in(scopes: str) -> float | None:
 
 def share_in(scopes: str) -> float:
     return float(_last("zoo_share", scopes) or 1)
+
+
+def real_share_in(scopes: str) -> float:
+    return float(_last("zoo_real", scopes) or 1)

@@ -61,4 +61,5 @@ __all__ = [
     "Series",
     "Stack",
     "store_statistics",
+    "with_remat",
 ]

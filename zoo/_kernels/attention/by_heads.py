@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from zoo._kernels.attention.visibility import PADDING, Segments, Visibility
 from zoo._kernels.leading import with_vmap_dimensions
-from zoo._kernels.marks import costing
+from zoo._kernels.marks import costing, padded_rows
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.per_device import on_each_device
 from zoo._sharding import ambient_sizes, batch_axes, count_of
@@ -59,10 +59,10 @@ class _Split:
         rows = batch_axes(sizes)
         by_heads = PartitionSpec(rows or None, None, axes_for_heads(shape[-2]) or None)
         in_specs = by_heads, by_heads, by_heads, PartitionSpec(rows or None)
-        out = on_each_device(self._local, in_specs, by_heads)(
-            *_merged(inputs, count_of(rows, sizes))
-        )
-        return out[: math.prod(shape[:-3])].reshape(shape)
+        count, merged = math.prod(shape[:-3]), _merged(inputs, count_of(rows, sizes))
+        with padded_rows(count, len(merged[0])):
+            out = on_each_device(self._local, in_specs, by_heads)(*merged)
+        return out[:count].reshape(shape)
 
     def _local(self, *inputs: Any) -> Array:
         """A pipeline maps even this over its stages, which the kernel must not see."""
