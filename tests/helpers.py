@@ -23,7 +23,7 @@ KEY = jax.random.key(0)
 
 
 def slow(*values):
-    """A case that only `make test-all` and CI run."""
+    """A case that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
