@@ -69,7 +69,9 @@ ALMOST_ONE = 1 + 2**-10
     ],
     ids=["stock", "convolution", "ours", "own"],
 )
-def test_every_product_is_rounded_and_gives_float32(layer, shape):
+def test_every_product_is_rounded_and_gives_float32(layer, shape, monkeypatch):
+    # On a CPU with JAX 0.10, the rounded operands would be widened again.
+    monkeypatch.setattr("zoo._kernels.precision.products._lacks_mixed_products", lambda: False)
     layer = jax.tree.map(lambda x: jnp.full_like(x, ALMOST_ONE), layer)
     x = np.full((2, *shape), ALMOST_ONE, "f4")
 

@@ -15,6 +15,8 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array
 
+from zoo._kernels.selector import platform
+
 T = TypeVar("T")
 
 # Part of the key of JAX's caches, so a function is traced again for each precision.
@@ -85,8 +87,13 @@ def _is_wide_product(equation: core.JaxprEqn) -> bool:
     return math.prod(operands[0].shape[dim] for dim in summed) > 1
 
 
+def _lacks_mixed_products() -> bool:
+    """On a CPU, JAX 0.10 cannot run some shapes of product from bfloat16 to float32."""
+    return platform() == "cpu" and jax.__version__.startswith("0.10.")
+
+
 def _rounded(product: core.JaxprEqn, dtype: np.dtype) -> list[core.JaxprEqn]:
-    def variable(like: Any) -> core.Var:
+    def variable(like: Any, dtype: np.dtype = dtype) -> core.Var:
         return core.Var(like.aval.update(dtype=dtype, weak_type=False))
 
     def cast(source: Any, target: Any) -> core.JaxprEqn:
@@ -99,6 +106,9 @@ def _rounded(product: core.JaxprEqn, dtype: np.dtype) -> list[core.JaxprEqn]:
     wide, (result,) = product.invars[:2], product.outvars
     narrow = list(map(variable, wide))
     casts, operands = list(map(cast, wide, narrow)), [*narrow, *product.invars[2:]]
+    if product.primitive.name == "dot_general" and _lacks_mixed_products():
+        again = [variable(x, result.aval.dtype) for x in narrow]  # type: ignore[attr-defined]
+        return [*casts, *map(cast, narrow, again), product.replace(invars=again)]
     if product.primitive.name in _MATRIX_PRODUCTS:
         params = product.params | {"preferred_element_type": result.aval.dtype}  # type: ignore[attr-defined]
         return [*casts, product.replace(invars=operands, params=params)]
