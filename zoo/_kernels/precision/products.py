@@ -108,7 +108,7 @@ def _rounded(product: core.JaxprEqn, dtype: np.dtype) -> list[core.JaxprEqn]:
     casts, operands = list(map(cast, wide, narrow)), [*narrow, *product.invars[2:]]
     if product.primitive.name == "dot_general" and _lacks_mixed_products():
         again = [variable(x, result.aval.dtype) for x in narrow]  # type: ignore[attr-defined]
-        return [*casts, *map(cast, narrow, again), product.replace(invars=again)]
+        return [*casts, *map(cast, narrow, again), product.replace(invars=[*again])]
     if product.primitive.name in _MATRIX_PRODUCTS:
         params = product.params | {"preferred_element_type": result.aval.dtype}  # type: ignore[attr-defined]
         return [*casts, product.replace(invars=operands, params=params)]
