@@ -95,16 +95,14 @@ def _over_data(placement: Placement, sizes: Mapping[str, int]) -> Placement:
     """Also split over `data`, along the longest dimension of its shard that this divides."""
     shard, groups = placement.shard_shape(sizes), list(placement.groups)
     fitting = [dim for dim, size in enumerate(shard) if size % sizes.get("data", 1) == 0]
-    if "data" not in sizes or math.prod(shard) < _LEAST_OVER_DATA or not fitting:
+    if "data" not in sizes or any("data" in group for group in groups):
+        return placement
+    if math.prod(shard) < _LEAST_OVER_DATA or not fitting:
         return placement
     # A scan takes a stack's layers one at a time, so their axis comes last.
     dim = max(fitting, key=lambda dim: (dim >= placement.leaf.layer_axes, shard[dim]))
     groups[dim] = (*groups[dim], "data")
-    return (
-        placement
-        if any("data" in x for x in placement.groups)
-        else Placement(placement.leaf, groups)
-    )
+    return Placement(placement.leaf, groups)
 
 
 def layout(tree: PyTree, sizes: Mapping[str, int], over_data: bool = False) -> list[Placement]:

@@ -64,7 +64,7 @@ class Step:
         except ValueError as error:
             raise UsageError(
                 "trainable must be a function of a leaf, or a tree of booleans with the structure "
-                f"of this very model (build it after annotate, lora.apply or with_remat): {error}"
+                f"of this very model (build it after annotate or lora.apply): {error}"
             ) from error
         ids = iter(chosen)
         kept = jax.tree.map(lambda x: _keep(x, next(ids)), model, is_leaf=_is_none)

@@ -61,5 +61,4 @@ __all__ = [
     "Series",
     "Stack",
     "store_statistics",
-    "with_remat",
 ]

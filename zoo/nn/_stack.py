@@ -217,12 +217,7 @@ class Stack(eqx.nn.StatefulLayer):
 
 
 def with_remat(model: PyTree, remat: Remat) -> PyTree:
-    """The model with this setting in each `Stack`, and in any config that has one.
-
-    Args:
-        model: any tree. One with neither stays as it is.
-        remat: as in `Stack`.
-    """
+    """With this setting in each Stack, and in any config that has one."""
 
     def change(module: Any, _: str) -> Any:
         config = vars(module).get("config")
