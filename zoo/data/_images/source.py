@@ -64,7 +64,8 @@ class Records(abc.ABC):
         if self.labels is None:
             return
         if len(bad := np.flatnonzero((self.labels < 0) | (self.labels >= limit))):
-            raise label_error(self.where(bad[0]), self.read(bad[0]).label, limit)
+            first = int(bad[0])
+            raise label_error(self.where(first), self.read(first).label, limit)
 
 
 def label_error(where: str, label: int | None, limit: int) -> UsageError:
