@@ -18,15 +18,11 @@ def _rounds(generate: Callable[[], Any]) -> Iterator[Any]:
         yield {"check": zlib.crc32(np.asarray(generate(), np.int32).tobytes())}
 
 
-def zoo_generate(dtype: str = "float32") -> Iterator[Any]:
+def zoo_generate() -> Iterator[Any]:
     import zoo
 
-    model = zoo.from_pretrained(NAME, dtype=dtype)
+    model = zoo.from_pretrained(NAME)
     return _rounds(lambda: zoo.generate(model, [PROMPT], COUNT, eos_id=[]))
-
-
-def zoo_bfloat16() -> Iterator[Any]:
-    return zoo_generate("bfloat16")
 
 
 def zoo_highest() -> Iterator[Any]:

@@ -30,6 +30,7 @@ WORKLOADS = {
     "wide": Workload(("wide.zoo_step", "wide.jax_row_row", "wide.zoo_auto")),
     "llama": Workload(("llama.zoo_step", "llama.eqx_zoo", "llama.torch_transformers")),
     "moe": Workload(("moe.zoo_step", "moe.eqx_zoo", "moe.torch_transformers")),
+    "qwen3.5": Workload(("qwen3_5.zoo_step", "qwen3_5.torch_transformers")),
     "llama-fsdp": Workload(_SHARDED_LLAMA, {"fsdp": 4}),
     "llama-tensor": Workload(_SHARDED_LLAMA, {"tensor": 2}),
     "llama-mixed": Workload(_SHARDED_LLAMA, {"data": 2, "tensor": 2}),
@@ -39,10 +40,14 @@ WORKLOADS = {
         ("decode.zoo_generate", "decode.eqx_zoo", "decode.torch_transformers"), tolerance=0
     ),
     "beams": Workload(("beams.zoo_generate", "beams.torch_transformers"), tolerance=0),
-    # bfloat16 may choose other tokens, so none are checked.
+    # The last makes no tokens, so none are checked.
     "decode-variants": Workload(
-        ("decode.zoo_generate", "decode.zoo_highest", "decode.zoo_bfloat16", "decode.zoo_reading"),
+        ("decode.zoo_generate", "decode.zoo_highest", "decode.zoo_reading"),
         tolerance=math.inf,
+    ),
+    "quantized": Workload(
+        tuple(f"quantized.zoo_{kind}" for kind in ("float32", "8_bits", "4_bits", "bfloat16")),
+        tolerance=0.1,
     ),
     "overhead": Workload(("overhead.zoo_step", "overhead.equinox")),
 }

@@ -44,6 +44,7 @@ def each_family(quick):
 # Each is built of the same layers as a family that is not listed here, or nearly so.
 _LIKE_ANOTHER = {
     *("Llama", "Gemma2", "Phi3", "OLMo2", "GPTNeoX", "Mixtral", "Qwen3MoE"),
+    *("SmolLM3", "OLMo3", "Qwen3Next"),
     *("RoBERTa", "XLMRoBERTa", "DistilBERT", "MPNet", "ModernBERT"),
     *("BART", "Whisper", "ViT", "DINOv2"),
 }

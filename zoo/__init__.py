@@ -33,6 +33,7 @@ from zoo._sharding import (
     use_cpu_devices,
 )
 from zoo._train import Trainer, TrainState, per_layer
+from zoo.nn import dequantize, quantize
 
 __all__ = [
     "COLUMN",
@@ -52,6 +53,7 @@ __all__ = [
     "batched",
     "constrain",
     "data",
+    "dequantize",
     "explain",
     "from_pretrained",
     "generate",
@@ -69,6 +71,7 @@ __all__ = [
     "param",
     "per_layer",
     "plan",
+    "quantize",
     "save_checkpoint",
     "save_pretrained",
     "shard",

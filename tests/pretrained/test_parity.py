@@ -35,7 +35,9 @@ def tensors_in(folder):
 
 def test_every_model_type_has_a_fixture():
     kinds = {json.loads(path.read_text())["model_type"] for path in TINY.glob("*/config.json")}
-    assert kinds == {kind for family in families() for kind in family.model_types}
+    assert kinds == {
+        kind for family in families() for kind in (*family.model_types, *family.wrapped_in)
+    }
 
 
 QUICK = ("bert", "clip", "gpt2", "llama", "resnet", "vit")
@@ -51,7 +53,7 @@ def test_outputs_match_and_export_is_exact(name, tmp_path):
     assert_close(unpadded(found, options), unpadded(record["outputs"], options), atol=2e-5)
     if "generated" in record:
         mask = options.get("mask") if "decoder_tokens" in options else None
-        assert_equal(zoo.generate(model, inputs, 8, mask), record["generated"][:, :8])
+        assert_equal(zoo.generate(model, inputs, 8, mask, eos_id=[]), record["generated"][:, :8])
 
     zoo.save_pretrained(model, tmp_path, max_file_bytes=20_000)
     written, original = tensors_in(tmp_path), tensors_in(TINY / name)

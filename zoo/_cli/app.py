@@ -73,7 +73,7 @@ def models() -> None:
     rows = [("family", "kind", "model type", "example")] + [
         (family.model.__name__, family.kind, name, family.checkpoints.get(name, ""))
         for family in families()
-        for name in family.model_types
+        for name in (*family.model_types, *family.wrapped_in)
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

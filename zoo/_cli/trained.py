@@ -16,6 +16,9 @@ from zoo._sharding import mesh_from, parse_sizes
 best_option = click.option(
     "--best", is_flag=True, help="Take a run's checkpoint that evaluated best, not its newest."
 )
+bits_option = click.option(
+    "--bits", type=click.Choice([8, 4]), help="Quantise the weights, to save memory and time."
+)
 special_option = click.option(
     "--read-special-tokens",
     is_flag=True,
@@ -26,6 +29,7 @@ special_option = click.option(
 def loading_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
         click.option("--dtype", type=click.Choice(["float32", "bfloat16"]), default="float32"),
+        bits_option,
         special_option,
         best_option,
         trust_option,
@@ -41,7 +45,7 @@ def load_trained(source: str, options: dict[str, Any]) -> Trained:
     """Takes the options that say how to load it out of `options`."""
     mesh = options.pop("mesh", None)
     start_devices(mesh, options.pop("cpu_devices", None))
-    names = options.keys() & {"dtype", "best", "trust_code", "read_special_tokens"}
+    names = options.keys() & {"dtype", "bits", "best", "trust_code", "read_special_tokens"}
     loading = {name: options.pop(name) for name in names}
     return Trained(source, mesh_from(parse_sizes(mesh or "data=1")), **loading)
 
@@ -102,9 +106,12 @@ def predict(checkpoint: str, inputs: tuple[str, ...], raw: bool, **options: Any)
     type=click.Choice(["float32", "bfloat16", "float16"]),
     help="Half precision loses some of what was learned.  [default: float32]",
 )
+@click.option("--text-only", is_flag=True, help="Leave out any towers for images and sound.")
 @best_option
 @trust_option
-def export(run: str, directory: str, adapter: bool, dtype: str | None, **loading: Any) -> None:
+def export(
+    run: str, directory: str, adapter: bool, text_only: bool, dtype: str | None, **loading: Any
+) -> None:
     """Write a run, a checkpoint or an adapter in Hugging Face's format, with adapters merged."""
-    what = export_run(load_trained(run, loading), directory, dtype, adapter)
+    what = export_run(load_trained(run, loading), directory, dtype, adapter, text_only)
     click.echo(printable(f"Wrote {directory}: {what}"))

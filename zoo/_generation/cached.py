@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from zoo._base import UsageError
 from zoo._generation.decoding import Decoder, Memory, Place
 from zoo._generation.request import Request, Source
 from zoo._generation.route import has_only_our_caches
 from zoo._generation.rows import Rows, differs_by_row, map_rows
 from zoo._generation.searches import Found, Search, taken
 from zoo._generation.unrolling import unrolled, unrolled_cache
+from zoo._parallel import batched
 from zoo._sharding import REPLICATED, constrain
+from zoo.nn import layers_in
 
 Callback = Callable[[Int[np.ndarray, " batch"]], Any]
 
@@ -65,14 +68,57 @@ def generate_cached(
     progress = _Progress(_first_tokens(job.search, read.logits, room), read.places, None)
     if search.beams > 1:
         progress = _with_beams(job, progress)
-    if callback is None:
-        return search.result(_continue((job, np.array(count)), progress).found)[:, :count]
-    for i in range(count):
-        progress = _continue((job, np.array(i + 1)), progress)
-        callback(np.array(progress.found.out)[:, i])
-        if np.all(progress.found.is_done):
-            break
+    # Each of these counts of tokens is reached by reading the whole text again.
+    rereadings = _rereadings(stacked, request, count)
+    stops = sorted({*rereadings, count}) if callback is None else range(1, count + 1)
+    for made in stops:
+        if made in rereadings:
+            progress = _continue((job, np.array(made - 1)), progress)
+            progress = _read_again(stacked, job, progress, made - 1)
+        progress = _continue((job, np.array(made)), progress)
+        if callback is not None:
+            callback(np.array(progress.found.out)[:, made - 1])
+            if np.all(progress.found.is_done):
+                break
     return search.result(progress.found)[:, :count]
+
+
+def _rereadings(decoder: Decoder, request: Request, count: int) -> set[int]:
+    """LongRoPE rotates all of a text otherwise once it passes a length, so its cache is stale."""
+    limits = {getattr(layer, "_changes_after", None) for layer in layers_in(decoder.cached_part)}
+    found = set()
+    for limit in filter(None, limits):
+        if request.lengths is not None:
+            found |= {int(limit + 2 - length) for length in request.lengths}
+        elif request.prompts.shape[1] + count > limit + 1:
+            raise UsageError(
+                f"This model reads its text again after {limit} tokens, so each prompt's length "
+                "must be known. Inside jit, give a mask that is a NumPy array, or none."
+            )
+    return {made for made in found if 1 < made <= count}
+
+
+@eqx.filter_jit
+def _read_again(stacked: Decoder, job: _Job, progress: _Progress, made: int) -> _Progress:
+    """Chooses the next tokens, with new caches of the prompts and the `made` tokens so far."""
+    found, prompts = progress.found, job.search.rules.prompts
+
+    def read(prompt: Array, new: Array) -> tuple[Array, Place]:
+        text = jnp.concatenate([prompt, new])
+        logits, place = stacked.advance(stacked.start(None)[0], None, text.clip(0), text >= 0)
+        cache = unrolled_cache(job.decoder.blocks, stacked.blocks, place.cache)
+        return logits, place._replace(cache=cache)
+
+    new = found.out[:, :made].reshape(len(prompts), job.search.beams, made)
+    logits, places = batched(jax.vmap(read, (None, 0)))(prompts, new)
+    after = job.search.extend(found, logits.reshape(len(found.out), -1))
+    after = jax.tree.map(functools.partial(jnp.where, found.is_done.all()), found, after)
+    nothing = jax.tree.map(lambda _: None, places)
+    if (parents := after.parents) is None:
+        return _Progress(after, Rows(jax.tree.map(lambda x: x[:, 0], places), nothing), None)
+    return _Progress(
+        after, Rows(nothing, nothing), jax.tree.map(lambda x: taken(x, parents), places)
+    )
 
 
 def _padded(x: Any, before: int, after: int, value: int = 0) -> Any:

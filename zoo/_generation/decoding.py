@@ -74,6 +74,8 @@ class Decoder(NamedTuple):
                 bias = model.score_bias(place.length + jnp.arange(time), jnp.arange(self.capacity))
                 options |= {"memory": memory.states, "memory_mask": memory.mask, "score_bias": bias}
             x = model.embed_rows(call_part(model.embedding, tokens), positions)
+            if memory is None:
+                options |= model.block_inputs(tokens, x)
             x, cache = call_cached(self.blocks, x, place.cache, **options)
             logits = model.read_out(x[-1:] if self.norm is None else call_part(self.norm, x[-1:]))
         position = jax.lax.convert_element_type(positions[-1] + 1, jnp.int32)

@@ -1,6 +1,13 @@
 """Each computation as a plain reference, beside the forms that are tuned for some hardware."""
 
-from zoo._kernels.attention.blockwise import Places, Ring, attend_blocks, block_size, soft_capped
+from zoo._kernels.attention.blockwise import (
+    Places,
+    Ring,
+    attend_blocks,
+    block_size,
+    sinks_of_queries,
+    soft_capped,
+)
 from zoo._kernels.attention.dense import attend_densely, softmax_over
 from zoo._kernels.attention.forms import (
     BLOCKWISE,
@@ -17,10 +24,11 @@ from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibi
 from zoo._kernels.broadcast import add_bias, add_shared, expand_to_rank, take_rows, widened
 from zoo._kernels.convolution import convolve, convolve_in_time, relu_and_pool
 from zoo._kernels.cpu.loops import before_update, step_loop, unstack_for_decoding
+from zoo._kernels.delta_rule import FORGET, Steps, delta_rule
 from zoo._kernels.dense import project
 from zoo._kernels.experts.mixing import (
-    Activation,
     Experts,
+    Gating,
     Routed,
     kernel_name,
     mix_densely,
@@ -47,6 +55,8 @@ from zoo._kernels.precision.modules import (
 )
 from zoo._kernels.precision.products import is_half, with_rounded_products
 from zoo._kernels.primitives import function_of, jaxprs_in, varying_axes
+from zoo._kernels.quantized.rounding import rounded
+from zoo._kernels.quantized.weight import Quantized, as_dense, is_quantized
 from zoo._kernels.recompute import (
     Remat,
     check_remat,

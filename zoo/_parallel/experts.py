@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from zoo._kernels import (
-    Activation,
     Experts,
+    Gating,
     Routed,
     current_form,
     kernel_name,
@@ -28,24 +28,24 @@ from zoo._sharding import Groups, ambient_sizes, batch_axes, count_of, left_to_t
 
 
 def mix_experts(
-    tokens: Routed, experts: Experts, activation: Activation, split: Groups, room: int | None
+    tokens: Routed, experts: Experts, gating: Gating, split: Groups, room: int | None
 ) -> Float[Array, "time dim"]:
     """For each token of one sequence, its experts' results times their shares.
 
     Args:
         tokens: the sequence, with its choices.
         experts: their weights.
-        activation: of their gates.
+        gating: how their gates act.
         split: the axes that split each dimension of `experts.up`.
         room: if given, no expert is chosen by more of the sequence's tokens.
     """
     with kernel_named(kernel_name()):
         if current_form() == "reference":
-            return mix_densely(tokens, experts, activation)
+            return mix_densely(tokens, experts, gating)
         if any(map(varying_axes, jax.tree.leaves((tokens, experts)))):
             # JAX cannot differentiate a shard_map of ours inside a user's that checks types.
-            return mix_in_groups(tokens, experts, activation, tokens.chosen.size)
-        mix = _Mix(activation, split[0] == ("expert",), split[1] == ("tensor",), room)
+            return mix_in_groups(tokens, experts, gating, tokens.chosen.size)
+        mix = _Mix(gating, split[0] == ("expert",), split[1] == ("tensor",), room)
         of_batch = functools.partial(with_vmap_dimensions, mix)
         return left_to_the_compiler(of_batch, tokens, experts, split_as=tokens.x)
 
@@ -54,7 +54,7 @@ def mix_experts(
 class _Mix:
     """Over a whole batch: each device sorts its own tokens."""
 
-    activation: Activation
+    gating: Gating
     by_expert: bool
     by_width: bool
     room: int | None
@@ -70,8 +70,13 @@ class _Mix:
             return pad_to_multiple(a, sizes.get("context", 1), value, axis=1)
 
         tokens = Routed(padded(tokens.x, 0), padded(tokens.chosen, -1), padded(tokens.shares, 0))
-        wide, narrow = PartitionSpec(expert, width, None), PartitionSpec(expert, None, width)
-        in_specs = PartitionSpec(rows or None, along), Experts._make([wide, wide, narrow])
+        wide, narrow, bias = (expert, width, None), (expert, None, width), (expert, width)
+        # The arrays of a quantised weight have its first dimensions.
+        of_experts = Experts._make(
+            jax.tree.map(lambda x, axes=axes: PartitionSpec(*axes[: x.ndim]), weight)
+            for weight, axes in zip(experts, (wide, wide, narrow, bias, bias), strict=True)
+        )
+        in_specs = PartitionSpec(rows or None, along), of_experts
         out_spec = PartitionSpec(width, rows or None, along)
         parts = on_each_device(self._local, in_specs, out_spec)(tokens, experts)
         # Summed out here: inside, its gradient would be a second all-reduce.
@@ -83,7 +88,7 @@ class _Mix:
         if self.by_expert:
             y = self._exchange(tokens, experts, sequences=shape[0])
         else:
-            y = mix_in_groups(tokens, experts, self.activation, tokens.chosen.size)
+            y = mix_in_groups(tokens, experts, self.gating, tokens.chosen.size)
         return y.reshape(1, *shape)
 
     def _exchange(self, tokens: Routed, experts: Experts, sequences: int) -> Array:
@@ -133,6 +138,6 @@ class _Mix:
         here = Routed(
             arrived(tokens.x, 0), arrived(tokens.chosen, -1) - first, arrived(tokens.shares, 0)
         )
-        results = mix_in_groups(here, experts, self.activation, tokens.chosen.size)
+        results = mix_in_groups(here, experts, self.gating, tokens.chosen.size)
         results = exchange(results.reshape(*sent.shape, -1))
         return jnp.zeros_like(tokens.x).at[sent].add(results, mode="drop")

@@ -17,6 +17,7 @@ from zoo._kernels import (
     block_size,
     kernel_named,
     pad_to_multiple,
+    sinks_of_queries,
 )
 
 
@@ -36,6 +37,7 @@ def attend_in_ring(
     visibility: Visibility,
     devices: int,
     soft_cap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "time heads dim"]:
     pattern, segments = visibility.pattern, visibility.segments_or_one(len(q), len(k))
     chunk = math.ceil(len(q) / (2 * devices))
@@ -58,15 +60,16 @@ def attend_in_ring(
         return jax.lax.ppermute(tree, "context", [(i, (i + 1) % devices) for i in range(devices)])
 
     def local(*arrays: Array) -> Array:
-        q, k, v, of_queries, of_keys, starts = (move(x, to_holders) for x in arrays)
+        q, k, v, sinks, of_queries, of_keys, starts = (move(x, to_holders) for x in arrays)
         rows, columns = (Places(starts, ids.reshape(-1, size)) for ids in (of_queries, of_keys))
         out = attend_blocks(
-            q, k, v, pattern, rows, columns, Ring(pairs, devices, pass_on), soft_cap
+            q, k, v, sinks, pattern, rows, columns, Ring(pairs, devices, pass_on), soft_cap
         )
         return move(out, from_holders)
 
     multiple, split = 2 * devices * size, PartitionSpec("context")
-    arrays = [pad_to_multiple(x, multiple) for x in (q, k, v, segments.queries)]
+    by_token = q, k, v, sinks_of_queries(sinks, q), segments.queries
+    arrays = [pad_to_multiple(x, multiple) for x in by_token]
     arrays.append(pad_to_multiple(segments.keys, multiple, PADDING))
     # Only this axis is manual: the compiler still splits the batch, heads and stages.
     ring = jax.shard_map(local, in_specs=split, out_specs=split, axis_names={"context"})

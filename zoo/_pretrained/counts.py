@@ -12,7 +12,7 @@ from zoo.models import Family
 
 # By the name of a setting, in transformers' configs or in ours.
 _MOST = {
-    r"(\w+_)?layers?|depths|sliding_window_pattern": 2000,
+    r"(\w+_)?layers?|depths|sliding_window_pattern|\w+_interval": 2000,
     r"num_(labels|classes)|\w*max_distance": 10**6,
     r"\w+_size": 2**31 - 1,  # JAX counts in 32 bits
 }
@@ -50,7 +50,7 @@ def check_pieces(table: list[Entry], family: Family, tensors: int, source: str) 
     for entry in table:
         first = entry.name((0,) * entry.stacked).removeprefix(family.prefix)
         if not re.fullmatch(family.optional, first):
-            count = math.prod(entry.leaf.shape[: entry.stacked])
+            count = math.prod(entry.leaf.shape[: entry.stacked - entry.stored.kept])
             _check(count, f"tensors like {entry.stored.name}", tensors, source)
 
 

@@ -1,16 +1,15 @@
 """Finding and reading the files of a checkpoint."""
 
-import collections
 import contextlib
+import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from zoo._base import INDEX, WEIGHTS, Repository, UsageError
-from zoo.models import Family
 
 PREPARING_INPUT = (
     "tokenizer.json",
@@ -22,6 +21,13 @@ PREPARING_INPUT = (
     "preprocessor_config.json",
     "processor_config.json",
 )
+# What the towers around a text model need.
+OF_TOWERS = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 # Of tokenizers, which only other libraries read.
 OTHER_INPUT = (
     "vocab.json",
@@ -30,7 +36,19 @@ OTHER_INPUT = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
-_CHUNK = 2**20  # elements read at a time; the pages of an open file count as our memory
+_DTYPES = {
+    **{
+        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 def weight_files(repository: Repository) -> list[Path]:
@@ -76,72 +94,37 @@ def read_tensor(path: Path, name: str) -> np.ndarray:
         return file.get_tensor(name)
 
 
-class Tensors:
-    """The tensors of a checkpoint, by their names without the family's prefix."""
+class StoredTensor(NamedTuple):
+    """A tensor as it lies in its file."""
 
-    def __init__(self, files: list[Path], family: Family):
-        self.where: dict[str, tuple[Path, str]] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, str] = {}
-        self._family = family
-        for path in files:
-            names = list(shapes_in(path))
-            for stored in names:
-                if (name := self.short(stored)) in self.where:
-                    raise UsageError(f"{stored} is in both {self.where[name][0]} and {path}.")
-                self.where[name] = (path, stored)
-            self.add(path, {stored: stored for stored in names})
+    path: Path
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # by safetensors' name
+    offset: int
 
-    def short(self, name: str) -> str:
-        name = name.removeprefix(self._family.prefix)
-        for old, new in self._family.renamed.items():
-            name = name.removesuffix(old) + new if name.endswith(old) else name
-        return name
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """safetensors gives NumPy no 8-bit floats, so this maps the file."""
+        if self.dtype not in _DTYPES:
+            raise UsageError(
+                f"In {self.path}, {self.name} has the type {self.dtype}, which zoo lacks."
+            )
+        if not math.prod(self.shape):
+            return np.zeros(self.shape, _DTYPES[self.dtype])[index]
+        mapped = np.memmap(
+            self.path, _DTYPES[self.dtype], "r", self.offset, (math.prod(self.shape),)
+        )
+        return np.array(mapped.reshape(self.shape)[index], order="C")
 
-    def add(self, path: Path, names: Mapping[str, str]) -> None:
-        """From names in the file to names in a checkpoint. They replace any of the same name."""
-        with _opened(path) as file:
-            for stored, full in names.items():
-                name, tensor = self.short(full), file.get_slice(stored)
-                self.where[name], self.shapes[name] = (path, stored), tuple(tensor.get_shape())
-                self.dtypes[name] = tensor.get_dtype()
 
-    def precision(self) -> str:
-        """The dtype of most of the numbers."""
-        sizes: collections.Counter[str] = collections.Counter()
-        for name, shape in self.shapes.items():
-            sizes[self.dtypes[name]] += math.prod(shape)
-        return {"BF16": "bfloat16", "F16": "float16"}.get(sizes.most_common(1)[0][0], "float32")
-
-    def rename(self, old: str, new: str) -> None:
-        self.where[new], self.shapes[new] = self.where.pop(old), self.shapes.pop(old)
-        self.dtypes[new] = self.dtypes.pop(old)
-
-    def remove(self, name: str) -> None:
-        del self.where[name], self.shapes[name], self.dtypes[name]
-
-    def read(self, name: str, index: tuple[slice, ...], into: np.ndarray) -> None:
-        """Copies a slice of a tensor, a few rows at a time."""
-        path, stored = self.where[name]
-        rows = max(_CHUNK * self.shapes[name][0] // int(np.prod(self.shapes[name])), 1)
-        for at in range(0, len(into), rows):
-            start = index[0].start + at
-            with _opened(path) as file:
-                part = (slice(start, min(start + rows, index[0].stop)), *index[1:])
-                into[at : at + rows] = file.get_slice(stored)[part]
-
-    def whole(self, name: str) -> np.ndarray:
-        return read_tensor(*self.where[name])
-
-    def equal(self, first: str, second: str) -> bool:
-        if (shape := self.shapes[first]) != self.shapes[second]:
-            return False
-        rows = max(_CHUNK // shape[1], 1)
-        for start in range(0, shape[0], rows):
-            stop = min(start + rows, shape[0])
-            both = np.empty((2, stop - start, shape[1]), np.float32)
-            for name, into in zip((first, second), both, strict=True):
-                self.read(name, (slice(start, stop), slice(0, shape[1])), into)
-            if not np.array_equal(*both):
-                return False
-        return True
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    with _opened(path), path.open("rb") as file:  # the first has checked the header
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+    return {
+        name: StoredTensor(
+            path, name, tuple(x["shape"]), x["dtype"], 8 + length + x["data_offsets"][0]
+        )
+        for name, x in header.items()
+        if name != "__metadata__"
+    }

@@ -1,7 +1,6 @@
 """Importing checkpoints."""
 
 import contextlib
-import math
 import os
 import re
 from typing import Any
@@ -10,16 +9,25 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, Sharding
+from jax.sharding import Mesh
 from jaxtyping import Array
 
-from zoo._base import ADAPTER_CONFIG, Repository, UsageError, first_few, interpreting, warn
+from zoo._base import (
+    ADAPTER_CONFIG,
+    Repository,
+    UsageError,
+    first_few,
+    interpreting,
+    warn,
+    with_fields,
+)
 from zoo._kernels import is_half, kept_wide
 from zoo._pretrained.counts import check_depth, check_pieces
-from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.read_adapter import Adapter
+from zoo._pretrained.reading import read_quantized, read_weight
 from zoo._pretrained.settings import Settings
-from zoo._pretrained.table import Entry, entries
+from zoo._pretrained.table import Entry, entries, names_in
+from zoo._pretrained.tensors import Tensors
 from zoo._sharding import (
     Leaf,
     array_shardings,
@@ -31,7 +39,7 @@ from zoo._sharding import (
     with_arrays,
 )
 from zoo.models import Family, is_ours
-from zoo.nn import store_statistics
+from zoo.nn import check_bits, quantizable, quantize, store_statistics
 
 
 def always_wide(model: Any, family: Family, dtype: Any) -> set[str]:
@@ -56,27 +64,41 @@ def skeleton(family: Family, config: Any, dtype: Any = None) -> Any:
     return eqx.nn.inference_mode(with_arrays(model, shapes))
 
 
+def check_dtype(dtype: Any) -> None:
+    if dtype is not None and not (
+        jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize > 1
+    ):
+        raise UsageError(
+            f"dtype is {dtype}; use float32, bfloat16 or float16. For smaller weights, "
+            "zoo.from_pretrained takes bits=8 or bits=4."
+        )
+
+
 def from_pretrained(
     name_or_dir: str | os.PathLike[str],
     mesh: Mesh | None = None,
     dtype: Any = None,
     revision: str | None = None,
+    bits: int | None = None,
     **options: Any,
 ) -> Any:
     """`zoo.from_pretrained`, for all but runs."""
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
+    check_dtype(dtype)
+    if bits is not None:
+        check_bits(bits)
     repository = Repository(name_or_dir, revision)
     with repository.unchanging():
         if not repository.is_adapter:
-            return _read(repository, Settings(repository, options), mesh, dtype, None)
+            return _read(repository, Settings(repository, options), mesh, dtype, bits, None)
         with interpreting(f"The {ADAPTER_CONFIG} of {repository.name}"):
             adapter = Adapter(repository)
         base = repository.base()
         with base.unchanging():
             settings = Settings(base, options)
             adapter.describe_head(settings)
-            model = adapter.attach(_read(base, settings, mesh, dtype, adapter), settings.family)
+            model = adapter.attach(
+                _read(base, settings, mesh, dtype, bits, adapter), settings.family
+            )
     if mesh is None or is_tracing(None):
         return with_arrays(model, [jnp.asarray(x) for x in arrays_in(model)])
     return with_arrays(model, list(map(put, arrays_in(model), array_shardings(model, mesh))))
@@ -87,22 +109,35 @@ def _read(
     settings: Settings,
     mesh: Mesh | None,
     dtype: Any,
+    bits: int | None,
     adapter: Adapter | None,
 ) -> Any:
     family = settings.family
     config = settings.config(None)  # what it refuses is refused before any weights download
     if is_tracing(None):
         model = _described(settings, config, dtype)
+        model = quantize(model, bits) if bits else model
         return with_arrays(model, [_unread(leaf.value) for leaf in weights_in(model)])
-    tensors = Tensors(weight_files(repository), family)
+    tensors = Tensors(repository)
     if adapter is not None:
         adapter.overlay(tensors, settings)
-    config = settings.config(set(tensors.shapes))
+    settings.layout = tensors.layout
+    config = settings.config(set(tensors.found))
     if is_ours(family):
-        check_depth(config, len(tensors.shapes), repository.name)
+        check_depth(config, len(tensors.found), repository.name)
     model = _described(settings, config, dtype)
     table = {entry.leaf.path: entry for entry in entries(model, family)}
-    check_pieces(list(table.values()), family, len(tensors.shapes), repository.name)
+    check_pieces(list(table.values()), family, len(tensors.found), repository.name)
+    tensors.carry_unused(names_in(table.values(), family))
+    if tensors.carried:
+        settings.layout = tensors.layout._replace(carried=tensors.checksum_of_carried())
+        model = with_fields(model, config=settings.config(set(tensors.found)))
+    if (wrapper := settings.layout.wrapper) is not None:
+        warn(
+            f"{repository.name} is a {wrapper['model_type']} checkpoint, and zoo runs only its "
+            "text model. An export carries the towers for images and sound over unchanged.",
+            stacklevel=4,
+        )
     try:
         _check(list(table.values()), tensors, family, repository.name)
     except UsageError as error:
@@ -112,16 +147,27 @@ def _read(
             f"{adapter.name} replaces {first_few(adapter.replacements.values())}, and then its "
             f"base does not load. Merge it with peft, and save the result. The fault: {error}"
         ) from error
+    splits = quantizable(model) if bits else {}
+    model = quantize(model, bits) if bits else model
     leaves = weights_in(model)
     shardings: list[Any] = [None] * len(leaves)
     if mesh is not None:
         shardings = array_shardings(model, mesh, warn=True)
-    arrays = [
-        _load(table[leaf.path], tensors, family.prefix, sharding)
-        if leaf.path in table
-        else leaf.value
-        for leaf, sharding in zip(leaves, shardings, strict=True)
-    ]
+    arrays, waiting = [], list[np.ndarray]()
+    for leaf, sharding in zip(leaves, shardings, strict=True):
+        if (owner := leaf.path.rpartition(".")[0]) in splits:  # whose arrays come in a row
+            waiting = waiting or read_quantized(
+                table[owner], tensors, family.prefix, splits[owner], bits
+            )
+            arrays.append(
+                jax.device_put(waiting.pop(0))
+                if sharding is None
+                else put(waiting.pop(0), sharding)
+            )
+        elif leaf.path in table:
+            arrays.append(read_weight(table[leaf.path], tensors, family.prefix, sharding))
+        else:
+            arrays.append(leaf.value)
     return store_statistics(with_arrays(model, arrays))
 
 
@@ -149,67 +195,40 @@ def _check(table: list[Entry], tensors: Tensors, family: Family, source: str) ->
         if copy not in wanted
     }
     for copy, original in tied.items():
-        if copy in tensors.shapes and original not in tensors.shapes:
-            tensors.rename(copy, original)
-    extra = [n for n in tensors.shapes if n not in short and not re.fullmatch(family.ignored, n)]
+        if copy in tensors.found and original not in tensors.found:
+            tensors.found[original] = tensors.found.pop(copy)
+    extra = [n for n in tensors.found if n not in short and not re.fullmatch(family.ignored, n)]
     dropped = [name for name in extra if re.fullmatch(family.dropped, name)]
-    extra = [tensors.where[n][1] for n in extra if n not in dropped and n not in tied]
+    extra = [tensors.stored_names[n] for n in extra if n not in dropped and n not in tied]
     short = {
         key: name
         for key, name in short.items()
-        if key in tensors.shapes or not re.fullmatch(family.optional, key)
+        if key in tensors.found or not re.fullmatch(family.optional, key)
     }
     faults = []
-    if missing := [name for key, name in short.items() if key not in tensors.shapes]:
+    if missing := [name for key, name in short.items() if key not in tensors.found]:
         faults.append(f"lacks {first_few(missing)}")
     if extra:
         faults.append(f"has extra tensors, {first_few(extra)}")
     if faults:
         raise UsageError(f"{source} {' and '.join(faults)}. Is its config.json the right one?")
     for key, name in short.items():
-        if tensors.shapes[key] != wanted[name].stored_shape:
+        tensor = tensors.found[key]
+        if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
             raise UsageError(
-                f"In {source}, {name} has shape {tensors.shapes[key]}, but config.json implies "
+                f"In {source}, {name} is quantised to {tensor.dtype}, by no scheme that its "
+                "config.json names and zoo reads."
+            )
+        if tensor.shape != wanted[name].stored_shape:
+            raise UsageError(
+                f"In {source}, {name} has shape {tensor.shape}, but config.json implies "
                 f"{wanted[name].stored_shape}."
             )
-        if tensors.dtypes[key] not in ("F64", "F32", "F16", "BF16"):
-            raise UsageError(f"In {source}, {name} is quantised to {tensors.dtypes[key]}.")
     for copy, original in tied.items():
-        if copy in tensors.shapes and not tensors.equal(copy, original):
+        if copy in tensors.found and not tensors.equal(copy, original):
             raise UsageError(
                 f"In {source}, {copy} differs from {original}, but config.json ties them. "
                 "Set tie_word_embeddings to false to keep both."
             )
     if dropped:
         warn(f"Left out a head that zoo lacks: {first_few(dropped)}.", stacklevel=4)
-
-
-def _aligned_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """A CPU device takes over memory that is aligned to 64 bytes, instead of copying it."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def _load(entry: Entry, tensors: Tensors, prefix: str, sharding: Sharding | None) -> Array:
-    shape, stacked = entry.leaf.shape, entry.stacked
-
-    def read(index: Any) -> np.ndarray:
-        spans = [range(size)[part] for size, part in zip(shape, index, strict=True)]
-        shard = _aligned_zeros(tuple(map(len, spans)), entry.leaf.value.dtype)
-        if not shape:
-            return tensors.whole(entry.name(()).removeprefix(prefix)).astype(shard.dtype)
-        inner = tuple(
-            slice(span.start, min(span.stop, size))
-            for span, size in zip(spans[stacked:], entry.shape, strict=True)
-        )
-        for at in np.ndindex(shard.shape[:stacked]):
-            name = entry.name(tuple(span[i] for span, i in zip(spans, at, strict=False)))
-            if name.removeprefix(prefix) in tensors.shapes:  # an optional one stays zeros
-                for where, into in entry.locate(inner, shard[at]):
-                    tensors.read(name.removeprefix(prefix), where, into)
-        return shard
-
-    if sharding is None:
-        return jax.device_put(read((slice(None),) * len(shape))).block_until_ready()
-    return jax.make_array_from_callback(shape, sharding, read).block_until_ready()

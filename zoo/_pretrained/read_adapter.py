@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 
@@ -23,13 +24,15 @@ from zoo._base import (
 )
 from zoo._pretrained import peft_format
 from zoo._pretrained.counts import check_counts
-from zoo._pretrained.files import Tensors, read_tensor, shapes_in
+from zoo._pretrained.files import read_tensor, shapes_in
 from zoo._pretrained.settings import CONFIG, Settings
 from zoo._pretrained.table import Entry, entries
+from zoo._pretrained.tensors import Tensors
+from zoo._pretrained.wrapping import in_text_model
 from zoo._sharding import parts_of, path_name
 from zoo.lora import Adapted, AdaptedTokens
 from zoo.models import Family, read_labels
-from zoo.nn import AbstractVocabulary, Linear
+from zoo.nn import AbstractVocabulary, Linear, dequantize
 
 # Settings that make an adapter compute something other than `scale * B @ A`.
 _OTHER_METHODS = (
@@ -147,22 +150,21 @@ class Adapter:
         """Replaces the base's tensors. As in peft, a tied head may come apart from its table."""
         family = settings.family
         tied = {tensors.short(copy): tensors.short(table) for copy, table in family.tied.items()}
-        absent = {copy: table for copy, table in tied.items() if copy not in tensors.shapes}
+        absent = {copy: table for copy, table in tied.items() if copy not in tensors.found}
         for copy, table in absent.items():
-            if table in tensors.shapes:
-                path, stored = tensors.where[table]
-                tensors.add(path, {stored: copy})
-        as_stored = {peft_format.name_in_memory(name, family): name for name in tensors.shapes}
+            if table in tensors.found:
+                tensors.found[copy], tensors.stored_names[copy] = tensors.found[table], copy
+        as_stored = {peft_format.name_in_memory(name, family): name for name in tensors.found}
         names = {name: tensors.short(replaced) for name, replaced in self.replacements.items()}
         tensors.add(self.file, {name: as_stored.get(x, x) for name, x in names.items()})
         changed = set(names.values()) | self._merge_into_tables(tensors, family, as_stored)
         for copy, table in tied.items():
-            if {copy, table} <= tensors.shapes.keys() and changed & {copy, table}:
+            if {copy, table} <= tensors.found.keys() and changed & {copy, table}:
                 has_rows = any(map(peft_format.table_of, self.shapes))
                 if family.kind == "decoder" and not has_rows and not tensors.equal(copy, table):
                     settings.stored["tie_word_embeddings"] = False
-            elif copy in absent and copy in tensors.shapes:
-                tensors.remove(copy)
+            elif copy in absent and copy in tensors.found:
+                del tensors.found[copy]
 
     def _merge_into_tables(
         self, tensors: Tensors, family: Family, as_stored: dict[str, str]
@@ -175,8 +177,8 @@ class Adapter:
             name, names = tensors.short(f"{module}.weight"), peft_format.table_lora_names(module)
             name = as_stored.get(name, name)
             is_head = name in map(tensors.short, family.tied)
-            if name in tensors.shapes and (is_head or names[0] in self.shapes):
-                weight = tensors.whole(name).astype(np.float32)
+            if name in tensors.found and (is_head or names[0] in self.shapes):
+                weight = tensors.found[name].read().astype(np.float32)
                 rows = weight if is_head else weight.T  # peft's pair is that of a linear layer
                 pair = self._pair(module, rows.shape, None if is_head else names)
                 rows += pair.scale * pair.b @ pair.a
@@ -190,10 +192,10 @@ class Adapter:
 
     def attach(self, model: Any, family: Family) -> Any:
         """The model with `Adapted` layers, whose own arrays are NumPy's."""
-        short = {module.removeprefix(family.prefix): module for module in self.modules}
+        short = {_short(module, family): module for module in self.modules}
         linears, unplaced = parts_of(model, Linear), set(short)
         adapted: dict[str, Any] = {}
-        for entry in entries(model, family):
+        for entry in entries(eqx.filter_eval_shape(dequantize, model), family):
             layer, _, field = entry.leaf.path.rpartition(".")
             if layer not in linears or field != "weight" or entry.stacked > entry.leaf.stacks:
                 continue
@@ -221,15 +223,13 @@ class Adapter:
         tables, adapted = parts_of(model, AbstractVocabulary), {}
         paths = {
             entry.stored.name.removeprefix(family.prefix): entry.leaf.path.removesuffix(".weight")
-            for entry in entries(model, family)
+            for entry in entries(eqx.filter_eval_shape(dequantize, model), family)
         }
         paths |= {peft_format.name_in_memory(name, family): path for name, path in paths.items()}
         for name in self.shapes:
             if (module := peft_format.table_of(name)) is None:
                 continue
-            table = tables.get(
-                path := paths.get(f"{module.removeprefix(family.prefix)}.weight", "")
-            )
+            table = tables.get(path := paths.get(f"{_short(module, family)}.weight", ""))
             tokens = self._tokens_of(module)
             if (
                 table is None
@@ -263,8 +263,7 @@ class Adapter:
         for at, pair in pairs.items():
             own = len(pair.a)
             a[at][:own] = pair.a
-            for where, into in plain.locate((slice(0, outputs), slice(0, own)), b[at][:, :own]):
-                into[...] = pair.b[where] * (pair.scale / scale)
+            b[at][:, :own] = pair.b[entry.stored_rows()] * (pair.scale / scale)
         return Adapted(layer, a, b, scale)  # type: ignore[arg-type]
 
     def _pair(
@@ -296,6 +295,11 @@ class _Pair:
     a: np.ndarray
     b: np.ndarray
     scale: float
+
+
+def _short(module: str, family: Family) -> str:
+    """peft may have had the text model alone, or with its towers."""
+    return ((family.wrapped_in and in_text_model(module)) or module).removeprefix(family.prefix)
 
 
 def _classifier_in(config: dict[str, Any]) -> str | None:

@@ -18,7 +18,7 @@ from zoo._base import (
     staged,
     warn,
 )
-from zoo._pretrained.files import OTHER_INPUT, PREPARING_INPUT
+from zoo._pretrained.files import OF_TOWERS, OTHER_INPUT, PREPARING_INPUT
 from zoo._pretrained.settings import CONFIG
 from zoo.models import families
 
@@ -136,4 +136,4 @@ def is_of_a_checkpoint(name: str) -> bool:
 
 
 def _prepares_input(name: str) -> bool:
-    return name in PREPARING_INPUT or name in OTHER_INPUT
+    return name in (*PREPARING_INPUT, *OTHER_INPUT, *OF_TOWERS)

@@ -1,10 +1,12 @@
 """Exporting checkpoints."""
 
 import collections
+import dataclasses
 import functools
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +15,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from zoo import lora
-from zoo._base import INDEX, WEIGHTS, UsageError, path_of, warn
+from zoo._base import INDEX, WEIGHTS, UsageError, path_of, warn, with_fields
 from zoo._kernels import is_half
 from zoo._pretrained.faithful import check_faithful
-from zoo._pretrained.load import always_wide
+from zoo._pretrained.load import always_wide, check_dtype
 from zoo._pretrained.peft_format import ADAPTER_WEIGHTS
 from zoo._pretrained.replace import replace_checkpoint
 from zoo._pretrained.rounding import cost_of_rounding
 from zoo._pretrained.settings import CONFIG, settings_files
-from zoo._pretrained.table import Entry, entries, stored_tensors
-from zoo._pretrained.write_adapter import adapter_files
+from zoo._pretrained.table import Entry, entries, names_in, stored_tensors
+from zoo._pretrained.tensors import Tensors
+from zoo._pretrained.wrapping import wrapped
+from zoo._pretrained.write_adapter import adapter_files, base_of
 from zoo._sharding import (
     on_first_host,
 )
-from zoo.models import Family, family_of
+from zoo.models import Extras, Family, Layout, family_of
+from zoo.nn import dequantize
 
 
 def save_pretrained(
@@ -37,6 +42,7 @@ def save_pretrained(
     dtype: Any = None,
     adapter: bool = False,
     base: str | os.PathLike[str] | None = None,
+    text_only: bool = False,
 ) -> None:
     """Writes `config.json` and safetensors files that transformers loads. Adapters are merged.
 
@@ -46,14 +52,15 @@ def save_pretrained(
     first one writes.
 
     Args:
-        model: of a registered family, on any mesh.
+        model: of a registered family, on any mesh. Quantised weights are written as floats.
         directory: the folder to write into, or a gs:// URL.
         max_file_bytes: larger checkpoints are cut into several files.
         dtype: of the stored weights; by default each one's own, and float32 where an adapter is
             merged. If half precision rounds a merged adapter, a warning says what that costs.
         adapter: writes only the LoRA adapters and any new head, in peft's format.
-        base: the checkpoint that those belong to; by default the one that the model was read
-            from. One with other weights is refused.
+        base: the checkpoint that those belong to, or that has the model's towers for images and
+            sound; by default the one that it was read from. One with other weights is refused.
+        text_only: writes a text model without its towers.
     """
     family = family_of(model)
     if family is None:
@@ -61,18 +68,49 @@ def save_pretrained(
             f"{type(model).__name__} has no Hugging Face form. Use zoo.save_checkpoint, which "
             "takes any model, or give it one with zoo.models.register_family."
         )
-    if dtype is not None and not jnp.issubdtype(dtype, jnp.floating):
-        raise UsageError(f"dtype is {dtype}; use a float such as jnp.bfloat16.")
+    check_dtype(dtype)
     folder = path_of(directory)
+    if text_only:
+        model = _without_towers(model)
     if adapter:
         _save_adapter(model, family, folder, dtype, base)
-    elif base is not None:
+    elif base is not None and Extras.of(model.config).layout.carried is None:
         raise UsageError("base is for an adapter. Pass adapter=True too, or leave it out.")
     else:
+        model = dequantize(model)
         merged = lora.merge(model)
         if is_half(dtype) and (cost := cost_of_rounding(merged, lora.without(model), dtype)):
             warn(cost, stacklevel=2)
-        _save_whole(merged, family, folder, dtype, max_file_bytes)
+        _save_whole(merged, family, folder, dtype, max_file_bytes, base)
+
+
+def _without_towers(model: Any) -> Any:
+    if "extras" not in vars(model.config):
+        return model
+    extras = Extras.of(model.config)
+    extras = extras._replace(layout=Layout(fused_experts=extras.layout.fused_experts))
+    return with_fields(model, config=dataclasses.replace(model.config, extras=extras.as_field()))
+
+
+def _carried(
+    model: Any, table: list[Entry], family: Family, base: Any
+) -> Iterable[tuple[str, np.ndarray]]:
+    """The tensors that came with the model, and that it does not use."""
+    if (checksum := Extras.of(model.config).layout.carried) is None:
+        return ()
+    remedy = (
+        "Name the checkpoint that it was read from as base=, or write the text model alone, with "
+        "text_only=True or --text-only."
+    )
+    try:
+        source = base_of(model, base)
+        tensors = Tensors(source)
+    except UsageError as error:
+        raise UsageError(f"The towers of this model cannot be read: {error}\n{remedy}") from error
+    tensors.carry_unused(names_in(table, family))
+    if tensors.checksum_of_carried() != checksum:
+        raise UsageError(f"{source.name} has other towers than this model came with. {remedy}")
+    return tensors.carried_tensors()
 
 
 def _save_adapter(model: Any, family: Family, folder: Path, dtype: Any, base: Any) -> None:
@@ -85,12 +123,19 @@ def _save_adapter(model: Any, family: Family, folder: Path, dtype: Any, base: An
     on_first_host(lambda: replace_checkpoint(folder, write, files))
 
 
-def _save_whole(model: Any, family: Family, folder: Path, dtype: Any, most_bytes: int) -> None:
+def _save_whole(
+    model: Any, family: Family, folder: Path, dtype: Any, most_bytes: int, base: Any
+) -> None:
     table = entries(model, family)
     files = settings_files(family, model.config)
     files[CONFIG]["torch_dtype"] = jnp.dtype(dtype or _type_to_load_in(model, table, family)).name
     check_faithful(model, table, files[CONFIG], family)
-    groups = _groups(_tensors(table, family, dtype, always_wide(model, family, dtype)), most_bytes)
+    layout = Extras.of(model.config).layout
+    if layout.wrapper is not None:
+        files[CONFIG] = wrapped(files[CONFIG], layout.wrapper)
+    own = _tensors(table, family, dtype, always_wide(model, family, dtype))
+    renamed = ((layout.stored_name(name), tensor) for name, tensor in own)
+    groups = _groups(itertools.chain(renamed, _carried(model, table, family, base)), most_bytes)
     origin, _ = vars(model.config).get("origin") or (None, None)
 
     def write() -> None:

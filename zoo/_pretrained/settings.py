@@ -16,9 +16,10 @@ from zoo._base import (
     warn,
 )
 from zoo._pretrained.counts import check_counts
-from zoo.models import OF_ANY_CONFIG, Extras, Family, family_for, is_ours, require
+from zoo._pretrained.wrapping import CONFIG, Stored
+from zoo.models import OF_ANY_CONFIG, Extras, Family, Layout, is_ours, require
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+GENERATION = "generation_config.json"
 _MOST_SUSPECTS = 200  # keys that are tried, to find the one that a config fails on
 _TOKEN_IDS = {
     "bos_id": "bos_token_id",
@@ -34,15 +35,14 @@ class Settings:
     """Whatever would change the mathematics is implemented or refused."""
 
     def __init__(self, repository: Repository, options: Mapping[str, Any]):
-        self.stored = stored = _stored_config(repository)
+        whole = Stored.of(repository)
+        self.stored = stored = whole.config
+        self.family, self.layout = whole.family, Layout(whole.wrapper)
         self.options, self.origin = dict(options), repository.pinned(CONFIG)
         self.file = f"The {CONFIG} of {repository.name}"
         check_counts(stored, self.file)
         try:
-            self.family = family_for(stored.get("model_type", ""))
-            require(
-                stored, quantization_config=(), pruned_heads=({},), add_cross_attention=(False,)
-            )
+            require(stored, pruned_heads=({},), add_cross_attention=(False,))
             # Code of its own is harmless only where transformers is known to do without it.
             if not re.fullmatch(self.family.other_settings or "(?!)", "auto_map"):
                 require(stored, auto_map=({},))
@@ -73,7 +73,9 @@ class Settings:
             raise UsageError(
                 f"{type(config).__name__} has no {min(unknown)}, only {', '.join(fields)}."
             )
-        changes: dict[str, Any] = {"extras": Extras(self.others, self.generation).as_field()}
+        changes: dict[str, Any] = {
+            "extras": Extras(self.others, self.generation, self.layout).as_field()
+        }
         changes["origin"] = self.origin
         for field, key in _TOKEN_IDS.items():
             if self.generation and self.generation.get(key) is not None:
@@ -129,16 +131,6 @@ def _rewritten(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, bool) and isinstance(stored.get(key), str | list | dict):
             raise wrong_kind(key)
     return written
-
-
-def _stored_config(repository: Repository) -> dict[str, Any]:
-    stored = repository.json(CONFIG)
-    if "pretrained_cfg" in stored or ("architecture" in stored and "model_type" not in stored):
-        raise UsageError(
-            f"{repository.name} is a timm checkpoint, of a {stored.get('architecture')}, and zoo "
-            "reads those of transformers. `zoo models` names one of each type."
-        )
-    return stored
 
 
 def _generation(repository: Repository) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ class Entry:
 
     @property
     def stacked(self) -> int:
-        return self.stored.name.count("{}")
+        return self.stored.name.count("{}") + self.stored.kept
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +38,10 @@ class Entry:
         if not self.leaf.shape:
             return ()
         fused = (self._rows_of(sum(self.stored.parts)), *self.shape[1:])
-        return (1,) * self.stored.leading + (fused[::-1] if self.stored.transposed else fused)
+        kept = self.leaf.shape[self.stacked - self.stored.kept : self.stacked]
+        return (
+            (1,) * self.stored.leading + kept + (fused[::-1] if self.stored.transposed else fused)
+        )
 
     def untransposed(self) -> "Entry":
         """As if the tensor were stored as `(out, in)`."""
@@ -55,25 +58,33 @@ class Entry:
     def pieces(self) -> Iterator[tuple[tuple[int, ...], str]]:
         return ((at, self.name(at)) for at in np.ndindex(self.leaf.shape[: self.stacked]))
 
-    def locate(self, index: Index, part: np.ndarray) -> Iterator[tuple[Index, np.ndarray]]:
-        """Where `part`, which is `piece[index]`, lies in the stored tensor.
-
-        Each result is an index into that tensor, and a view of `part` with the same dimensions.
-        """
-        stored, (rows, *rest) = self.stored, index
+    def stored_rows(self, rows: slice = slice(None)) -> np.ndarray:
+        """Where these rows of a piece lie among those of all the weights that its tensor fuses."""
+        stored = self.stored
         run = self.shape[0] // stored.interleave  # of our rows, in each turn
         turn = self._rows_of(sum(stored.parts)) // stored.interleave
         before = self._rows_of(sum(stored.parts[: stored.part])) // stored.interleave
-        for i in range(stored.interleave):
-            start, stop = max(rows.start, i * run), min(rows.stop, (i + 1) * run)
-            if start >= stop:
-                continue
-            shift = i * (turn - run) + before
-            where = (slice(start + shift, stop + shift), *rest)
-            view = part[start - rows.start : stop - rows.start]
-            if stored.transposed:
-                where, view = where[::-1], view.T
-            yield (slice(0, 1),) * stored.leading + where, view[(None,) * stored.leading]
+        turns, within = np.divmod(np.arange(self.shape[0])[rows], run)
+        return turns * turn + before + within
+
+    def _before(self, position: tuple[int, ...]) -> tuple[int, ...]:
+        """The index of a piece in its tensor."""
+        return (0,) * self.stored.leading + position[self.stacked - self.stored.kept :]
+
+    def read(
+        self, read: Callable[[Index], np.ndarray], position: tuple[int, ...], index: Index
+    ) -> np.ndarray:
+        """`piece[index]`, given a function that reads a slice of its tensor."""
+        rows, before = self.stored_rows(index[0]), self._before(position)
+        span = (slice(rows[0], rows[-1] + 1), *index[1:])
+        span = span[::-1] if self.stored.transposed else span
+        part = read((*(slice(i, i + 1) for i in before), *span))[(0,) * len(before)]
+        part = part.T if self.stored.transposed else part
+        return part if len(part) == len(rows) else part[rows - rows[0]]
+
+    def write(self, tensor: np.ndarray, position: tuple[int, ...], piece: np.ndarray) -> None:
+        place = tensor[self._before(position)]
+        (place.T if self.stored.transposed else place)[self.stored_rows()] = piece[: self.shape[0]]
 
 
 def entries(model: Any, family: Family) -> list[Entry]:
@@ -107,6 +118,11 @@ def entries(model: Any, family: Family) -> list[Entry]:
     return found
 
 
+def names_in(table: Iterable[Entry], family: Family) -> set[str]:
+    """Of the tensors, without the family's prefix."""
+    return {name.removeprefix(family.prefix) for entry in table for _, name in entry.pieces()}
+
+
 def stored_tensors(table: list[Entry]) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor, as soon as all the weights that it fuses are in it."""
     waiting = collections.Counter(name for entry in table for _, name in entry.pieces())
@@ -122,10 +138,11 @@ def stored_tensors(table: list[Entry]) -> Iterator[tuple[str, np.ndarray]]:
             continue
         for at, name in entry.pieces():
             # Copied into place: safetensors would silently scramble a transposed view.
-            dtype = max(types[name], key=lambda dtype: dtype.itemsize)
-            tensor = fused.setdefault(name, np.zeros(entry.stored_shape, dtype))
-            for where, part in entry.locate(tuple(slice(0, n) for n in entry.shape), whole[at]):
-                tensor[where] = part
+            if name not in fused:
+                dtype = max(types[name], key=lambda dtype: dtype.itemsize)
+                fused[name] = np.zeros(entry.stored_shape, dtype)
+            tensor = fused[name]
+            entry.write(tensor, at, whole[at])
             waiting[name] -= 1
             if not waiting[name]:
                 yield name, fused.pop(name)

@@ -10,11 +10,13 @@ import numpy as np
 from zoo import lora
 from zoo._base import ADAPTER_CONFIG, Repository, UsageError
 from zoo._pretrained import peft_format
-from zoo._pretrained.files import Tensors, weight_files
 from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
+from zoo._pretrained.tensors import Tensors
+from zoo._pretrained.wrapping import IN_MEMORY
 from zoo._sharding import parts_of, path_name, to_host
-from zoo.models import Family
+from zoo.models import Extras, Family, Layout
+from zoo.nn import bits_of, dequantize
 
 _TASKS = {
     "ForSequenceClassification": "SEQ_CLS",
@@ -37,16 +39,22 @@ def adapter_files(
     model: Any, family: Family, base: Any
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors, and the contents of the JSON files by name."""
-    repository = _base_of(model, base)
+    repository = base_of(model, base)
+    is_rounded, model = bits_of(model) is not None, dequantize(model)
     tables = parts_of(model, lora.AdaptedTokens)
     plain, adapted = _without_adapters(_without_tokens(model), family)
     table = entries(plain, family)
-    whole = _new_tensors(table, Tensors(weight_files(repository), family), repository.name)
-    whole = {peft_format.name_in_memory(name, family): tensor for name, tensor in whole.items()}
+    whole = _new_tensors(table, Tensors(repository), repository.name, is_rounded)
+    layout = Layout(prefixes=IN_MEMORY if Extras.of(model.config).layout.wrapper else None)
+
+    def in_memory(name: str) -> str:
+        return layout.stored_name(peft_format.name_in_memory(name, family))
+
+    whole = {in_memory(name): tensor for name, tensor in whole.items()}
     tensors = {peft_format.PREFIX + name: tensor for name, tensor in whole.items()}
     ranks, alphas = {}, {}
     for stored, parts in _parts_by_module(table, adapted).items():
-        module = peft_format.name_in_memory(stored, family)
+        module = in_memory(stored)
         a, b = _fused(parts)
         tensors |= zip(peft_format.lora_names(module), (a, b), strict=True)
         ranks[module], alphas[module] = len(a), parts[0].scale * len(a)
@@ -67,7 +75,7 @@ def adapter_files(
     }
     for path, layer in tables.items():
         stored = by_path[f"{path}.weight"].stored.name.removesuffix(".weight")
-        module = peft_format.name_in_memory(stored, family)
+        module = in_memory(stored)
         config.setdefault(peft_format.TOKENS, {})[module] = list(layer.tokens)
         rows = to_host(layer.base.weight[np.array(layer.tokens)] + layer.change)
         tensors[peft_format.rows_name(module)] = rows
@@ -78,7 +86,7 @@ def adapter_files(
     return tensors, files
 
 
-def _base_of(model: Any, base: Any) -> Repository:
+def base_of(model: Any, base: Any) -> Repository:
     if base is not None:
         return Repository(base)
     if (origin := vars(model.config).get("origin")) is None:
@@ -118,7 +126,9 @@ def _is_of_head(entry: Entry) -> bool:
     return entry.leaf.path.startswith(("head", "pooler"))
 
 
-def _new_tensors(table: list[Entry], base: Tensors, base_name: str) -> dict[str, np.ndarray]:
+def _new_tensors(
+    table: list[Entry], base: Tensors, base_name: str, is_rounded: bool
+) -> dict[str, np.ndarray]:
     """Those of the head's modules that the base lacks. All the others must be the base's."""
     of_head = {name for entry in table if _is_of_head(entry) for _, name in entry.pieces()}
     head, new = {}, set()
@@ -126,10 +136,13 @@ def _new_tensors(table: list[Entry], base: Tensors, base_name: str) -> dict[str,
         short = base.short(name)
         if name in of_head:
             head[name] = tensor
-        if short not in base.shapes:
+        if short not in base.found:
             same = name not in of_head and not tensor.any()  # an optional one
         else:
-            same = np.array_equal(base.whole(short).astype(tensor.dtype), tensor, equal_nan=True)
+            stored = base.found[short].read().astype(tensor.dtype)
+            same = np.array_equal(stored, tensor, equal_nan=True)
+            if is_rounded and not same and tensor.ndim > 1 and stored.shape == tensor.shape:
+                same = name not in of_head and _is_near(stored.astype("f4"), tensor.astype("f4"))
         if name not in of_head and not same:
             raise UsageError(
                 f"{name} is not that of {base_name}, and an adapter holds only LoRA's weights and "
@@ -138,6 +151,11 @@ def _new_tensors(table: list[Entry], base: Tensors, base_name: str) -> dict[str,
         if not same or peft_format.is_classifier(name):
             new.add(_module_to_save(name))
     return {name: tensor for name, tensor in head.items() if _module_to_save(name) in new}
+
+
+def _is_near(original: np.ndarray, rounded: np.ndarray) -> bool:
+    """Four bits are off by about a twelfth."""
+    return bool(np.linalg.norm(rounded - original) <= np.linalg.norm(original) / 6)
 
 
 def _module_to_save(name: str) -> str:
@@ -167,10 +185,8 @@ def _fused(parts: list[_Part]) -> tuple[np.ndarray, np.ndarray]:
     a = np.concatenate([part.a for part in parts])
     b, start = np.zeros((parts[0].entry.untransposed().stored_shape[0], len(a)), a.dtype), 0
     for part in parts:
-        outputs, rank = part.b.shape
-        index = (slice(0, outputs), slice(start, start + rank))
-        for where, rows in part.entry.untransposed().locate(index, part.b):
-            b[where] = rows * (part.scale / parts[0].scale)
+        rank = part.b.shape[1]
+        b[part.entry.stored_rows(), start : start + rank] = part.b * (part.scale / parts[0].scale)
         start += rank
     return a, b
 

@@ -10,9 +10,8 @@ from jax.sharding import Mesh
 
 from zoo._base import Repository, UsageError
 from zoo._checkpoint import Shared, checksum, raw
-from zoo._pretrained import CONFIG, Tensors, from_pretrained, weight_files
+from zoo._pretrained import CONFIG, Tensors, from_pretrained
 from zoo._sharding import weights_in
-from zoo.models import family_for
 
 COPY = "base"  # the folder in a run, and the name that stands for it
 
@@ -25,19 +24,19 @@ class Base:
     revision: str | None
     precision: str  # of the stored weights
     dtype: str | None  # that they were read in
+    bits: int | None = None
 
     @classmethod
-    def pin(cls, name: str, revision: str | None, dtype: Any) -> Self:
+    def pin(cls, name: str, revision: str | None, dtype: Any, bits: int | None) -> Self:
         repository = Repository(name, revision)
-        family = family_for(repository.json(CONFIG).get("model_type"))
-        precision = Tensors(weight_files(repository), family).precision()
-        return cls(*repository.pinned(CONFIG), precision, dtype and jnp.dtype(dtype).name)
+        precision = Tensors(repository).precision()
+        return cls(*repository.pinned(CONFIG), precision, dtype and jnp.dtype(dtype).name, bits)
 
     def location(self, run: Path) -> str:
         return str(run / COPY) if self.name == COPY else self.name
 
     def load(self, run: Path, mesh: Mesh | None, **options: Any) -> Any:
-        options |= {"dtype": self.dtype, "revision": self.revision}
+        options |= {"dtype": self.dtype, "revision": self.revision, "bits": self.bits}
         try:
             return from_pretrained(self.location(run), mesh, **options)
         except UsageError as error:

@@ -14,7 +14,7 @@ from zoo._base import MALFORMED, UsageError, interpreting, plain_class
 from zoo._pretrained import check_counts
 from zoo._sharding import parts_of
 from zoo.models import ACTIVATIONS, Extras, family_named, family_of, is_ours
-from zoo.nn import mark_as_new, new_layers
+from zoo.nn import bits_of, mark_as_new, new_layers, quantize
 
 _WITHOUT_A_FAMILY = {"MLP": models.MLP, "CNN": models.CNN}
 _CHECKPOINT = "checkpoint"  # a registered family's config.json, which gives its config's class
@@ -83,6 +83,8 @@ def describe_model(model: Any) -> dict[str, Any] | None:
         if (config := _config_of(model)) is None:
             return None
         description = {"family": type(model).__name__, **config, "adapters": adapters, "new": new}
+        if bits := bits_of(model):
+            description["bits"] = bits
         for table in parts_of(model, lora.AdaptedTokens).values():
             description["tokens"] = table.tokens
         rebuilt = _built(json.loads(json.dumps(description)))
@@ -123,6 +125,8 @@ def _built(description: dict[str, Any]) -> Any:
             model = cls(dataclasses.replace(read, **changes), key=key)
         for name in description.get("new", []):
             model = eqx.tree_at(operator.attrgetter(name), model, replace_fn=mark_as_new)
+        if description.get("bits"):
+            model = quantize(model, description["bits"])
         for path, options in description["adapters"].items():
             model = lora.apply(model, path, **options, key=key)
         return lora.with_tokens(model, description.get("tokens", ()))

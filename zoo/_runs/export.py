@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,15 @@ from zoo._base import (
 )
 from zoo._checkpoint import base_named_by
 from zoo._kernels import is_half
-from zoo._pretrained import CONFIG, OTHER_INPUT, PREPARING_INPUT, save_pretrained
+from zoo._pretrained import CONFIG, OF_TOWERS, OTHER_INPUT, PREPARING_INPUT, save_pretrained
 from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
+from zoo.models import Extras, Layout
 
 
-def export_run(trained: Trained, directory: str, dtype: str | None, adapter: bool) -> str:
+def export_run(
+    trained: Trained, directory: str, dtype: str | None, adapter: bool, text_only: bool = False
+) -> str:
     """Without a `dtype`, nothing is rounded. Returns what was written, and what that cost."""
     folder, run = path_of(directory), trained.run
     if plan_in_force(folder) is None:  # else an export was killed, and `staged` finishes it
@@ -34,11 +38,16 @@ def export_run(trained: Trained, directory: str, dtype: str | None, adapter: boo
     else:
         model = trained.model
         saved = model if run is None else trained.task.for_export(model)
+        if run is not None and _layout_of(saved).carried is not None:
+            saved = _with_origin(saved, run)
     with staged(folder, ADAPTER_CONFIG if adapter else CONFIG) as (partial, _):
         _check_empty(folder)
-        save_pretrained(saved, partial, dtype=dtype, adapter=adapter)
+        save_pretrained(saved, partial, dtype=dtype, adapter=adapter, text_only=text_only)
+        if _layout_of(saved).wrapper is not None and not text_only:
+            _copy(OF_TOWERS, Repository(*saved.config.origin), partial)
         if run is None:
-            _copy_what_prepares_input(Repository(trained.source), partial)
+            source = Repository(trained.source).or_base(*PREPARING_INPUT)
+            _copy((*PREPARING_INPUT, *OTHER_INPUT), source, partial)
         for name, text in ({} if run is None else trained.task.export_files(model)).items():
             (partial / name).write_bytes(text.encode())
     what = "the adapter" if adapter else "the model"
@@ -53,9 +62,12 @@ def _check_empty(folder: Path) -> None:
         raise UsageError(f"{folder} is not empty, and nothing is overwritten. Choose another.")
 
 
-def _copy_what_prepares_input(source: Repository, folder: Path) -> None:
-    source = source.or_base(*PREPARING_INPUT)
-    for name in (*PREPARING_INPUT, *OTHER_INPUT):
+def _layout_of(model: Any) -> Layout:
+    return Extras.of(getattr(model, "config", model)).layout
+
+
+def _copy(names: Sequence[str], source: Repository, folder: Path) -> None:
+    for name in names:
         if file := source.find(name):
             shutil.copyfile(file, folder / name)
 

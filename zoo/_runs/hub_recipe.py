@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from zoo import lora, losses
-from zoo._base import Loss, check_count
+from zoo._base import Loss, UsageError, check_count
 from zoo._parallel import batched
 from zoo._pretrained import from_pretrained
 from zoo._runs.recipe import Recipe
@@ -26,6 +26,8 @@ class Config:
     """Tokens in a sequence, or the side of an image. [default: the model's, up to 2048]"""
     lora_rank: int = 0
     """If not 0, train only adapters of this rank."""
+    bits: int | None = None
+    """Hold the frozen weights in 8 or 4 bits. It needs --lora-rank."""
     remat: bool | Literal["products", "offload"] = False
     """Compute each layer again in the backward pass, to save memory; or all but its products."""
     split_optimizer: bool = False
@@ -49,6 +51,8 @@ def _mean_output(model: Any, batch: Any, key: Any, state: Any = None) -> Loss:
 def build_for(name: str, config: Config) -> Recipe:
     check_count("--batch-size", config.batch_size)
     check_count("--length", 1 if config.length is None else config.length)
+    if config.bits and not config.lora_rank:
+        raise UsageError("Quantised weights cannot be trained. With --bits, add --lora-rank.")
     shapes = eqx.filter_eval_shape(from_pretrained, name)
     family: Any = family_of(shapes)
     length = config.length or min(vars(shapes.config).get("max_length") or 512, 2048)
@@ -81,5 +85,6 @@ def build_for(name: str, config: Config) -> Recipe:
         trainable=lora.trainable if config.lora_rank else None,
         split_optimizer=config.split_optimizer,
         pretrained=name,
+        bits=config.bits,
         pretrained_options=options,
     )

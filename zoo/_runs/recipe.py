@@ -49,6 +49,7 @@ class Recipe:
         pretrained: a checkpoint, which `make_model` then gets as its second argument.
         pretrained_kinds: the kinds of family that it may be of, such as "decoder"; by default any.
         pretrained_options: for `from_pretrained`.
+        bits: 8 or 4, to read it quantised.
         images: how images are prepared, kept with the run for `zoo predict`.
         classes: the names of the labels, likewise.
         tokenizer: kept with the run for `zoo generate`.
@@ -84,6 +85,16 @@ class Recipe:
     score: Callable[[Report], float] | None = None
     pretrained_kinds: Sequence[Kind] | None = None
     split_optimizer: bool = False
+    bits: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.bits is not None and self.pretrained is None:
+            raise UsageError("--bits is for a checkpoint's weights. Add --pretrained.")
+
+
+def loading_options(recipe: Recipe) -> dict[str, Any]:
+    """For `from_pretrained`."""
+    return {**({"bits": recipe.bits} if recipe.bits else {}), **(recipe.pretrained_options or {})}
 
 
 def task_of(recipe: Recipe, model: PyTree) -> Task:
@@ -143,7 +154,7 @@ def _with_changed_model(recipe: Recipe, change: Callable[[PyTree], PyTree]) -> R
 def model_for(recipe: Recipe, mesh: Mesh, pretrained: Any = None) -> tuple[PyTree, PyTree]:
     """The initial model and its state, born sharded. `pretrained` is donated, or else is read."""
     if pretrained is None and recipe.pretrained is not None:
-        pretrained = from_pretrained(recipe.pretrained, mesh, **recipe.pretrained_options or {})
+        pretrained = from_pretrained(recipe.pretrained, mesh, **loading_options(recipe))
     family, kinds = family_of(pretrained), recipe.pretrained_kinds
     if family is not None and kinds is not None and family.kind not in kinds:
         raise UsageError(

@@ -29,24 +29,23 @@ from zoo._runs.description import is_known, model_from
 from zoo._runs.directory import RunDirectory
 from zoo._sharding import array_shardings, arrays_in, with_arrays
 from zoo.data import PROCESSOR
-from zoo.models import family_for, family_of
-from zoo.nn import store_statistics
+from zoo.models import Layout, family_of
+from zoo.nn import quantize, store_statistics
 
 _KEPT = "base-settings"  # the folder in a run
 _NAMES = "tensor_names.json"  # which say what heads a checkpoint has
 
 
-def keep_settings(run: RunDirectory, base: Base) -> None:
+def keep_settings(run: RunDirectory, base: Base, layout: Layout) -> None:
     """Copies all that the recipe has read of a checkpoint, but for the weights."""
     repository, kept = Repository(base.location(run.path), base.revision), run.path / _KEPT
-    family = family_for(repository.json(CONFIG).get("model_type"))
-    names = sorted(Tensors(weight_files(repository), family).shapes)
+    names = sorted(Tensors(repository).found)
     with staged(kept, CONFIG) as (folder, plan):
         plan.deleted = [CONFIG, GENERATION, *PREPARING_INPUT, _NAMES]  # of a start that failed
         for name in (CONFIG, GENERATION, *PREPARING_INPUT):
             if (file := repository.find_if_fetched(name)) is not None:
                 shutil.copyfile(file, folder / name)
-        (folder / _NAMES).write_text(json.dumps({"names": names}))
+        (folder / _NAMES).write_text(json.dumps({"names": names, "layout": layout._asdict()}))
 
 
 def stand_in_for_base(run: RunDirectory) -> str | None:
@@ -71,14 +70,18 @@ def is_stand_in(name: str) -> bool:
     return Repository(name).local and Repository(name).find(_NAMES) is not None
 
 
-def blank_model(name: str, mesh: Mesh, dtype: Any = None, **options: Any) -> Any:
+def blank_model(
+    name: str, mesh: Mesh, dtype: Any = None, bits: int | None = None, **options: Any
+) -> Any:
     """As `from_pretrained` would give it, with zeros for a checkpoint to replace."""
     repository = Repository(name)
     options.pop("revision", None)
     settings = Settings(repository, options)
     with interpreting(f"{_NAMES} in {name}"):
         names = set(repository.json(_NAMES)["names"])
+        settings.layout = Layout(**repository.json(_NAMES).get("layout", {}))
     model = skeleton(settings.family, settings.config(names), dtype)
+    model = quantize(model, bits) if bits else model
     places = zip(arrays_in(model), array_shardings(model, mesh), strict=True)
     zeros = [jnp.zeros(x.shape, x.dtype, device=place) for x, place in places]
     return store_statistics(with_arrays(model, zeros))

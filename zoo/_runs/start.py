@@ -15,12 +15,13 @@ from zoo._runs.base import COPY, Base, paths_by_contents, shared_with
 from zoo._runs.description import describe_model, is_of_ours
 from zoo._runs.directory import RunDirectory
 from zoo._runs.earlier import is_temporary
-from zoo._runs.recipe import Recipe, keys_for, model_for, task_of, trainer_for
+from zoo._runs.recipe import Recipe, keys_for, loading_options, model_for, task_of, trainer_for
 from zoo._runs.stand_in import blank_model, is_stand_in, keep_settings
 from zoo._sharding import Split, on_first_host, parts_of
 from zoo._tasks import Task
 from zoo._train import Trainer, TrainState, keeps_an_average
 from zoo.lora import Adapted
+from zoo.models import Extras, Layout
 
 
 class Start(NamedTuple):
@@ -39,6 +40,7 @@ def start_run(
 ) -> Start:
     """Builds the model, and writes the run's files unless it has begun already."""
     base, pretrained = _read_base(run, recipe, mesh)
+    layout = Extras.of(pretrained.config).layout if base else Layout()
     in_base = paths_by_contents(pretrained) if base and recipe.trainable else {}
     model, model_state = model_for(recipe, mesh, pretrained)
     trainer = trainer_for(recipe, mesh, model, gradient_norm=True)
@@ -68,7 +70,7 @@ def start_run(
         if must_copy:
             _copy_base(str(recipe.pretrained), run)
         if not trainer._shared:
-            on_first_host(lambda: keep_settings(run, base))
+            on_first_host(lambda: keep_settings(run, base, layout))
     return Start(trainer, state, task)
 
 
@@ -83,7 +85,7 @@ def _read_base(run: RunDirectory, recipe: Recipe, mesh: Mesh) -> tuple[Base | No
     """A run that has begun keeps its base. One of format 1 has none, and whole checkpoints."""
     if recipe.pretrained is None:
         return None, None
-    options = dict(recipe.pretrained_options or {})
+    options = loading_options(recipe)
     if run.has_progress and (base := run.base()) is not None:
         if is_stand_in(recipe.pretrained):
             return base, blank_model(recipe.pretrained, mesh, **options)
@@ -91,4 +93,4 @@ def _read_base(run: RunDirectory, recipe: Recipe, mesh: Mesh) -> tuple[Base | No
     model = from_pretrained(recipe.pretrained, mesh, **options)
     if run.has_progress:
         return None, model
-    return Base.pin(recipe.pretrained, options.get("revision"), options.get("dtype")), model
+    return Base.pin(recipe.pretrained, *map(options.get, ("revision", "dtype", "bits"))), model

@@ -20,6 +20,7 @@ from zoo._sharding import parts_of
 from zoo._tasks import Given, Loaded, Task, given_in, task_for, task_named
 from zoo._train import TrainState
 from zoo.data import Tokenizer, reading_of_format
+from zoo.nn import bits_of, dequantize, quantize
 
 
 @dataclasses.dataclass
@@ -32,6 +33,7 @@ class Trained:
     best: bool = False  # whether to take a run's best checkpoint, and not its newest
     trust_code: bool = False  # whether to run a recipe.py that this user may not have written
     read_special_tokens: bool = False
+    bits: int | None = None
 
     @functools.cached_property
     def run(self) -> RunDirectory | None:
@@ -45,7 +47,7 @@ class Trained:
                 raise UsageError(
                     f"--best chooses among a run's checkpoints; {self.source} is none."
                 )
-            return from_pretrained(self.source, self.mesh, self.dtype), None
+            return from_pretrained(self.source, self.mesh, self.dtype, bits=self.bits), None
         record = self.run.record()
         described, has_recipe = record["model"], (self.run.path / "recipe.py").is_file()
         if described and (is_known(described) or not has_recipe):
@@ -66,11 +68,12 @@ class Trained:
 
     @functools.cached_property
     def with_state(self) -> tuple[Any, eqx.nn.State | None]:
-        """With any adapters merged, unless half precision would then round them away."""
+        """With any adapters merged, unless few bits would then round them away."""
         model, state = self.unmerged
         del self.unmerged  # which would keep the adapted weights in memory twice
+        model = quantize(model, self.bits) if self.bits else model
         if not is_half(self.dtype):
-            model = lora.merge(model)
+            model = model if bits_of(model) else lora.merge(model)
         elif parts_of(model, lora.ADAPTERS):
             adapters, base = eqx.partition(model, lora.trainable(model))
             return eqx.combine(adapters, cast_weights(base, self.dtype)), state
@@ -87,7 +90,7 @@ class Trained:
                 before = base.load(self.run.path, self.mesh)
         except UsageError:
             return f"In {dtype}, small changes to the base's weights are lost. float32 keeps them."
-        return cost_of_rounding(model, before, dtype)
+        return cost_of_rounding(lora.merge(model), dequantize(before), dtype)
 
     @property
     def model(self) -> Any:

@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from zoo import lora
 from zoo._base import UsageError
+from zoo.nn import check_bits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class TuningConfig:
         lora_rank: if not 0, only adapters of this rank are trained, and any new head.
         lora_alpha: their update is scaled by this over the rank.
         lora_targets: names or patterns of the layers to adapt.
+        bits: 8 or 4 quantises the frozen weights beside adapters.
         learning_rate: the highest of the schedule.
         warmup_steps: in which it rises from 0.
         weight_decay: of matrices, as in AdamW.
@@ -40,6 +42,8 @@ class TuningConfig:
     """The adapters' update is scaled by this over the rank. [default: the rank]"""
     lora_targets: tuple[str, ...] = ()
     """Layers to adapt, such as attention or query,value. [default: every linear layer]"""
+    bits: int | None = None
+    """Hold the frozen weights in 8 or 4 bits. It needs --lora-rank."""
     learning_rate: float | None = None
     """[default: 0.00005, or 0.001 with LoRA]"""
     warmup_steps: int | None = None
@@ -63,6 +67,12 @@ class TuningConfig:
                 raise UsageError(f"--{name.replace('_', '-')} must be 0 or more, but is {value}.")
         if not self.lora_rank and (self.lora_alpha is not None or self.lora_targets):
             raise UsageError("--lora-alpha and --lora-targets are for adapters. Add --lora-rank.")
+        if self.bits is not None:
+            check_bits(self.bits)
+            if not self.lora_rank:
+                raise UsageError(
+                    "Quantised weights cannot be trained. With --bits, add --lora-rank."
+                )
 
     def for_training(self, model: Any, key: PRNGKeyArray, tokens: Sequence[int] = ()) -> Any:
         """`model` in training mode, with any adapters. `key` and `tokens` go to `lora.apply`."""
@@ -108,6 +118,7 @@ class TuningConfig:
             "split_optimizer": self.split_optimizer,
             "compute_dtype": "bfloat16" if self.bf16 else None,
             "trainable": lora.trainable if self.lora_rank else None,
+            **({"bits": self.bits} if self.bits else {}),
         }
 
 

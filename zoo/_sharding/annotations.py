@@ -43,9 +43,9 @@ def stacked_field() -> Any:
     return eqx.field(metadata={_STACKED: True})
 
 
-def statistic_field() -> Any:
+def statistic_field(**kwargs: Any) -> Any:
     """Declares a vector that is measured rather than trained."""
-    return eqx.field(metadata={_STATISTIC: True, _NDIM: 1})
+    return eqx.field(metadata={_STATISTIC: True, _NDIM: 1}, **kwargs)
 
 
 def shape_of(array: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray, PyTree
 
 from zoo._base import UsageError, check_count, check_number, inherits
+from zoo._kernels import is_quantized
 from zoo._sharding import is_shaped, matching, parts_of, path_name, weights_in
 from zoo.lora._layers import ADAPTERS, Adapted, AdaptedTokens
-from zoo.nn import AbstractVocabulary, Linear, MixtureOfExperts, call_part, is_new
+from zoo.nn import AbstractVocabulary, Linear, MixtureOfExperts, call_part, dequantize, is_new
 
 T = TypeVar("T")
 
@@ -59,7 +60,8 @@ def apply(
     normalised = tuple(f"{path}.layer.".lstrip(".") for path in wrappers)
 
     def is_derived(path: str, layer: Any) -> bool:
-        return not is_shaped(layer.weight) or f"{path}.".startswith(normalised)
+        is_own = is_shaped(layer.weight) or is_quantized(layer.weight)
+        return not is_own or f"{path}.".startswith(normalised)
 
     if patterns is None:
         whole = {"head", *(f"{x}.router".lstrip(".") for x in parts_of(model, MixtureOfExperts))}
@@ -150,7 +152,8 @@ def merge(model: T, dtype: Any = None) -> T:
     """Folds every adapter into its weight, giving back the model's original structure.
 
     Args:
-        model: from `apply`. One without adapters comes back as it is.
+        model: from `apply`. One without adapters comes back as it is. A quantised weight that has
+            one becomes floats.
         dtype: of the merged weights; by default at least float32. Half precision rounds away each
             change of under about 1/500 of a weight, and that is often most of what was learned.
     """
@@ -158,6 +161,7 @@ def merge(model: T, dtype: Any = None) -> T:
     def fold(keys: Any, node: Any) -> Any:
         if not _is_adapted(node):
             return node
+        node = dequantize(node)
         weight, merged = node.base.weight, node.merged_weight()
         layer = eqx.tree_at(lambda layer: layer.weight, node.base, merged)
         if isinstance(node, Adapted) and _has_own_call(node.base):

@@ -4,13 +4,20 @@ from zoo.models._config import ACTIVATIONS
 from zoo.models._decoders.deepseek_v3 import DeepSeekV3, DeepSeekV3Config
 from zoo.models._decoders.gemma2 import Gemma2, Gemma2Config
 from zoo.models._decoders.gemma3 import Gemma3, Gemma3Config
+from zoo.models._decoders.gemma4 import Gemma4, Gemma4Config
 from zoo.models._decoders.gpt2 import GPT2, GPT2Config
 from zoo.models._decoders.gpt_neox import GPTNeoX, GPTNeoXConfig
+from zoo.models._decoders.gpt_oss import GPTOSS, GPTOSSConfig
+from zoo.models._decoders.lfm2 import LFM2, LFM2Config
 from zoo.models._decoders.llama import Llama, LlamaConfig
 from zoo.models._decoders.mixtral import Mixtral, MixtralConfig
 from zoo.models._decoders.olmo2 import OLMo2, OLMo2Config
+from zoo.models._decoders.olmo3 import OLMo3, OLMo3Config
 from zoo.models._decoders.phi3 import Phi3, Phi3Config
+from zoo.models._decoders.qwen3_5 import Qwen3_5, Qwen3_5Config
 from zoo.models._decoders.qwen3_moe import Qwen3MoE, Qwen3MoEConfig
+from zoo.models._decoders.qwen3_next import Qwen3Next
+from zoo.models._decoders.smollm3 import SmolLM3, SmolLM3Config
 from zoo.models._encoder_decoders.bart import BART, BARTConfig
 from zoo.models._encoder_decoders.encoder_decoder import AbstractEncoderDecoder
 from zoo.models._encoder_decoders.t5 import T5, T5Config
@@ -26,6 +33,7 @@ from zoo.models._formats.extras import (
     GENERATION_SETTINGS,
     SAMPLING_LACKED,
     Extras,
+    Layout,
 )
 from zoo.models._formats.family import Family, Kind, StoredWeight
 from zoo.models._formats.inputs import Input, image_side, inputs_of
@@ -37,6 +45,7 @@ from zoo.models._formats.registry import (
     family_of,
     is_ours,
     register_family,
+    text_type_in,
 )
 from zoo.models._heads import with_classes
 from zoo.models._mlp import MLP
@@ -55,6 +64,8 @@ __all__ = [
     "CLIP",
     "CNN",
     "GPT2",
+    "GPTOSS",
+    "LFM2",
     "MLP",
     "T5",
     "AbstractEncoderDecoder",
@@ -76,10 +87,14 @@ __all__ = [
     "GPT2Config",
     "GPTNeoX",
     "GPTNeoXConfig",
+    "GPTOSSConfig",
     "Gemma2",
     "Gemma2Config",
     "Gemma3",
     "Gemma3Config",
+    "Gemma4",
+    "Gemma4Config",
+    "LFM2Config",
     "Llama",
     "LlamaConfig",
     "MPNet",
@@ -90,14 +105,21 @@ __all__ = [
     "ModernBERTConfig",
     "OLMo2",
     "OLMo2Config",
+    "OLMo3",
+    "OLMo3Config",
     "Phi3",
     "Phi3Config",
     "Qwen3MoE",
     "Qwen3MoEConfig",
+    "Qwen3Next",
+    "Qwen3_5",
+    "Qwen3_5Config",
     "ResNet",
     "ResNetConfig",
     "RoBERTa",
     "RoBERTaConfig",
+    "SmolLM3",
+    "SmolLM3Config",
     "StoredWeight",
     "T5Config",
     "ViT",

@@ -11,7 +11,7 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 from zoo._base import UsageError, plain_class, with_fields
 from zoo._sharding import annotate, splits_of
 from zoo.models._formats.extras import Extras
-from zoo.nn import Linear, mark_as_new
+from zoo.nn import Linear, dequantize, mark_as_new
 
 _PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 
@@ -68,7 +68,7 @@ def with_classes(
         head = parts["head"]
         parts["head"] = eqx.tree_at(lambda h: h.bias, head, jnp.full_like(head.bias, bias))
     if keep_head and _same_classes(model.config, config):
-        parts["head"] = model.head
+        parts["head"] = dequantize(model.head)  # which is to be trained
     parts = {
         name: mark_as_new(part) if plain_class(part) is Linear else part
         for name, part in parts.items()

@@ -1,5 +1,6 @@
 """Stacking layers that are not all alike. A layer's kind is any value that says how it differs."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,13 @@ from jaxtyping import PRNGKeyArray
 
 from zoo import nn
 from zoo._kernels import Remat
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Alone:
+    """A layer of this kind that stands in no stack, so that it can lend to the later ones."""
+
+    kind: Any
 
 
 class Run(NamedTuple):
@@ -44,7 +52,9 @@ def stacked(
             return build(items[0], key)
         return nn.Series(list(map(build, items, jax.random.split(key, len(items)))))
 
-    def stack(run: Run, key: PRNGKeyArray) -> nn.Stack:
+    def stack(run: Run, key: PRNGKeyArray) -> Any:
+        if isinstance(run.pattern[0], Alone):
+            return make(run.pattern[0].kind, key)
         return nn.Stack(
             lambda k: in_series(run.pattern, make, k), run.repeats, remat=remat, key=key
         )

@@ -1,13 +1,15 @@
 """The transformer block."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._base import UsageError, inherits, takes
-from zoo._sharding import ambient_sizes, constrain_to
+from zoo._sharding import ambient_sizes, constrain_to, statistic_field
 from zoo.nn._caching import call_cached, check_tokenwise, new_cache
 from zoo.nn._keys import split_key
 from zoo.nn._parts import HasAuxiliaryLoss, call_part, call_with_loss, check_takes_sequences
@@ -42,6 +44,10 @@ class Block(eqx.Module):
         cross_attention_norm: the norm that goes with it.
         parallel: whether the feed-forward layer reads the block's input, as the attention does.
         drop_path: the probability that a part's whole output is dropped in training.
+        layer_input: comes last. It also gets the block's row of the call's `layer_inputs`, as a
+            `LayerInput` does.
+        output_scale: if given, the block's output is multiplied by this number. It is stored with
+            the weights, but not trained.
     """
 
     attention: Any
@@ -58,6 +64,8 @@ class Block(eqx.Module):
     parallel: bool = eqx.field(static=True, default=False)
     drop_path: float = eqx.field(static=True, default=0.0)
     attention_output_dropout: float | None = eqx.field(static=True, default=None)
+    layer_input: Any = None
+    output_scale: Float[Array, " 1"] | None = statistic_field(default=None)
 
     def __init__(
         self,
@@ -76,6 +84,8 @@ class Block(eqx.Module):
         parallel: bool = False,
         drop_path: float = 0.0,
         attention_output_dropout: float | None = None,
+        layer_input: Any = None,
+        output_scale: float | None = None,
     ):
         if inherits(attention, eqx.nn.MultiheadAttention, "__call__"):
             raise UsageError(
@@ -92,7 +102,8 @@ class Block(eqx.Module):
         )
         self.after_attention, self.after_feed_forward = after_attention, after_feed_forward
         self.cross_attention, self.cross_attention_norm = cross_attention, cross_attention_norm
-        self.attention_output_dropout = attention_output_dropout
+        self.attention_output_dropout, self.layer_input = attention_output_dropout, layer_input
+        self.output_scale = None if output_scale is None else jnp.full(1, output_scale, float)
 
     def init_cache(self, capacity: int, *, memory: Array | None = None) -> PyTree:
         """An empty cache for each of its parts that keeps one. The others must be `tokenwise`.
@@ -123,7 +134,7 @@ class Block(eqx.Module):
             x: the tokens.
             cache: from `init_cache`; or from the attention's, if no other part keeps one.
             key: for dropout, and for parts that take one.
-            kwargs: go to the attention, but for a cross-attention's two.
+            kwargs: go to the attention, but for a cross-attention's two, and `layer_inputs`.
 
         Returns:
             The output; with a `cache`, that and the new cache.
@@ -147,7 +158,7 @@ class Block(eqx.Module):
         for part in (*self._around_parts, self.feed_forward):
             check_takes_sequences(part, x)
         keys, block_input, is_whole = split_key(key, 6), x, isinstance(cache, _Cache)
-        memory = {}
+        memory, layer_inputs = {}, kwargs.pop("layer_inputs", None)
         if self.cross_attention is not None:
             memory = {name: kwargs.pop(name, None) for name in ("memory", "memory_mask")}
             if is_whole and cache.memory is not None:
@@ -179,7 +190,25 @@ class Block(eqx.Module):
         else:
             y, loss = call_with_loss(self.feed_forward, y, key=keys[2], mask=mask)
         x = self._add(x, y, self.feed_forward_norm, self.after_feed_forward, keys[3])
+
+        if self.layer_input is not None:
+            if layer_inputs is None or len(layer_inputs) != 1:
+                raise UsageError(
+                    "A Block with a layer_input needs the keyword layer_inputs, of shape "
+                    "(layers, time, size): one row for each block that the call goes through."
+                )
+            y = call_part(self.layer_input, self._input(None, x), inputs=layer_inputs[0])
+            x = self._split_residual(x + y.astype(x.dtype))
+        if self.output_scale is not None:
+            x = (x * jax.lax.stop_gradient(self.output_scale)[None]).astype(x.dtype)
         return x, cache, loss
+
+    def _lend(self, x: Array, cache: PyTree, options: Mapping[str, Any]) -> dict[str, Any]:
+        """What its attention lends to the later parts of a `Series`."""
+        if getattr(self.attention, "lends", None) is None:
+            return {}
+        own = cache.attention if isinstance(cache, _Cache) else cache
+        return self.attention._lend(self._input(self.attention_norm, x), own, options)
 
     @property
     def _cached_parts(self) -> list[Any]:
@@ -192,7 +221,7 @@ class Block(eqx.Module):
 
     @property
     def _per_token_parts(self) -> list[Any]:
-        return [*self._around_parts, self.cross_attention]
+        return [*self._around_parts, self.cross_attention, self.layer_input]
 
     def _input(self, norm: Any, x: Array) -> Array:
         """What a part reads of the residual stream."""

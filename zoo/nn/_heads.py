@@ -73,6 +73,7 @@ class AbstractAttention(eqx.Module):
         *,
         own_keys: bool,
         bias: Float[Array, "heads time keys"] | None = None,
+        sinks: Float[Array, " heads"] | None = None,
         key: PRNGKeyArray | None,
     ) -> Float[Array, "time heads size"]:
         """`own_keys` is whether the keys are those of the queries' tokens, and of no others."""
@@ -88,15 +89,17 @@ class AbstractAttention(eqx.Module):
                     f'implementation="{self.implementation}" cannot drop attention probabilities '
                     "or add a bias to the scores. Set attention_dropout to 0, or leave it out."
                 )
-            return attend_densely(q, k, v, visibility, self.soft_cap, bias, dropout)
+            return attend_densely(q, k, v, visibility, self.soft_cap, bias, dropout, sinks)
         asked, devices = self.implementation, ambient_sizes().get("context", 1)
         if (
             own_keys
             and devices > 1
-            and not fuses_over_context(q, k, visibility, asked, self.soft_cap)
+            and (
+                sinks is not None or not fuses_over_context(q, k, visibility, asked, self.soft_cap)
+            )
         ):
-            return attend_in_ring(q, k, v, visibility, devices, self.soft_cap)
-        return attend(q, k, v, visibility, asked, self.soft_cap)
+            return attend_in_ring(q, k, v, visibility, devices, self.soft_cap, sinks)
+        return attend(q, k, v, visibility, asked, self.soft_cap, sinks)
 
     def _repeat_heads(self, x: Float[Array, "keys kv_heads size"]) -> Float[Array, "keys _ size"]:
         """Repeats key heads until each device has those of its own query heads."""

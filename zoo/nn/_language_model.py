@@ -18,7 +18,7 @@ class AbstractLanguageModel(eqx.Module):
 
     That shape is what lets `zoo.losses.language_modeling` hold only a chunk of the logits, and
     `zoo.generate` keep a cache. To change the input of the blocks or the logits, override
-    `embed_rows` or `read_out`. If a subclass overrides `__call__`, `features` or
+    `embed_rows`, `block_inputs` or `read_out`. If a subclass overrides `__call__`, `features` or
     `features_and_loss`, both call it as they would any other model, which is slower.
 
     Args:
@@ -51,6 +51,17 @@ class AbstractLanguageModel(eqx.Module):
             key: for dropout.
         """
         return rows
+
+    def block_inputs(
+        self, tokens: Int[Array, " time"], embedded: Float[Array, "time dim"]
+    ) -> dict[str, Array]:
+        """Further keywords for the blocks; by default none. It must treat each token on its own.
+
+        Args:
+            tokens: the sequence.
+            embedded: the first block's input.
+        """
+        return {}
 
     def read_out(self, features: Float[Array, "time dim"]) -> Float[Array, "time vocab_size"]:
         """The logits. It must treat each token on its own.
@@ -128,9 +139,9 @@ class AbstractLanguageModel(eqx.Module):
         positions = positions_for(tokens, mask, positions, segment_ids, self._position_limit)
         keys = split_key(key, 2)
         x = constrain_sequence(self.embed_rows(rows, positions, key=keys[0]))
-        x, loss = call_with_loss(
-            self.blocks, x, mask=mask, positions=positions, segment_ids=segment_ids, key=keys[1]
-        )
+        options = {"mask": mask, "positions": positions, "segment_ids": segment_ids}
+        options |= self.block_inputs(in_range_where_masked(tokens, mask, self.config.vocab_size), x)
+        x, loss = call_with_loss(self.blocks, x, key=keys[1], **options)
         return constrain_sequence(call_part(self.norm, x)), loss
 
     @property

@@ -21,7 +21,7 @@ from zoo.nn._linear import Linear
 from zoo.nn._norm import RMSNorm
 from zoo.nn._parts import call_part
 from zoo.nn._rotary import Rotary
-from zoo.nn._self_attention import AbstractSelfAttention
+from zoo.nn._self_attention import AbstractSelfAttention, Tokens
 
 
 class LatentAttention(AbstractSelfAttention):
@@ -114,13 +114,14 @@ class LatentAttention(AbstractSelfAttention):
     def _row_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
         return (1, self.rotary_size), (1, self.kv_rank)
 
-    def _queries_keys_values(self, x: Array, positions: Array) -> tuple[Array, Array, Array]:
+    def _queries_keys_values(self, tokens: Tokens) -> tuple[Array, Array, Array]:
         """In place of keys and values: the part of a key that all heads share, and the latent."""
+        x = tokens.x
 
         def rotated(part: Float[Array, "time heads rotary_size"]) -> Array:
             if self.interleaved:  # reordering queries and keys alike changes no score
                 part = jnp.concatenate([part[..., 0::2], part[..., 1::2]], axis=-1)
-            return self.rotary(part, positions)
+            return self.rotary(part, tokens.positions, tokens.is_long)
 
         content, source = self.content_size, x
         if self.query_down is not None:

@@ -15,17 +15,20 @@ from zoo._sharding import param, statistic_field
 T = TypeVar("T")
 
 
-def _normalise(x: Array, weight: Array, bias: Array | None, eps: float, centre: bool) -> Array:
-    if x.shape[-1:] != weight.shape:
+def _normalise(
+    x: Array, dim: int, weight: Array | None, bias: Array | None, eps: float, centre: bool
+) -> Array:
+    if x.shape[-1:] != (shape := (dim,) if weight is None else weight.shape):
         raise UsageError(
-            f"This norm is over a last dimension of {len(weight)}, but got the shape {x.shape}."
+            f"This norm is over a last dimension of {shape[0]}, but got the shape {x.shape}."
         )
 
     @saving_only_inputs
-    def normalise(x: Array, weight: Array, bias: Array | None) -> Array:
+    def normalise(x: Array, weight: Array | None, bias: Array | None) -> Array:
         y = widened(x)
         y = y - y.mean(-1, keepdims=True) if centre else y
-        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps) * expand_to_rank(weight, y)
+        y = y * jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps)
+        y = y if weight is None else y * expand_to_rank(weight, y)
         return (y if bias is None else y + expand_to_rank(bias, y)).astype(x.dtype)
 
     return normalise(x, weight, bias)
@@ -39,23 +42,33 @@ class LayerNorm(eqx.Module):
         eps: is added to the variance.
         use_bias: whether to shift.
         dtype: of the weights; by default float32.
+        use_weight: whether to scale.
     """
 
-    weight: Float[Array, " dim"] = param(ndim=1)
+    weight: Float[Array, " dim"] | None = param(ndim=1)
     bias: Float[Array, " dim"] | None = param(ndim=1)
+    dim: int = eqx.field(static=True)
     eps: float = eqx.field(static=True)
     tokenwise = True
     _is_elementwise = True
 
-    def __init__(self, dim: int, eps: float = 1e-5, use_bias: bool = True, dtype: Any = None):
-        self.weight = jnp.ones(dim, dtype)
+    def __init__(
+        self,
+        dim: int,
+        eps: float = 1e-5,
+        use_bias: bool = True,
+        dtype: Any = None,
+        *,
+        use_weight: bool = True,
+    ):
+        self.weight = jnp.ones(dim, dtype) if use_weight else None
         self.bias = jnp.zeros(dim, dtype) if use_bias else None
-        self.eps = eps
+        self.dim, self.eps = dim, eps
 
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        return _normalise(x, self.weight, self.bias, self.eps, centre=True)
+        return _normalise(x, self.dim, self.weight, self.bias, self.eps, centre=True)
 
 
 class RMSNorm(eqx.Module):
@@ -66,25 +79,36 @@ class RMSNorm(eqx.Module):
         eps: is added to the mean square.
         dtype: of the weights; by default float32.
         zero_centred: whether the scale is 1 plus the weight, as in Gemma.
+        use_weight: whether to scale.
     """
 
-    weight: Float[Array, " dim"] = param(ndim=1)
+    weight: Float[Array, " dim"] | None = param(ndim=1)
+    dim: int = eqx.field(static=True)
     eps: float = eqx.field(static=True)
     zero_centred: bool = eqx.field(static=True, default=False)
     tokenwise = True
     _is_elementwise = True
 
     def __init__(
-        self, dim: int, eps: float = 1e-6, dtype: Any = None, *, zero_centred: bool = False
+        self,
+        dim: int,
+        eps: float = 1e-6,
+        dtype: Any = None,
+        *,
+        zero_centred: bool = False,
+        use_weight: bool = True,
     ):
-        self.weight = jnp.zeros(dim, dtype) if zero_centred else jnp.ones(dim, dtype)
-        self.eps, self.zero_centred = eps, zero_centred
+        initial = jnp.zeros if zero_centred else jnp.ones
+        self.weight = initial(dim, dtype) if use_weight else None
+        self.dim, self.eps, self.zero_centred = dim, eps, zero_centred
 
     def __call__(
         self, x: Float[Array, "*any dim"], *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*any dim"]:
-        scale = 1 + widened(self.weight) if self.zero_centred else self.weight
-        return _normalise(x, scale, None, self.eps, centre=False)
+        scale = self.weight
+        if scale is not None and self.zero_centred:
+            scale = 1 + widened(scale)
+        return _normalise(x, self.dim, scale, None, self.eps, centre=False)
 
 
 class BatchNorm(eqx.nn.StatefulLayer):

@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from zoo._base import UsageError, declares, defining_class, needs, takes
 
+_OFFERED = ("key", "positions", "lent", "layer_inputs")  # a part need have no use for these
+
 
 @runtime_checkable
 class HasAuxiliaryLoss(Protocol):
@@ -53,6 +55,10 @@ def call_part(part: Any, x: Array, *, key: PRNGKeyArray | None = None, **options
     return jax.vmap(lambda x, key: call_part(part, x, key=key))(x, keys)
 
 
+def call_optional(part: Any, x: Array) -> Array:
+    return x if part is None else call_part(part, x)
+
+
 def call_with_loss(
     part: Any, x: Array, *, key: PRNGKeyArray | None = None, **options: Any
 ) -> tuple[Array, Array]:
@@ -71,7 +77,7 @@ def _arguments(part: Any, method: Any, key: PRNGKeyArray | None, options: Any) -
         if takes(method, name):
             if value is not None or needs(method, name):
                 arguments[name] = value
-        elif value is not None and name not in ("key", "positions"):  # it has no use for those
+        elif value is not None and name not in _OFFERED:
             raise UsageError(
                 f"{type(part).__name__} takes no `{name}`, so the one given would be ignored. "
                 f"Give it the keyword argument {name}, or leave that input out."

@@ -23,6 +23,18 @@ def default_positions(
     return jnp.maximum(index - start, 0)
 
 
+def reaches(
+    limit: int,
+    positions: Int[Array, " time"],
+    mask: Bool[Array, " time"],
+    segment_ids: Int[Array, " time"],
+) -> Bool[Array, " time"]:
+    """Whether each token's text has an unmasked one at this position, or later."""
+    texts = jnp.cumsum(segment_ids != jnp.roll(segment_ids, 1).at[0].set(segment_ids[0]))
+    is_far = (mask & (positions >= limit)).astype(jnp.int32)
+    return jnp.zeros_like(is_far).at[texts].max(is_far)[texts] > 0
+
+
 def positions_for(
     tokens: Array, mask: Any, positions: Any, segment_ids: Any, limit: int | None
 ) -> Int[Array, " time"]:

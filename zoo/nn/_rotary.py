@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from zoo._base import UsageError, check_number
+
+Scaling = Literal["llama3", "linear", "yarn", "proportional", "longrope"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +25,13 @@ class Rotary:
         high_freq_factor: one that turns more times is kept. YaRN calls it `beta_fast`.
         original_length: the context length before scaling.
         scaling: "llama3" and "yarn" blend the frequencies between low and high, each in its own
-            way. "linear" divides them all.
+            way. "linear" divides them all. So does "proportional", whose `fraction` is of the
+            pairs of a whole head: the fastest ones. "longrope" divides each by its own factor.
         amplitude: the rotated features are multiplied by it, as YaRN's are.
         fraction: the share of a head's features that is rotated. They come first.
+        truncate: whether YaRN rounds the two ends of its blend to whole frequencies.
+        short_factors: LongRoPE's, for a text of at most `original_length` tokens.
+        long_factors: those for every token of a longer one.
     """
 
     theta: float = 10_000.0
@@ -34,14 +40,24 @@ class Rotary:
     high_freq_factor: float = 4.0
     original_length: int = 8192
     _: dataclasses.KW_ONLY
-    scaling: Literal["llama3", "linear", "yarn"] = "llama3"
+    scaling: Scaling = "llama3"
     amplitude: float = 1.0
     fraction: float = 1.0
+    truncate: bool = True
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if name != "scaling":
-                check_number(f"The rotary embedding's {name}", value)
+        for field in dataclasses.fields(self):
+            value, name = getattr(self, field.name), f"The rotary embedding's {field.name}"
+            if field.type in (int, float):
+                check_number(name, value)
+            elif field.name.endswith("_factors"):
+                object.__setattr__(self, field.name, tuple(value))
+                for factor in value:
+                    check_number(name, factor)
+                if bool(value) != (self.scaling == "longrope") or min(value, default=1) <= 0:
+                    raise UsageError(f'{name} must be above 0, and go with scaling="longrope".')
         if min(self.theta, self.factor, self.original_length) <= 0:
             raise UsageError(f"theta, factor and original_length must be above 0 in {self}.")
         turns = min(self.low_freq_factor, self.high_freq_factor)
@@ -49,36 +65,63 @@ class Rotary:
             raise UsageError(
                 f"YaRN needs frequency factors above 0, and a theta other than 1: {self}."
             )
-        if self.scaling not in ("llama3", "linear", "yarn") or not 0 < self.fraction <= 1:
+        if self.scaling not in get_args(Scaling) or not 0 < self.fraction <= 1:
             raise UsageError(
-                'scaling must be "llama3", "linear" or "yarn", and fraction above 0 and at most 1, '
-                f"but they are {self.scaling!r} and {self.fraction}."
+                f"scaling must be one of {', '.join(get_args(Scaling))}, and fraction above 0 and "
+                f"at most 1, but they are {self.scaling!r} and {self.fraction}."
             )
 
+    @property
+    def changes_after(self) -> int | None:
+        """The length of text past which even its first tokens are rotated otherwise."""
+        return None if self.short_factors == self.long_factors else self.original_length
+
     def __call__(
-        self, x: Float[Array, "time heads size"], positions: Int[Array, " time"]
+        self,
+        x: Float[Array, "time heads size"],
+        positions: Int[Array, " time"],
+        is_long: Bool[Array, " time"] | None = None,
     ) -> Float[Array, "time heads size"]:
-        """`x` with each token rotated by its entry in `positions`."""
-        half, odd = divmod(int(x.shape[-1] * self.fraction), 2)
+        """`x` with each token rotated by its entry in `positions`.
+
+        `is_long` tells LongRoPE whether a token's text is; by default, the last position does.
+        """
+        share = 1 if self.scaling == "proportional" else self.fraction
+        half, odd = divmod(int(x.shape[-1] * share), 2)
         if odd:
             raise UsageError(
                 f"Rotary embeddings turn pairs, but {self.fraction:g} of the head size "
                 f"{x.shape[-1]} is odd."
             )
-        angles = positions[:, None, None] * self._frequencies(half)[None, None, :]
+        frequencies = jnp.asarray(self._frequencies(half, self.short_factors))[None]
+        if self.changes_after is not None:
+            if is_long is None:
+                is_long = positions.max(keepdims=True) >= self.changes_after
+            for_long = self._frequencies(half, self.long_factors)[None]
+            frequencies = jnp.where(is_long[:, None], for_long, frequencies)
+        angles = (positions[:, None] * frequencies)[:, None]
         cos, sin = self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
         first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
         rotated = [first * cos - second * sin, second * cos + first * sin, rest]
         return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
-    def _frequencies(self, count: int) -> Float[np.ndarray, " count"]:
+    def _frequencies(self, count: int, factors: tuple[float, ...]) -> Float[np.ndarray, " count"]:
         frequencies = self.theta ** -(np.arange(count) / count)
+        if self.scaling == "longrope":
+            if len(factors) != count:
+                raise UsageError(f"LongRoPE has {len(factors)} factors for {count} frequencies.")
+            return (frequencies / factors).astype(np.float32)
+        if self.scaling == "proportional":
+            frequencies[int(self.fraction * count) :] = 0
         if self.scaling == "llama3":
             turns = frequencies * self.original_length / (2 * np.pi)
             kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
         elif self.scaling == "yarn":
-            last_kept = max(math.floor(self._index_with(self.high_freq_factor, count)), 0)
-            first_low = min(math.ceil(self._index_with(self.low_freq_factor, count)), 2 * count - 1)
+            last_kept = self._index_with(self.high_freq_factor, count)
+            first_low = self._index_with(self.low_freq_factor, count)
+            if self.truncate:
+                last_kept, first_low = math.floor(last_kept), math.ceil(first_low)
+            last_kept, first_low = max(last_kept, 0), min(first_low, 2 * count - 1)
             kept = 1 - np.clip((np.arange(count) - last_kept) / (first_low - last_kept or 1), 0, 1)
         else:
             kept = np.zeros(count)

@@ -25,6 +25,7 @@ class Routing:
             not for the shares. It gets no gradient.
         bias_rate: a `Trainer` that trains the router lowers the bias of each overloaded expert by
             this much in a step, and raises the others'. With 0, it stays as it is.
+        temperature: the router's logits are divided by this.
     """
 
     scoring: Literal["softmax", "sigmoid"] = "softmax"
@@ -34,10 +35,13 @@ class Routing:
     top_groups: int = 1
     selection_bias: bool = False
     bias_rate: float = 0.001
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         check_count("top_groups", self.top_groups)
         check_count("groups", self.groups, self.top_groups)
+        if not self.temperature > 0:
+            raise UsageError(f"temperature must be above 0, but is {self.temperature}.")
         if self.scoring not in ("softmax", "sigmoid"):
             raise UsageError(f'scoring is {self.scoring!r}; use "softmax" or "sigmoid".')
 
@@ -54,7 +58,7 @@ def check_routing(routing: Routing, experts: int, top_k: int) -> None:
 
 
 def scores_of(logits: Float[Array, "time experts"], routing: Routing) -> Array:
-    logits = widened(logits)
+    logits = widened(logits) / routing.temperature
     return jax.nn.softmax(logits) if routing.scoring == "softmax" else jax.nn.sigmoid(logits)
 
 

@@ -1,7 +1,8 @@
 """Attention of a sequence to itself, however its queries, keys and values are made."""
 
 import abc
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -24,7 +25,28 @@ from zoo.nn._kv_cache import (
 )
 from zoo.nn._linear import Linear
 from zoo.nn._parts import call_part
-from zoo.nn._positions import default_positions
+from zoo.nn._positions import default_positions, reaches
+from zoo.nn._rotary import Rotary
+from zoo.nn._weights import float_type_of
+
+
+class Tokens(NamedTuple):
+    """What is rotated, and how far."""
+
+    x: Float[Array, "time dim"]
+    positions: Int[Array, " time"]
+    is_long: Bool[Array, " time"] | None  # for LongRoPE
+
+
+class Seen(NamedTuple):
+    """The keys and values that a layer's queries attend to."""
+
+    keys: Float[Array, "keys kv_heads size"]
+    values: Float[Array, "keys kv_heads size"]
+    visibility: Visibility
+    own_keys: bool  # whether they are those of the queries' tokens, and of no others
+    positions: Int[Array, " time"]  # of the queries
+    is_long: Bool[Array, " time"] | None
 
 
 class AbstractSelfAttention(AbstractAttention):
@@ -33,14 +55,53 @@ class AbstractSelfAttention(AbstractAttention):
     causal: bool = eqx.field(static=True)
     window: int | None = eqx.field(static=True)
     output: eqx.AbstractVar[Linear]
+    rotary: eqx.AbstractVar[Rotary | None]
     _mesh_axes = ("context",)
     _cached_parts = ()
 
     @abc.abstractmethod
-    def _queries_keys_values(
-        self, x: Float[Array, "time dim"], positions: Int[Array, " time"]
-    ) -> tuple[Array, Array, Array]:
+    def _queries_keys_values(self, tokens: Tokens) -> tuple[Array, Array, Array]:
         """As `_attend` takes them, and as the cache keeps the last two."""
+
+    def _output(
+        self, x: Array, q: Array, seen: Seen, bias: Array | None, key: PRNGKeyArray | None
+    ) -> Float[Array, "time dim"]:
+        return call_part(self.output, self._mixed(q, seen, bias=bias, key=key))
+
+    def _mixed(self, q: Array, seen: Seen, **options: Any) -> Float[Array, "time features"]:
+        keys, values, visibility, own_keys, *_ = seen
+        y = self._attend(q, keys, values, visibility, own_keys=own_keys, **options)
+        return merged_heads(y)
+
+    def _read(
+        self,
+        x: Array,
+        mask: Any,
+        positions: Any,
+        segment_ids: Any,
+        cache: KVCache | None,
+        bias: Array | None,
+        lent: Mapping[str, Seen] | None,
+    ) -> tuple[Array, Seen, KVCache | None, Array | None]:
+        """The queries, what they see, the new cache, and the bias for the keys that are seen."""
+        _check_shapes(x, mask, positions, segment_ids, cache is not None)
+        if cache is not None:
+            return self._continue(x, cache, mask, positions, segment_ids, bias)
+        if positions is None:
+            positions = default_positions(len(x), mask, segment_ids)
+        is_long = None
+        if (limit := self._changes_after) is not None:
+            is_long = reaches(limit, positions, *_filled_in(len(x), mask, segment_ids))
+        q, k, v = self._queries_keys_values(Tokens(constrain_sequence(x), positions, is_long))
+        segments = None
+        if mask is not None or segment_ids is not None:
+            segments = _segments(*_filled_in(len(x), mask, segment_ids))
+        visibility = Visibility(Pattern(self.causal, self.window), segments)
+        return q, Seen(k, v, visibility, True, positions, is_long), None, bias
+
+    @property
+    def _changes_after(self) -> int | None:
+        return getattr(self.rotary, "changes_after", None)
 
     @property
     def _row_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -55,7 +116,7 @@ class AbstractSelfAttention(AbstractAttention):
                 whose window is no longer keeps only the window, and then takes any number.
         """
         rows = min(capacity, self.window) if self.causal and self.window else capacity
-        dtype = jax.tree.leaves(self.output)[0].dtype
+        dtype = float_type_of(self.output)
         keys, values = (
             constrain(jnp.zeros((rows, *shape), dtype), BY_HEADS) for shape in self._row_shapes
         )
@@ -70,6 +131,7 @@ class AbstractSelfAttention(AbstractAttention):
         segment_ids: Int[Array, " keys"] | None = None,
         cache: KVCache | None = None,
         score_bias: Float[Array, "heads time keys"] | None = None,
+        lent: Mapping[str, Seen] | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Any:
         """Attends over one sequence.
@@ -84,23 +146,15 @@ class AbstractSelfAttention(AbstractAttention):
             cache: the keys and values of earlier tokens.
             score_bias: is added to the scores, which are then all held at once. With a `cache`,
                 it covers the capacity.
+            lent: the keys and values that earlier layers lend, by name. A `Series` gives it.
             key: for dropout.
 
         Returns:
             The output; with a `cache`, that and the new cache.
         """
-        _check_shapes(x, mask, positions, segment_ids, cache is not None)
-        if cache is not None:
-            return self._continue(x, cache, mask, positions, segment_ids, score_bias, key)
-        if positions is None:
-            positions = default_positions(len(x), mask, segment_ids)
-        q, k, v = self._queries_keys_values(constrain_sequence(x), positions)
-        segments = None
-        if mask is not None or segment_ids is not None:
-            segments = _segments(*_filled_in(len(x), mask, segment_ids))
-        visibility = Visibility(Pattern(self.causal, self.window), segments)
-        y = self._attend(q, k, v, visibility, own_keys=True, bias=score_bias, key=key)
-        return call_part(self.output, merged_heads(y))
+        q, seen, kept, bias = self._read(x, mask, positions, segment_ids, cache, score_bias, lent)
+        y = self._output(x, q, seen, bias, key)
+        return y if cache is None else (y, kept)
 
     def _continue(
         self,
@@ -110,8 +164,7 @@ class AbstractSelfAttention(AbstractAttention):
         positions: Any,
         segment_ids: Any,
         bias: Array | None,
-        key: PRNGKeyArray | None,
-    ) -> tuple[Array, KVCache]:
+    ) -> tuple[Array, Seen, KVCache, Array | None]:
         time, rows = len(x), len(cache.keys)
         is_ring = self.causal and self.window == rows
         capacity = None if is_ring else rows
@@ -132,7 +185,14 @@ class AbstractSelfAttention(AbstractAttention):
         if positions is None:
             positions = next_positions(cache, mask, segment_ids)
 
-        q, k, v = self._queries_keys_values(x, positions)
+        is_long = None
+        if (limit := self._changes_after) is not None:
+            is_long = reaches(limit, positions, mask, segment_ids)
+            # Keys that were cached while the text was short are of no use once it is long.
+            before = cache.length - cache.history.origin
+            is_stale = is_long & (segment_ids == cache.history.last_segment)
+            x = jnp.where((is_stale & (before > 0) & (before <= limit))[:, None], jnp.nan, x)
+        q, k, v = self._queries_keys_values(Tokens(x, positions, is_long))
         length = cache.length + time
         if capacity is not None:
             q = jnp.where(length <= capacity, q, jnp.nan)
@@ -141,12 +201,10 @@ class AbstractSelfAttention(AbstractAttention):
         if bias is not None and is_ring:
             bias = jnp.take(bias, jnp.maximum(seen.tokens, 0), axis=-1)
         segments = Segments(segment_ids, seen.segments)
-        visibility = Visibility(Pattern(self.causal, self.window), segments, start)
-        y = self._attend(q, seen.keys, seen.values, visibility, own_keys=False, bias=bias, key=key)
-
         history = History(kept.segments, segment_ids[-1], next_origin(cache, mask, positions))
-        cache = KVCache(kept.keys, kept.values, length, history)
-        return call_part(self.output, merged_heads(y)), cache
+        visibility = Visibility(Pattern(self.causal, self.window), segments, start)
+        found = Seen(seen.keys, seen.values, visibility, False, positions, is_long)
+        return q, found, KVCache(kept.keys, kept.values, length, history), bias
 
 
 def _filled_in(length: int, mask: Any, segment_ids: Any) -> tuple[Array, Array]:

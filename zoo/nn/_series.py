@@ -1,6 +1,6 @@
 """Unlike layers, one after another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from zoo._base import UsageError
 from zoo.nn._caching import call_cached, new_cache
 from zoo.nn._keys import split_key
-from zoo.nn._parts import call_part, call_with_loss
-from zoo.nn._stack import Stack
+from zoo.nn._layer_inputs import layer_count, rows_for
+from zoo.nn._parts import call_part, call_with_loss, is_tokenwise
 
 
 class Series(eqx.Module):
@@ -43,22 +43,14 @@ class Series(eqx.Module):
     ) -> Any:
         """The last part's output for `x`; with a `cache`, that and the new cache.
 
-        The parts share out `key`, and all get `kwargs`.
+        The parts share out `key`, and the rows of any `layer_inputs`. All get the other `kwargs`.
         """
-        keys = split_key(key, len(self.parts))
-        if cache is None:
-            for part, own_key in zip(self.parts, keys, strict=True):
-                x = call_part(part, x, key=own_key, **kwargs)
-            return x
-        kept = []
-        for part, own_cache, own_key in zip(self.parts, cache, keys, strict=True):
-            x, own_cache = call_cached(part, x, own_cache, key=own_key, **kwargs)
-            kept.append(own_cache)
-        return x, tuple(kept)
-
-    @property
-    def _cached_parts(self) -> tuple[Any, ...]:
-        return self.parts
+        if cache is not None:
+            x, kept = self._run(call_cached, x, key, kwargs, cache)
+            return x, tuple(kept)
+        return self._run(lambda *pair, **given: (call_part(*pair, **given), None), x, key, kwargs)[
+            0
+        ]
 
     def with_loss(
         self, x: Float[Array, "time dim"], *, key: PRNGKeyArray | None = None, **kwargs: Any
@@ -67,14 +59,41 @@ class Series(eqx.Module):
 
         `x`, `key` and `kwargs` are as in a call.
         """
-        total: Any = 0.0
-        for part, own_key in zip(self.parts, split_key(key, len(self.parts)), strict=True):
-            x, loss = call_with_loss(part, x, key=own_key, **kwargs)
-            total += loss * _layer_count(part)
-        return x, total / _layer_count(self)
+        x, losses = self._run(call_with_loss, x, key, kwargs)
+        total = sum(loss * layer_count(part) for loss, part in zip(losses, self.parts, strict=True))
+        return x, total / layer_count(self)
 
+    def _run(
+        self,
+        call: Callable[..., tuple[Array, Any]],
+        x: Array,
+        key: PRNGKeyArray | None,
+        options: dict[str, Any],
+        caches: Sequence[PyTree] | None = None,
+    ) -> tuple[Array, list[Any]]:
+        """The last output, and what else `call` gives for each part."""
+        if caches is not None and len(caches) != len(self.parts):
+            raise UsageError("This cache is not from this Series' init_cache.")
+        keys, others = split_key(key, len(self.parts)), []
+        rows = rows_for(self.parts, options.pop("layer_inputs", None))
+        for i, part in enumerate(self.parts):
+            cache = None if caches is None else caches[i]
+            lent = part._lend(x, cache, options) if hasattr(part, "_lend") else {}
+            arguments = (part, x) if caches is None else (part, x, cache)
+            x, other = call(*arguments, key=keys[i], layer_inputs=rows[i], **options)
+            others.append(other)
+            if lent:
+                options["lent"] = {**options.get("lent", {}), **lent}
+        return x, others
 
-def _layer_count(part: Any) -> int:
-    if isinstance(part, Series):
-        return sum(map(_layer_count, part.parts))
-    return part.depth * _layer_count(part[0]) if isinstance(part, Stack) else 1
+    @property
+    def tokenwise(self) -> bool:
+        return all(map(is_tokenwise, self.parts))
+
+    @property
+    def _cached_parts(self) -> tuple[Any, ...]:
+        return self.parts
+
+    @property
+    def _layer_count(self) -> int:
+        return sum(map(layer_count, self.parts))

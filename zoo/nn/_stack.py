@@ -22,6 +22,7 @@ from zoo._sharding import (
     stacked_field,
 )
 from zoo.nn._caching import call_cached, new_cache
+from zoo.nn._layer_inputs import check_rows, layer_count
 from zoo.nn._parts import call_with_loss
 
 
@@ -98,7 +99,7 @@ class Stack(eqx.nn.StatefulLayer):
             state: the layers' state, if they have one.
             cache: from `init_cache`, for layers without a state.
             key: is split among the layers.
-            kwargs: go to every layer.
+            kwargs: go to every layer. Of `layer_inputs`, each gets its own rows.
 
         Returns:
             The output; with a `state` or a `cache`, that and the new one.
@@ -153,7 +154,11 @@ class Stack(eqx.nn.StatefulLayer):
             The last `x`, and every layer's `out`, stacked.
         """
         arrays, static = eqx.partition(self.layers, eqx.is_array)
-        data, settings = eqx.partition(kwargs, eqx.is_array)
+        shared = dict(kwargs)
+        if (rows := shared.pop("layer_inputs", None)) is not None:
+            check_rows(rows, self._layer_count)
+            rows = rows.reshape(self.depth, -1, *rows.shape[1:])
+        data, settings = eqx.partition(shared, eqx.is_array)
         # As raw data, since the pipeline moves them with operations that keys do not support.
         keys = None if key is None else jax.random.key_data(jax.random.split(key, self.depth))
         kind = None if key is None else jax.random.key_impl(key)
@@ -163,9 +168,10 @@ class Stack(eqx.nn.StatefulLayer):
             x: PyTree, arrays: PyTree, per_layer: PyTree, data: PyTree
         ) -> tuple[PyTree, PyTree]:
             def body(x: PyTree, sliced: PyTree) -> tuple[PyTree, PyTree]:
-                arrays, (bits, each) = sliced
+                arrays, (bits, each, rows) = sliced
                 key = None if bits is None else jax.random.wrap_key_data(bits, impl=kind)
                 extra = eqx.combine(data, settings) | ({} if each is None else {"each": each})
+                extra |= {} if rows is None else {"layer_inputs": rows}
                 y, out = apply(gathered(eqx.combine(arrays, static)), x, key=key, **extra)
                 _check_shapes(y, x)
                 output_types[:] = [jnp.result_type(a) for a in jax.tree.leaves(y)]
@@ -174,9 +180,9 @@ class Stack(eqx.nn.StatefulLayer):
             return jax.lax.scan(self._with_remat(body, x), x, (arrays, per_layer))
 
         if self._mesh_axes and stage_count(self.depth) > 1:
-            result = pipelined(run, x, arrays, (keys, each), data)
+            result = pipelined(run, x, arrays, (keys, each, rows), data)
         else:
-            result = run(x, arrays, (keys, each), data)
+            result = run(x, arrays, (keys, each, rows), data)
         # A scan carries one type. If the layers' is the wider, the input must take it first.
         inputs, structure = jax.tree.flatten(x)
         input_types = [jnp.result_type(a) for a in inputs]
@@ -195,6 +201,11 @@ class Stack(eqx.nn.StatefulLayer):
     @property
     def _cached_parts(self) -> list[Any]:
         return [self.layers]
+
+    @property
+    def _layer_count(self) -> int:
+        # As shapes, so that no layer is copied out, and a stack inside has its own depth.
+        return self.depth * layer_count(eqx.filter_eval_shape(lambda stack: stack[0], self))
 
     @property
     def _mesh_axes(self) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from zoo._base import UsageError, check_count
-from zoo._kernels import project, take_rows
+from zoo._kernels import is_quantized, project, take_rows
 from zoo._sharding import (
     COLUMN,
     Split,
@@ -95,7 +95,12 @@ class Embedding(AbstractVocabulary):
         if not jnp.issubdtype(tokens.dtype, jnp.integer):
             raise UsageError(f"Tokens must be integers, but have type {tokens.dtype}.")
         tokens = tokens.astype(jnp.int32)
-        x = constrain(take_rows(gathered(self).weight, tokens, "clip"), Split(None))
+        table = gathered(self).weight
+        if is_quantized(table):
+            x = table[tokens.clip(0, len(table) - 1)]
+        else:
+            x = take_rows(table, tokens, "clip")
+        x = constrain(x, Split(None))
         return jnp.where(((tokens >= 0) & (tokens < self.vocab_size))[..., None], x, jnp.nan)
 
 

@@ -41,3 +41,8 @@ def bias_split(layer: Any) -> Split:
     """For a layer with `weight` and `split_bias`."""
     split = output_split(split_of(layer, "weight"))
     return split if layer.split_bias and any(split.axes) else REPLICATED
+
+
+def float_type_of(layer: Any) -> Any:
+    """That of its weight, in which a dense layer computes."""
+    return next(x.dtype for x in jax.tree.leaves(layer) if jnp.issubdtype(x.dtype, jnp.inexact))

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from zoo._kernels import Quantized
 from zoo._sharding import Leaf, parts_of, weights_in, with_arrays
 from zoo.nn import RMSNorm
 
@@ -26,10 +27,16 @@ def with_random_weights(model: T, seed: int = 0) -> T:
     norms = parts_of(model, RMSNorm)
     offsets = {f"{path}.weight".lstrip(".") for path, norm in norms.items() if norm.zero_centred}
 
+    quantized = {f"{path}.scales": x.shape[-1] for path, x in parts_of(model, Quantized).items()}
+
     def draw(leaf: Leaf) -> Any:
         own, dtype = leaf.shape[leaf.layer_axes :], leaf.value.dtype
         if not jnp.issubdtype(dtype, jnp.floating):
             return leaf.value
+        if leaf.path in quantized:  # each is its row's largest entry
+            return (random.uniform(1.5, 4.5, leaf.shape) / quantized[leaf.path] ** 0.5).astype(
+                dtype
+            )
         if leaf.is_bias:
             return random.normal(0, 0.2, leaf.shape).astype(dtype)
         if leaf.path in offsets:  # 1 is added to them

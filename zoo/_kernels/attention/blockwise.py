@@ -37,6 +37,7 @@ class Places(NamedTuple):
 
 Queries = Float[Array, "blocks kv_heads group size dim"]
 Keys = Float[Array, "blocks kv_heads size dim"]
+Sinks = Float[Array, "blocks kv_heads group size 1"]
 
 
 def _wide(x: Array) -> Any:
@@ -114,6 +115,7 @@ def _forward(
     q: Queries,
     k: Keys,
     v: Keys,
+    sinks: Sinks,
     rows: Places,
     columns: Places,
 ) -> Any:
@@ -129,9 +131,8 @@ def _forward(
     # Tied to q, or a scan over layers would hoist the masks, which they share, and store them all.
     q, rows, columns = jax.lax.optimization_barrier((q, rows, columns))
     zeros = jnp.zeros_like(q, _wide(q))
-    sums = zeros[..., :1] + _HIDDEN, zeros[..., :1], zeros
+    sums = zeros[..., :1] + sinks, zeros[..., :1] + 1, zeros  # a sink is a key with no value
     (most, total, out), _ = _sweep(pattern, ring, visit, (rows, q, sums), (columns, (k, v), None))
-    total = jnp.where(total == 0, 1, total)  # a query that sees nothing gives zeros
     out = (out / total).astype(q.dtype)
     return out, (out, most + jnp.log(total))
 
@@ -143,11 +144,12 @@ def _backward(
     q: Queries,
     k: Keys,
     v: Keys,
+    sinks: Sinks,
     rows: Places,
     columns: Places,
     saved: tuple[Queries, Array],
     d_out: Queries,
-) -> tuple[Queries, Keys, Keys]:
+) -> tuple[Queries, Keys, Keys, Sinks]:
     out, log_total = saved
 
     def visit(row: Any, column: Any) -> tuple[PyTree, PyTree]:
@@ -171,7 +173,16 @@ def _backward(
         (rows, (q, d_out, log_total, mean), d_q),
         (columns, (k, v), (d_k, d_v)),
     )
-    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype)
+    d_sinks = -jnp.exp(sinks - log_total) * mean
+    return d_q.astype(q.dtype), d_k.astype(k.dtype), d_v.astype(v.dtype), d_sinks
+
+
+def sinks_of_queries(
+    sinks: Float[Array, " heads"] | None, q: Float[Array, "time heads dim"]
+) -> Float[Array, "time heads 1"]:
+    """Without any, ones that draw nothing."""
+    zeros = jnp.zeros_like(q[..., :1], _wide(q))
+    return zeros + (_HIDDEN if sinks is None else sinks[None, :, None].astype(zeros.dtype))
 
 
 def block_size(length: int) -> int:
@@ -182,6 +193,7 @@ def attend_blocks(
     q: Float[Array, "time heads dim"],
     k: Float[Array, "keys kv_heads dim"],
     v: Float[Array, "keys kv_heads dim"],
+    sinks: Float[Array, "time heads 1"],
     pattern: Pattern,
     rows: Places,
     columns: Places,
@@ -190,11 +202,14 @@ def attend_blocks(
 ) -> Float[Array, "time heads dim"]:
     """For sequences that are already padded to whole blocks."""
     size, kv_heads, dim = rows.segments.shape[1], *k.shape[1:]
-    blocks = q.reshape(-1, size, kv_heads, q.shape[1] // kv_heads, dim).transpose(0, 2, 3, 1, 4)
+    blocks, sinks = (
+        x.reshape(-1, size, kv_heads, q.shape[1] // kv_heads, x.shape[-1]).transpose(0, 2, 3, 1, 4)
+        for x in (q, sinks)
+    )
     k, v = (x.reshape(-1, size, kv_heads, dim).swapaxes(1, 2) for x in (k, v))
     forward = functools.partial(_forward, pattern, soft_cap, ring)
     backward = functools.partial(_backward, pattern, soft_cap, ring)
-    out = with_gradient(forward, backward, (blocks, k, v), (rows, columns))
+    out = with_gradient(forward, backward, (blocks, k, v, sinks), (rows, columns))
     return out.transpose(0, 3, 1, 2, 4).reshape(q.shape)
 
 
@@ -204,6 +219,7 @@ def attend_blockwise(
     v: Float[Array, "keys kv_heads dim"],
     visibility: Visibility,
     soft_cap: float | None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "time heads dim"]:
     """On one device."""
     size, segments = block_size(len(q)), visibility.segments_or_one(len(q), len(k))
@@ -219,4 +235,5 @@ def attend_blockwise(
         starts = visibility.start + np.arange(0, len(q), size), np.arange(0, len(k), size)
         pairs = visibility.pattern.needed_pairs(*starts, size)
     length, (q, k, v) = len(q), (pad_to_multiple(x, size) for x in (q, k, v))
-    return attend_blocks(q, k, v, visibility.pattern, rows, columns, Ring(pairs), soft_cap)[:length]
+    arrays = q, k, v, sinks_of_queries(sinks, q)
+    return attend_blocks(*arrays, visibility.pattern, rows, columns, Ring(pairs), soft_cap)[:length]

@@ -26,6 +26,7 @@ def attend_densely(
     soft_cap: float | None = None,
     bias: Float[Array, "heads time keys"] | None = None,
     dropout: Callable[[Float[Array, "heads time keys"]], Array] | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Queries:
     """The reference, which holds every score. It alone can add a bias to them, or drop some."""
     with kernel_named("whole scores"):
@@ -34,16 +35,26 @@ def attend_densely(
         wide = jnp.promote_types(q.dtype, jnp.float32)
         scores = jnp.einsum("qhd,khd->hqk", q, k, preferred_element_type=wide) * q.shape[-1] ** -0.5
         scores = soft_capped(scores if bias is None else scores + bias, soft_cap)
-        weights = softmax_over(seen, scores)
+        weights = softmax_over(seen, scores, None if sinks is None else sinks[:, None, None])
         weights = weights if dropout is None else dropout(weights)
         return jnp.einsum("hqk,khd->qhd", weights.astype(v.dtype), v)
 
 
-def softmax_over(seen: Bool[Array, "*any keys"], scores: Float[Array, "*any keys"]) -> Array:
+def softmax_over(
+    seen: Bool[Array, "*any keys"],
+    scores: Float[Array, "*any keys"],
+    sinks: Float[Array, "*any 1"] | None = None,
+) -> Array:
     """Zeros where nothing is seen. It is written out, since `jet` fails on `jax.nn.softmax`."""
     scores = jnp.where(seen, scores, -1e30)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
-    return jnp.where(seen, weights / weights.sum(-1, keepdims=True), 0)
+    most = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
+    if sinks is not None:
+        most = jnp.maximum(most, jax.lax.stop_gradient(sinks))
+    weights = jnp.exp(scores - most)
+    total = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp(sinks - most)
+    return jnp.where(seen, weights / total, 0)
 
 
 def attend_on_cpus(

@@ -4,6 +4,7 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from zoo._base import UsageError
 from zoo._kernels.attention.blockwise import attend_blockwise
@@ -60,10 +61,16 @@ def attend(
     visibility: Visibility,
     implementation: Implementation = None,
     soft_cap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Queries:
     """Each query's mean of the values that it sees, weighted by softmax. With none, zeros."""
     dtype, (q, k, v) = jnp.result_type(q, k, v), _operands(q, k, v)
-    return _attend(q, k, v, visibility, implementation, soft_cap).astype(dtype)
+    if sinks is None:
+        return _attend(q, k, v, visibility, implementation, soft_cap).astype(dtype)
+    if len(q) <= LONGEST_DENSE or current_form() == "reference":  # no other form has sinks
+        return attend_densely(q, k, v, visibility, soft_cap, sinks=sinks).astype(dtype)
+    with kernel_named(BLOCKWISE):
+        return attend_blockwise(q, k, v, visibility, soft_cap, sinks).astype(dtype)
 
 
 def _attend(

@@ -52,10 +52,7 @@ def _times_vector(weight: Array, x: Float[Array, " in"], dtype: Any) -> Float[Ar
     if weight.dtype != jnp.bfloat16:  # four times faster than as a matrix of one row
         return jnp.dot(weight, x, precision=_NATIVE, preferred_element_type=dtype)
     # For one row, the compiler would first copy the weight into float32. For two, it reads it once.
-    twice = jax.lax.optimization_barrier(jnp.stack([x, x]))
-    y = jnp.einsum(
-        "ri,oi->ro", twice, weight, precision=_NATIVE, preferred_element_type=jnp.float32
-    )
+    y = jax.jit(_weight_first, static_argnums=2)(jnp.stack([x, x]), weight, jnp.float32)
     return y[0].astype(dtype or weight.dtype)
 
 

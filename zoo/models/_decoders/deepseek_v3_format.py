@@ -60,7 +60,7 @@ _ATTENTION = llama_like.ATTENTION_NAMES | {
     "attention.key_value_norm": "self_attn.kv_a_layernorm",
     "attention.key_value": "self_attn.kv_b_proj",
 }
-_EXPERTS = llama_like.EXPERT_NAMES | {
+_EXPERTS = {
     "feed_forward.selection_bias": "mlp.gate.e_score_correction_bias",
     "feed_forward.shared.gate": "mlp.shared_experts.gate_proj",
     "feed_forward.shared.up": "mlp.shared_experts.up_proj",
@@ -86,7 +86,8 @@ def _names(c: DeepSeekV3Config) -> Names:
     query = {"attention.query": "self_attn.q_b_proj" if c.query_rank else "self_attn.q_proj"}
 
     def in_block(dense: bool) -> Names:
-        return _ATTENTION | query | (llama_like.DENSE_NAMES if dense else _EXPERTS)
+        experts = {**llama_like.expert_names(c), **_EXPERTS}
+        return {**_ATTENTION, **query, **(llama_like.DENSE_NAMES if dense else experts)}
 
     return llama_like.names(c, in_block, dense_layers(c))
 

@@ -63,5 +63,6 @@ FAMILY = dataclasses.replace(
     read_config=_read,
     write_config=_write,
     example=_example,
-    checkpoints={"gemma3_text": "google/gemma-3-1b-pt"},
+    checkpoints={"gemma3_text": "google/gemma-3-1b-pt", "gemma3": "google/gemma-3-4b-it"},
+    wrapped_in={"gemma3": "gemma3_text"},
 )

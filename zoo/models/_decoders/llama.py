@@ -21,6 +21,7 @@ class LlamaConfig(GroupedConfig):
         qkv_bias: whether queries, keys and values have biases.
         output_bias: whether the attention's output has one.
         feed_forward_bias: whether the feed-forward layers do.
+        query_growth: as in `zoo.nn.Attention`. Ministral 3 has it.
     """
 
     sliding_window: int | None = None
@@ -28,6 +29,7 @@ class LlamaConfig(GroupedConfig):
     qkv_bias: bool = False
     output_bias: bool = False
     feed_forward_bias: bool = False
+    query_growth: float = 0.0
 
 
 class Llama(AbstractLanguageModel):
@@ -57,6 +59,7 @@ class Llama(AbstractLanguageModel):
                 qk_norm=norm if c.qk_norm else None,
                 use_bias=c.qkv_bias,
                 output_bias=c.output_bias,
+                query_growth=c.query_growth,
                 **attention_options(c),
                 key=k1,
             )

@@ -1,21 +1,25 @@
 """Llama, Mistral, Qwen2 and Qwen3 on the Hugging Face hub."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from zoo._base import UsageError
 from zoo.models._decoders import llama_like
 from zoo.models._decoders.llama import Llama, LlamaConfig
+from zoo.models._formats import rope
 from zoo.models._formats.family import Family
 from zoo.models._formats.keys import (
     BY_HAND,
     NO_EFFECT,
     Key,
     Keys,
+    checked,
     other_settings,
     require,
 )
 
+_GROWTH = "llama_4_scaling_beta"
 LLAMA: Keys = {
     **llama_like.GROUPED_KEYS,
     "bos_token_id": Key("bos_id", 1),
@@ -41,7 +45,21 @@ _QWEN2: Keys = {
     "max_position_embeddings": Key("max_length", 32768),
 }
 _QWEN3: Keys = {**_QWEN2, "head_dim": Key("head_size", 128)}
+_MINISTRAL3: Keys = {
+    **MISTRAL,
+    "vocab_size": Key("vocab_size", 131072),
+    "num_hidden_layers": Key("num_layers", 34),
+    "head_dim": Key("head_size", 128),
+    "max_position_embeddings": Key("max_length", 262144),
+    "rms_norm_eps": Key("norm_eps", 1e-5),
+    "sliding_window": "sliding_window",
+    "rope_parameters": Key(
+        default={"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "attention_factor": 1.0}
+        | {"original_max_position_embeddings": 16384, _GROWTH: 0.1}
+    ),
+}
 _BY_TYPE = {"llama": LLAMA, "mistral": MISTRAL, "qwen2": _QWEN2, "qwen3": _QWEN3}
+_BY_TYPE |= {"ministral3": _MINISTRAL3}
 
 
 def _qwen_window(stored: Mapping[str, Any]) -> int | None:
@@ -66,6 +84,11 @@ def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> LlamaConfig:
     fields = llama_like.read(stored, kind.capitalize(), _BY_TYPE.get(kind, llama_like.GROUPED_KEYS))
     if kind.startswith("qwen"):
         fields["sliding_window"] = _qwen_window(stored)
+    if kind == "ministral3":
+        settings = rope.settings_in(checked(stored, _MINISTRAL3))
+        fields["query_growth"] = settings[_GROWTH]
+        length = settings["original_max_position_embeddings"] or fields["max_length"]
+        fields["rotary"] = dataclasses.replace(fields["rotary"], original_length=length)
     biased = kind in ("llama", "qwen3") and stored.get("attention_bias", False)
     return LlamaConfig(
         **fields,
@@ -77,7 +100,9 @@ def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> LlamaConfig:
 
 
 def _write(c: LlamaConfig) -> dict[str, Any]:
-    if c.qk_norm:
+    if c.query_growth:
+        kind = "ministral3"
+    elif c.qk_norm:
         kind = "qwen3"
     elif c.qkv_bias and not c.output_bias:
         kind = "qwen2"
@@ -88,12 +113,19 @@ def _write(c: LlamaConfig) -> dict[str, Any]:
     stored |= {"attention_bias": c.output_bias, "mlp_bias": c.feed_forward_bias}
     if kind.startswith("qwen"):
         stored |= {"use_sliding_window": c.sliding_window is not None, "max_window_layers": 0}
+    if kind == "ministral3":
+        stored["rope_parameters"] = (stored.pop("rope_scaling") or {"rope_type": "default"}) | {
+            "rope_theta": stored.pop("rope_theta"),
+            "original_max_position_embeddings": c.rotary.original_length,
+            _GROWTH: c.query_growth,
+        }
     return stored
 
 
 FAMILY = Family(
     model=Llama,
-    model_types=("llama", "mistral", "qwen2", "qwen3"),
+    model_types=("llama", "mistral", "ministral3", "qwen2", "qwen3"),
+    wrapped_in={"mistral3": "mistral"},
     read_config=_read,
     write_config=_write,
     names=lambda c: llama_like.names(
@@ -104,6 +136,8 @@ FAMILY = Family(
     checkpoints={
         "llama": "HuggingFaceTB/SmolLM2-135M",
         "mistral": "mistralai/Mistral-7B-v0.1",
+        "ministral3": "mistralai/Ministral-3-3B-Instruct-2512",
+        "mistral3": "mistralai/Mistral-Small-3.2-24B-Instruct-2506",
         "qwen2": "Qwen/Qwen2.5-0.5B",
         "qwen3": "Qwen/Qwen3-0.6B",
     },

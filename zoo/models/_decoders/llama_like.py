@@ -5,6 +5,7 @@ from typing import Any
 
 from zoo.models._decoders.config import DecoderConfig, GroupedConfig
 from zoo.models._formats import rope
+from zoo.models._formats.extras import Extras
 from zoo.models._formats.family import StoredWeight
 from zoo.models._formats.keys import (
     NO_EFFECT,
@@ -15,7 +16,7 @@ from zoo.models._formats.keys import (
     read_keys,
     write_keys,
 )
-from zoo.models._formats.names import Names, names_in_stacks
+from zoo.models._formats.names import Names, fused, names_in_stacks
 
 KEYS: Keys = {
     "vocab_size": "vocab_size",
@@ -77,10 +78,22 @@ ATTENTION_NAMES = {
     "feed_forward_norm": "post_attention_layernorm",
 }
 DENSE_NAMES = {f"feed_forward.{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
-EXPERT_NAMES = {"feed_forward.router": "mlp.gate"} | {
-    f"feed_forward.{name}": f"mlp.experts.{{}}.{name}_proj.weight"
-    for name in ("gate", "up", "down")
-}
+
+
+def expert_names(c: DecoderConfig) -> dict[str, str | StoredWeight]:
+    router = {"feed_forward.router": "mlp.gate"}
+    if Extras.of(c).layout.fused_experts:
+        return {**router, **fused_expert_names("mlp.experts")}
+    each = {
+        f"feed_forward.{x}": f"mlp.experts.{{}}.{x}_proj.weight" for x in ("gate", "up", "down")
+    }
+    return {**router, **each}
+
+
+def fused_expert_names(start: str) -> dict[str, StoredWeight]:
+    halves = {"feed_forward.gate": 1, "feed_forward.up": 1}
+    down = StoredWeight(name=f"{start}.down_proj", kept=1)
+    return fused(f"{start}.gate_up_proj", halves, kept=1) | {"feed_forward.down": down}
 
 
 def names(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from zoo import nn
+from zoo._base import UsageError
 from zoo.models._decoders import llama_like
 from zoo.models._decoders.phi3 import Phi3, Phi3Config
 from zoo.models._formats import rope
@@ -33,13 +34,28 @@ _KEYS: Keys = {
     "lm_head_bias": Key(only=(False,)),
     "embd_pdrop": NO_EFFECT,
     "auto_map": NO_EFFECT,
+    "original_max_position_embeddings": Key(default=4096),  # it overrides rope_scaling's
+    "full_attn_mod": NO_EFFECT,
+    "interpolate_factor": NO_EFFECT,
 }
+_LONG = ("longrope", "su", "yarn")  # for this model type, all are names of LongRoPE
 
 
 def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> Phi3Config:
-    # For this model type, transformers has only LongRoPE, and takes "yarn" for a name of that.
-    require(rope.settings_in(stored), rope_type=("default",), type=("default",))
+    settings = rope.settings_in(stored)
+    require({"rope_type": rope.kind_of(settings)}, rope_type=("default", *_LONG))
+    if rope.kind_of(settings) in _LONG:
+        stored = {**stored, "rope_scaling": settings | {"rope_type": "longrope"}}
     return Phi3Config(**llama_like.read(stored, "Phi3", _KEYS, partial=True))
+
+
+def _write(c: Phi3Config) -> dict[str, Any]:
+    stored = llama_like.write(c, "phi3", "Phi3", _KEYS)
+    if c.rotary.scaling == "longrope":
+        stored["original_max_position_embeddings"] = c.rotary.original_length
+    elif stored["rope_scaling"]:
+        raise UsageError(f"For Phi-3, transformers has no scaling but LongRoPE, unlike {c.rotary}.")
+    return stored
 
 
 def _names(c: Phi3Config) -> Names:
@@ -58,7 +74,7 @@ FAMILY = Family(
     model=Phi3,
     model_types=("phi3",),
     read_config=_read,
-    write_config=lambda c: llama_like.write(c, "phi3", "Phi3", _KEYS),
+    write_config=_write,
     names=_names,
     example=lambda n: Phi3Config(**llama_like.example_sizes(n), rotary=nn.Rotary(fraction=0.5)),
     other_settings=other_settings(_KEYS),

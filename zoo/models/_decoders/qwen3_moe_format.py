@@ -52,10 +52,12 @@ def _write(c: Qwen3MoEConfig) -> dict[str, Any]:
     return llama_like.write(c, "qwen3_moe", "Qwen3Moe", _KEYS) | sliding
 
 
-def _in_block(dense: bool) -> Names:
-    return llama_like.ATTENTION_NAMES | (
-        llama_like.DENSE_NAMES if dense else llama_like.EXPERT_NAMES
-    )
+def _names(c: Qwen3MoEConfig) -> Names:
+    def in_block(dense: bool) -> Names:
+        feed_forward = llama_like.DENSE_NAMES if dense else llama_like.expert_names(c)
+        return {**llama_like.ATTENTION_NAMES, **feed_forward}
+
+    return llama_like.names(c, in_block, dense_layers(c))
 
 
 FAMILY = Family(
@@ -63,7 +65,7 @@ FAMILY = Family(
     model_types=("qwen3_moe",),
     read_config=_read,
     write_config=_write,
-    names=lambda c: llama_like.names(c, _in_block, dense_layers(c)),
+    names=_names,
     example=lambda n: Qwen3MoEConfig(
         **llama_like.example_sizes(n), num_experts=2 * n, top_k=2, expert_size=2 * n
     ),

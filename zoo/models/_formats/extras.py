@@ -42,17 +42,38 @@ SAMPLING_LACKED: dict[str, Any] = {
 }
 
 
+class Layout(NamedTuple):
+    """How a checkpoint holds its model, where there are several ways. An export does the same."""
+
+    wrapper: dict[str, Any] | None = None  # the config.json around a text_config
+    prefixes: dict[str, str] | None = None  # from starts of the family's names to the stored ones
+    fused_experts: bool = False  # whether one tensor holds all of a layer's
+    carried: int | None = None  # a checksum of the tensors that the model does not use
+
+    def stored_name(self, name: str) -> str:
+        for ours, stored in (self.prefixes or {}).items():
+            if name.startswith(ours):
+                return stored + name.removeprefix(ours)
+        return name
+
+
 class Extras(NamedTuple):
     config: dict[str, Any]  # the keys of config.json that the model has no field for
     generation: dict[str, Any] | None  # generation_config.json
+    layout: Layout = Layout()
 
     @classmethod
     def of(cls, config: Any) -> "Extras":
-        text = vars(config).get("extras")
-        return cls({}, None) if text is None else cls(**json.loads(text))
+        if (text := vars(config).get("extras")) is None:
+            return cls({}, None)
+        fields = json.loads(text)
+        return cls(**fields | {"layout": Layout(**fields.get("layout", {}))})
 
     def as_field(self) -> str | None:
-        return json.dumps(self._asdict(), sort_keys=True) if any(self) else None
+        fields = {"config": self.config, "generation": self.generation}
+        if self.layout != Layout():
+            fields["layout"] = self.layout._asdict()
+        return json.dumps(fields, sort_keys=True) if any(fields.values()) else None
 
     def generation_settings(self) -> dict[str, Any]:
         """Older checkpoints have them in config.json."""

@@ -26,6 +26,8 @@ class StoredWeight:
         leading: how many dimensions of size 1 precede the weight's own.
         first: the number of the first layer, if not 0.
         step: between the numbers of a stack's layers, where they take turns with others.
+        kept: how many further leading axes of the weight the tensor has too, such as all of a
+            mixture's experts. The other fields describe what comes after those.
     """
 
     name: str
@@ -36,6 +38,7 @@ class StoredWeight:
     leading: int = 0
     first: int = 0
     step: int = 1
+    kept: int = 0
 
     def __post_init__(self) -> None:
         check_count("interleave", self.interleave)
@@ -84,6 +87,10 @@ class Family:
         in_float32: patterns, as in `zoo.annotate`, of the weights that are never read in half
             precision.
         checkpoints: for each model type, the name of one on the hub, which `zoo models` shows.
+        carried: a regular expression for the tensors that the model does not use, but that an
+            export copies from the checkpoint that it was read from.
+        wrapped_in: maps the model types that hold such a model as their `text_config`, beside
+            towers for images or sound, to the model type of a `text_config` that names none.
     """
 
     model: type
@@ -103,6 +110,8 @@ class Family:
     optional: str = "(?!)"
     in_float32: tuple[str, ...] = ()
     checkpoints: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    carried: str = "(?!)"
+    wrapped_in: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.model_types, str) or not self.model_types:

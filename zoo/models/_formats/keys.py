@@ -115,18 +115,20 @@ def architecture(stored: Mapping[str, Any], *known: str) -> str:
     return (stored.get("architectures") or known)[0]
 
 
-def read_local_layers(stored: Mapping[str, Any], otherwise: Sequence[bool]) -> tuple[bool, ...]:
-    """For each layer, or as a pattern to repeat: whether its attention has a sliding window."""
+def read_local_layers(
+    stored: Mapping[str, Any], otherwise: Sequence[bool], local: str = "sliding_attention"
+) -> tuple[bool, ...]:
+    """For each layer, or as a pattern to repeat: whether it is `local`, and not full attention."""
     if (kinds := stored.get("layer_types")) is None:
         return tuple(otherwise)
     for kind in kinds:
-        require({"layer_types": kind}, layer_types=("sliding_attention", "full_attention"))
+        require({"layer_types": kind}, layer_types=(local, "full_attention"))
     if len(kinds) != stored["num_hidden_layers"]:
         raise UsageError(
             f"config.json has {len(kinds)} layer_types, but {stored['num_hidden_layers']} layers."
         )
-    return tuple(kind == "sliding_attention" for kind in kinds)
+    return tuple(kind == local for kind in kinds)
 
 
-def write_local_layers(local: Sequence[bool]) -> dict[str, Any]:
-    return {"layer_types": ["sliding_attention" if x else "full_attention" for x in local]}
+def write_local_layers(layers: Sequence[bool], local: str = "sliding_attention") -> dict[str, Any]:
+    return {"layer_types": [local if x else "full_attention" for x in layers]}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from zoo.models._formats.family import StoredWeight
-from zoo.models._layering import runs_in
+from zoo.models._layering import Alone, runs_in
 
 Names = Mapping[str, str | StoredWeight]
 
@@ -40,12 +40,17 @@ def names_in_stacks(
     table: dict[str, str | StoredWeight] = {}
     runs = runs_in(kinds)
     for i, run in enumerate(runs):
-        stack = "blocks.layers" if len(runs) == 1 else f"blocks.parts.{i}.layers"
+        stack = "blocks" if len(runs) == 1 else f"blocks.parts.{i}"
         for j, kind in enumerate(run.pattern):
-            layer = stack if len(run.pattern) == 1 else f"{stack}.parts.{j}"
+            layer = f"{stack}.layers" if len(run.pattern) == 1 else f"{stack}.layers.parts.{j}"
+            start, place = theirs, {"first": run.start + j, "step": len(run.pattern)}
+            if isinstance(kind, Alone):
+                kind, layer, start, place = kind.kind, stack, theirs.format(run.start), {}
             for path, name in names_of(kind).items():
                 stored = StoredWeight(name=name) if isinstance(name, str) else name
                 table[f"{layer}.{path}"] = dataclasses.replace(
-                    stored, name=theirs + stored.name, first=run.start + j, step=len(run.pattern)
+                    stored,
+                    name=start + stored.name,
+                    **place,  # type: ignore[arg-type]
                 )
     return table

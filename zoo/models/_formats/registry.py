@@ -40,6 +40,14 @@ def families() -> list[Family]:
     return list({id(family): family for family in _by_type.values()}.values())
 
 
+def text_type_in(model_type: Any) -> str | None:
+    """For a model type that wraps a text model, and has no family of its own: the usual one."""
+    wrappers = {name: text for family in families() for name, text in family.wrapped_in.items()}
+    if not isinstance(model_type, str) or model_type in _by_type:
+        return None
+    return wrappers.get(model_type)
+
+
 def family_for(model_type: Any) -> Family:
     if not isinstance(model_type, str) or model_type not in _by_type:
         raise UsageError(

@@ -35,6 +35,15 @@ _LAYERS: dict[type, tuple[tuple[str, ...], Callable[[Parts], tuple[Code, dict[st
         (*_COMMON, "context"),
         lambda p: (p.latent_attention(), p.sequences(None, _MASKS)),
     ),
+    nn.GatedDeltaNet: ((*_COMMON, "context"), lambda p: (p.delta_net(), p.sequences(None, _MASKS))),
+    nn.GatedShortConv: (
+        (*_COMMON, "context"),
+        lambda p: (p.short_conv(), p.sequences(None, _MASKS)),
+    ),
+    nn.ShortConv: (
+        (*_COMMON, "context"),
+        lambda p: (p.short_conv("ShortConv"), p.sequences(None, _MASKS)),
+    ),
     nn.CrossAttention: (_COMMON, lambda p: (p.cross_attention(), p.sequences_with_memory())),
     nn.MixtureOfExperts: (
         (*_COMMON, "expert"),

@@ -145,6 +145,9 @@ class Parts:
         if self.draw(rarely()):
             options["routing"] = Code('nn.Routing(scoring="sigmoid", selection_bias=True)')
             options["shared"] = self.feed_forward()
+            options |= self.some_of(shared_gate=True, expert_scales=True)
+        elif self.draw(rarely()):
+            options |= {"use_bias": True, "clamp": 1.0}
         return call("nn.MixtureOfExperts", self.dim, self.width(), count, top_k, **options, key=KEY)
 
     def attention(self) -> Code:
@@ -166,6 +169,8 @@ class Parts:
             options["dropout"] = 0.25
         elif self.draw(rarely()):
             options["implementation"] = "splash"
+        elif self.draw(rarely()):
+            options |= {"sinks": True, **self.some_of(gated=True, keys_as_values=True)}
         size = 16 if "fsdp" in self.sizes else 4
         return call("nn.Attention", self.dim, heads, kv_heads, size, **options, key=KEY)
 
@@ -180,6 +185,15 @@ class Parts:
         return call(
             "nn.LatentAttention", self.dim, self.count("tensor", least=2), **options, key=KEY
         )
+
+    def delta_net(self) -> Code:
+        heads, size = self.count("tensor", least=2), 16 if "fsdp" in self.sizes else 8
+        heads, key_heads = self.choose((heads, heads), (2 * heads, heads), (heads, 1))
+        return call("nn.GatedDeltaNet", self.dim, heads, key_heads, size, 8, key=KEY)
+
+    def short_conv(self, name: str = "GatedShortConv") -> Code:
+        options = self.some_of(use_bias=True)
+        return call(f"nn.{name}", self.dim, self.choose(3, 1, 4), **options, key=KEY)
 
     def cross_attention(self) -> Code:
         options = self.some_of(use_bias=True, split_bias=True, scale=1.0)
@@ -197,9 +211,10 @@ class Parts:
         options = self.some_of(post_norm=True, dropout=0.25, sequence_parallel=True)
         if self.draw(rarely()):
             options |= self.some_of(after_attention=self.norm(), parallel=True, drop_path=0.25)
-        return call(
-            "nn.Block", self.attention(), feed_forward(), self.norm(), self.norm(), **options
+        mixer = (
+            self.choose(self.delta_net, self.short_conv) if self.draw(rarely()) else self.attention
         )
+        return call("nn.Block", mixer(), feed_forward(), self.norm(), self.norm(), **options)
 
     def stack(self) -> Code:
         layer, depth = Code(f"lambda key: {self.block()}"), self.count("pipeline")

@@ -1,0 +1,1 @@
+"""Weights held as integers."""
