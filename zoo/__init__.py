@@ -11,7 +11,7 @@ from zoo._generation import generate, log_probabilities
 from zoo._kernels import tuned_kernels
 from zoo._parallel import batched
 from zoo._pretrained import save_pretrained
-from zoo._runs import Recipe, TuningConfig, from_pretrained, load_checkpoint
+from zoo._runs import Recipe, TableConfig, TuningConfig, from_pretrained, load_checkpoint
 from zoo._sharding import (
     COLUMN,
     REPLICATED,
@@ -44,6 +44,7 @@ __all__ = [
     "ShardingWarning",
     "Split",
     "StepReport",
+    "TableConfig",
     "TrainState",
     "Trainer",
     "TuningConfig",

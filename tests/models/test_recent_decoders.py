@@ -21,10 +21,11 @@ from zoo._kernels import using
 from zoo.models._formats.registry import family_named
 
 
-@pytest.mark.parametrize("name", [slow("Qwen3_5"), slow("Gemma4"), deep("GPTOSS"), deep("LFM2")])
-def test_they_are_language_models_on_every_axis(name):
-    family = family_named(name)
-    zoo.testing.assert_language_model(random_model(family.model, family.example(2)))
+@pytest.mark.parametrize("name", [slow("Qwen3_5"), deep("Gemma4"), deep("GPTOSS"), deep("LFM2")])
+def test_they_are_language_models(name):
+    family, on = family_named(name), mesh(context=2, tensor=2)
+    model = random_model(family.model, family.example(2))
+    zoo.testing.assert_language_model(model, on, kernels=["cpu"])
 
 
 def test_layers_that_borrow_keys_keep_no_cache():

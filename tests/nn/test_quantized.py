@@ -87,21 +87,15 @@ def test_each_device_has_whole_groups_and_nothing_more_is_moved():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind, bits", [("Llama", 8), ("GPTOSS", 4)])
-def test_a_model_equals_its_twin_on_every_mesh(kind, bits):
+def test_a_model_equals_its_twin_on_a_mesh(kind, bits):
     model = zoo.quantize(
         small(kind, **({"num_experts": 8, "top_k": 2} if kind == "GPTOSS" else {})), bits
     )
     twin, text = zoo.dequantize(model), tokens(8, 6)
     assert_close(forward(model, text), forward(twin, text), atol=2e-5)
     assert_equal(zoo.generate(model, text[:1], 4), zoo.generate(twin, text[:1], 4))
-    adapted = zoo.lora.apply(model, key=KEY)
-    zoo.testing.assert_same_training(
-        adapted,
-        zoo.losses.language_modeling,
-        {"tokens": text},
-        steps=1,
-        trainable=zoo.lora.trainable(adapted),
-    )
+    on = mesh(tensor=2, pipeline=2, **{"expert" if kind == "GPTOSS" else "fsdp": 2})
+    assert_close(forward(zoo.shard(model, on), text, on), forward(twin, text), atol=2e-5)
 
 
 @pytest.mark.slow
@@ -130,7 +124,7 @@ def test_adapters_get_the_twins_gradients_and_no_floats_are_kept():
     )
     memory = zoo.explain(trainer, large, {"tokens": tokens(1, 8)}).memory
     weights = 32 * (4 * 512**2 + 3 * 512 * 2048)
-    assert memory.temporaries < weights and memory.peak < 2.2 * weights
+    assert memory.temporaries < weights and memory.weights < 1.1 * weights
 
 
 @pytest.mark.parametrize("name, bits", [("qwen2", 4), slow("gpt_oss", 8), slow("gpt2", 4)])

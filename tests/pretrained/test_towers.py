@@ -42,7 +42,7 @@ def test_other_towers_are_refused(tmp_path):
     assert tensors(tmp_path / "out").keys() == stored.keys()
     zoo.save_pretrained(model, tmp_path / "text", text_only=True)
     assert_equal(zoo.from_pretrained(tmp_path / "text"), model)
-    assert json.loads((tmp_path / "text/config.json").read_text())["model_type"] == "llama"
+    assert json.loads((tmp_path / "text/config.json").read_text())["model_type"] == "mistral"
 
 
 def test_fused_experts_and_unused_tensors_come_out_as_they_went_in(tmp_path):

@@ -17,6 +17,10 @@ class Loss(eqx.Module):
             Evaluation adds these up, and reports `confusion` and `macro_f1`.
         refusals: maps messages to whether each holds for this batch. If one does, the step changes
             no weight, and the `Trainer` raises a `UsageError` with it.
+        matches: three counts, such as of spans: those found rightly, all that were found, and all
+            that should be. Evaluation adds these up, and reports `precision`, `recall` and `f1`.
+        whole_batch: whether the loss compares examples with each other. Accumulation then leaves
+            the batch whole, and `zoo.batched` runs the model on a part of it at a time.
     """
 
     value: ArrayLike
@@ -25,3 +29,5 @@ class Loss(eqx.Module):
     state: PyTree = None
     confusion: ArrayLike | None = None
     refusals: dict[str, ArrayLike] | None = None
+    matches: ArrayLike | None = None
+    whole_batch: bool = eqx.field(static=True, default=False)

@@ -31,11 +31,13 @@ from zoo._base.storage import (
 )
 
 _STAGE, _PLAN = ".partial-zoo", ".plan.json"
+_POOLING = "1_Pooling/config.json"
 # The names that zoo writes into a stage, or safetensors for it. No other file is ever deleted.
 _WRITTEN = (
     r"\d+|\.tmp\w+|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|"
     r"((adapter|generation|head|preprocessor|tokenizer)_)?config\.json|chat_template\.jinja|"
-    r"(tokenizer|special_tokens_map|added_tokens|tensor_names)\.json|vocab\.txt"
+    r"(tokenizer|special_tokens_map|added_tokens|tensor_names)\.json|vocab\.txt|"
+    r"(modules|sentence_bert_config|config_sentence_transformers|1_Pooling/config)\.json"
 )
 
 
@@ -64,7 +66,9 @@ def staged(directory: Path, key: str) -> Iterator[tuple[Path, Plan]]:
         folder.mkdir(exist_ok=True)
         plan = Plan(key)
         yield folder, plan
-        plan.new = sorted(path.name for path in folder.iterdir())
+        plan.new = sorted(
+            x.relative_to(folder).as_posix() for x in folder.rglob("*") if x.is_file()
+        )
         _check_room(directory, plan)
         for name in plan.new:
             upload(folder / name, stage / name) if in_bucket(stage) else _flush(stage / name)
@@ -94,11 +98,18 @@ def plan_in_force(directory: Path) -> Plan | None:
     with interpreting(str(path)):
         plan = Plan(**read_json(path))
         names = [plan.key, plan.aside, *plan.new, *plan.deleted, *plan.set_aside]
-        if not all(re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        if not all(_is_inside(directory, name) for name in names):
             raise UsageError(f"{path} names files outside its folder. Delete it.")
         if plan.key not in plan.new or is_link(directory / plan.aside):
             return None
     return None if (directory / plan.key).exists() else plan
+
+
+def _is_inside(directory: Path, name: str) -> bool:
+    """sentence-transformers has one file in a folder."""
+    if name == _POOLING:
+        return not any(is_link((x / name).parent) for x in (directory, directory / _STAGE))
+    return re.fullmatch(r"\w[\w.-]*", name) is not None
 
 
 def _check_room(directory: Path, plan: Plan) -> None:
@@ -120,6 +131,8 @@ def _settle(directory: Path) -> None:
             if name not in arrived:
                 _retire(directory, name, plan)
         for name in sorted(waiting, key=lambda name: name == plan.key):
+            if "/" in name:
+                (directory / name).parent.mkdir(exist_ok=True)
             (stage / name).replace(directory / name)
     remove(stage)
 

@@ -117,14 +117,15 @@ def as_named(text: str) -> str:
     return text.replace(f"{scratch().name}/gs/", "gs://")
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, contents: str | bytes) -> None:
     """A kill or a full disk leaves the old file, never a part of the new one."""
+    data = contents.encode() if isinstance(contents, str) else contents
     if in_bucket(path):  # where an object appears only once it is whole
-        path.write_bytes(text.encode())
+        path.write_bytes(data)
         return
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
+    with partial.open("wb") as file:
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

@@ -10,6 +10,7 @@ import jax
 from zoo._base import as_named, printable
 from zoo._cli.analysis import explain, plan
 from zoo._cli.devices import describe_devices, versions
+from zoo._cli.embedding import embed
 from zoo._cli.errors import message_for
 from zoo._cli.evaluation import evaluate
 from zoo._cli.generation import chat, generate
@@ -91,7 +92,7 @@ def devices(cpu_devices: int | None) -> None:
         click.echo(f"device {device.id:<2} {device.device_kind} on host {device.process_index}")
 
 
-for command in (chat, evaluate, explain, export, generate, plan, predict, selftest):
+for command in (chat, embed, evaluate, explain, export, generate, plan, predict, selftest):
     zoo.add_command(command)
 
 

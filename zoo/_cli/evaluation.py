@@ -56,14 +56,13 @@ def evaluate(
         _show(reports)
 
 
+def with_a_bar(batches: Any) -> Any:
+    errors = Console(stderr=True)
+    return track(batches, "working", console=errors, transient=True, disable=not errors.is_terminal)
+
+
 def _report(name: str, data: str, batch_size: int, options: dict[str, Any]) -> Report:
-    trained, errors = load_trained(name, options), Console(stderr=True)
-
-    def with_a_bar(batches: Any) -> Any:
-        return track(
-            batches, "evaluating", console=errors, transient=True, disable=not errors.is_terminal
-        )
-
+    trained = load_trained(name, options)
     given = flags_for(trained.task.evaluate, options, trained)
     return trained.task.evaluate(trained.loaded, data, with_a_bar, batch_size, **given)
 

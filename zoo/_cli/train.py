@@ -33,9 +33,7 @@ from zoo._runs import (
 )
 from zoo._sharding import arrays_in, describe, mesh_picture, on_first_host, weights_table
 from zoo._train import Report, TrainState
-from zoo.data import Batches, Conversations, ImageSource, LabelledTexts, Windows
-
-_DESCRIBED = (ImageSource, Windows, Conversations, LabelledTexts)
+from zoo.data import AbstractSource, Batches
 
 
 def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
@@ -70,7 +68,7 @@ def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
             display.say(_extension(recipe, events, first, total))
         try:
             with display, events.recording(profile):
-                _fit(run, recipe, start, display, events)
+                _fit(run, start.recipe, start, display, events)
         except (KeyboardInterrupt, SystemExit):
             flag = f" with --out {run.path}" if out is None else ""
             saved = run.newest_step
@@ -134,8 +132,9 @@ def _fit(
 def _show_inputs(console: Console, recipe: Recipe, mesh: Mesh) -> None:
     console.print(f"Mesh {describe(mesh)} on {describe_devices(mesh.size)}", mesh_picture(mesh))
     for use, batches in (("Training", recipe.batches), ("Evaluating", recipe.eval_batches)):
-        if isinstance(batches, Batches) and isinstance(batches.source, _DESCRIBED):
-            console.print(printable(f"{use} on {batches.source}"), soft_wrap=True)
+        source = batches.source if isinstance(batches, Batches) else None
+        if isinstance(source, AbstractSource) and type(source).__str__ is not object.__str__:
+            console.print(printable(f"{use} on {source}"), soft_wrap=True)
 
 
 def _show_model(console: Console, recipe: Recipe, start: Start) -> None:

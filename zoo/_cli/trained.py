@@ -77,7 +77,7 @@ def flags_for(method: Any, options: dict[str, Any], trained: Trained) -> dict[st
 @mesh_option
 @cpu_option
 def predict(checkpoint: str, inputs: tuple[str, ...], raw: bool, **options: Any) -> None:
-    """Label images, texts or the texts of a table, or write down sound files, as CSV.
+    """Label images or texts, find spans in texts, or write down sound files, as CSV.
 
     CHECKPOINT is a run, or a Hugging Face checkpoint or adapter by name or folder.
     """
@@ -87,6 +87,8 @@ def predict(checkpoint: str, inputs: tuple[str, ...], raw: bool, **options: Any)
 
     def shown(cell: Any, column: str) -> Any:
         if not isinstance(cell, str):
+            if isinstance(cell, int):
+                return cell
             return f"{cell:.4f}" if column == "probability" else f"{cell:.7g}"
         if raw and not sys.stdout.isatty():
             return cell.encode(errors="backslashreplace").decode()

@@ -6,4 +6,3 @@ from zoo._generation.request import limits_of, logits_of, make_request
 from zoo._generation.scoring import log_probabilities
 from zoo._generation.settings import settings_of
 from zoo._generation.stream import TextStream
-from zoo._generation.transcripts import writes_transcripts

@@ -17,11 +17,10 @@ from zoo._generation.route import can_cache
 from zoo._generation.rules import Rules
 from zoo._generation.searches import OneByOne, Search
 from zoo._generation.settings import counts_for, rules_for, search_for, settings_of
-from zoo._generation.transcripts import opening_of, writes_transcripts
 from zoo._generation.uncached import generate_uncached
 from zoo._kernels import as_computed, tuned_kernels
 from zoo._sharding import is_tracing, mesh_of, shard
-from zoo.data import Tokenizer
+from zoo.data import Tokenizer, opening_of, writes_transcripts
 
 
 def generate(

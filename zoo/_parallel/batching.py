@@ -1,5 +1,6 @@
 """Mapping a model over a batch."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,33 @@ from zoo._sharding import (
 )
 
 BATCH_AXIS = "batch"
+
+_parts = jax.make_user_context(default_value=1)
+
+
+def in_parts(count: int) -> contextlib.AbstractContextManager[None]:
+    """Within this context, `batched` holds the activations of only one of so many parts."""
+    return _parts(count)
+
+
+def _a_part_at_a_time(
+    function: Callable[..., tuple[PyTree, PyTree]], rows: PyTree, size: int, count: int
+) -> tuple[PyTree, PyTree]:
+    """The backward pass computes each part again, so the gradient is that of the whole batch."""
+    common = []
+
+    @jax.checkpoint
+    def of_part(rows: PyTree) -> PyTree:
+        with in_parts(1):
+            per_example, rest = function(*constrain_batch(rows))
+        common.append(rest)
+        return constrain_results(per_example)
+
+    each = -(-size // count)
+    count = -(-size // each)
+    order = np.minimum(np.arange(count * each), size - 1).reshape(count, each)  # the last repeats
+    parts = jax.lax.map(of_part, jax.tree.map(lambda x: jnp.asarray(x)[order], rows))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:size], parts), common[0]
 
 
 def _is_state(x: Any) -> bool:
@@ -106,7 +134,12 @@ def batched(model: Callable[..., Any]) -> Callable[..., Any]:
         # Not spmd_axis_name, which raises around a layer's own partial-manual shard_map. The
         # split reaches every activation from the constraints at the two ends.
         over_batch = eqx.filter_vmap(one, out_axes=(0, None), axis_name=BATCH_AXIS)
-        per_example, common = over_batch(*constrain_batch((mapped, keys)))
+        # A layer with a state may need its statistics of the whole batch.
+        has_state = any(map(_is_state, jax.tree.leaves(shared, is_leaf=_is_state)))
+        if _parts.value > 1 and not has_state:
+            per_example, common = _a_part_at_a_time(over_batch, (mapped, keys), size, _parts.value)
+        else:
+            per_example, common = over_batch(*constrain_batch((mapped, keys)))
         return eqx.combine(constrain_results(per_example), common, is_leaf=_is_state)
 
     return call

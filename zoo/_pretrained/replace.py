@@ -20,6 +20,7 @@ from zoo._base import (
 )
 from zoo._pretrained.files import OF_TOWERS, OTHER_INPUT, PREPARING_INPUT
 from zoo._pretrained.settings import CONFIG
+from zoo.data import EMBEDDING_FILES
 from zoo.models import families
 
 # The files that make a checkpoint, by its key file. Replacing it means deleting them.
@@ -132,7 +133,10 @@ def _vocabulary_in(folder: Path) -> Any:
 
 
 def is_of_a_checkpoint(name: str) -> bool:
-    return name in PREPARING_INPUT or re.fullmatch(_PARTS[CONFIG], name) is not None
+    return (
+        name in (*PREPARING_INPUT, *EMBEDDING_FILES)
+        or re.fullmatch(_PARTS[CONFIG], name) is not None
+    )
 
 
 def _prepares_input(name: str) -> bool:

@@ -33,4 +33,4 @@ from zoo._runs.recipe import (
 from zoo._runs.stand_in import stand_in_for_base
 from zoo._runs.start import Start, start_run
 from zoo._runs.trained import Trained
-from zoo._runs.tuning import TuningConfig
+from zoo._runs.tuning import TableConfig, TuningConfig

@@ -51,6 +51,7 @@ _FIELDS: dict[str, Any] = {
     "task": str | None,
     "classes": list | None,
     **dict.fromkeys(("model", "base", "inferred_splits", "images", "texts"), dict | None),
+    **dict.fromkeys(("sound", "embeddings"), dict | None),
 }
 
 

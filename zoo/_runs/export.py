@@ -21,6 +21,7 @@ from zoo._kernels import is_half
 from zoo._pretrained import CONFIG, OF_TOWERS, OTHER_INPUT, PREPARING_INPUT, save_pretrained
 from zoo._runs.directory import RunDirectory
 from zoo._runs.trained import Trained
+from zoo.data import EMBEDDING_FILES
 from zoo.models import Extras, Layout
 
 
@@ -47,8 +48,9 @@ def export_run(
             _copy(OF_TOWERS, Repository(*saved.config.origin), partial)
         if run is None:
             source = Repository(trained.source).or_base(*PREPARING_INPUT)
-            _copy((*PREPARING_INPUT, *OTHER_INPUT), source, partial)
+            _copy((*PREPARING_INPUT, *OTHER_INPUT, *EMBEDDING_FILES), source, partial)
         for name, text in ({} if run is None else trained.task.export_files(model)).items():
+            (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(text.encode())
     what = "the adapter" if adapter else "the model"
     if dtype is None:
@@ -69,6 +71,7 @@ def _layout_of(model: Any) -> Layout:
 def _copy(names: Sequence[str], source: Repository, folder: Path) -> None:
     for name in names:
         if file := source.find(name):
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(file, folder / name)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray, PyTree
@@ -19,10 +20,11 @@ from jaxtyping import PRNGKeyArray, PyTree
 from zoo._analysis import StepReport
 from zoo._base import UsageError
 from zoo._pretrained import from_pretrained
-from zoo._sharding import Split, annotate, init_from, mesh_from
+from zoo._runs.reference import reference_fields
+from zoo._sharding import Split, annotate, init_from, mesh_from, mesh_of
 from zoo._tasks import Given, Task, task_for
 from zoo._train import Callback, Report, Trainer
-from zoo.data import Batches, ImageFormat, TextFormat, Tokenizer
+from zoo.data import Batches, EmbeddingFormat, ImageFormat, SoundFormat, TextFormat, Tokenizer
 from zoo.models import Kind, family_of
 from zoo.nn import with_remat
 
@@ -45,7 +47,10 @@ class Recipe:
         accumulation_steps: as in `Trainer`.
         compute_dtype: as in `Trainer`.
         split_optimizer: as in `Trainer`.
-        trainable: from the model to the `Trainer`'s filter.
+        trainable: from the model to the `Trainer`'s filter; or patterns of paths.
+        ema: as in `Trainer`.
+        reference: from the initial model and a batch to further fields, with a row for each
+            example. They are computed once, kept with the run, and added to every batch.
         pretrained: a checkpoint, which `make_model` then gets as its second argument.
         pretrained_kinds: the kinds of family that it may be of, such as "decoder"; by default any.
         pretrained_options: for `from_pretrained`.
@@ -54,6 +59,8 @@ class Recipe:
         classes: the names of the labels, likewise.
         tokenizer: kept with the run for `zoo generate`.
         texts: which columns a text classifier reads, kept with the run for `zoo predict`.
+        sound: how sound is read, likewise.
+        embeddings: how a text becomes a vector, kept with the run for `zoo embed`.
         callbacks: as in `Trainer.fit`.
         learning_rate: the optimizer's number or schedule, to show in TensorBoard.
         score: rates each report, and the checkpoint with the highest is kept. By default it is
@@ -73,7 +80,7 @@ class Recipe:
     checkpoint_seconds: float | None = 300
     accumulation_steps: int = 1
     compute_dtype: Any = None
-    trainable: Callable[[Any], PyTree] | None = None
+    trainable: Callable[[Any], PyTree] | str | Sequence[str] | None = None
     pretrained: str | None = None
     pretrained_options: Mapping[str, Any] | None = None
     images: ImageFormat | None = None
@@ -86,6 +93,10 @@ class Recipe:
     pretrained_kinds: Sequence[Kind] | None = None
     split_optimizer: bool = False
     bits: int | None = None
+    ema: float | None = None
+    reference: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    sound: SoundFormat | None = None
+    embeddings: EmbeddingFormat | None = None
 
     def __post_init__(self) -> None:
         if self.bits is not None and self.pretrained is None:
@@ -99,22 +110,31 @@ def loading_options(recipe: Recipe) -> dict[str, Any]:
 
 def task_of(recipe: Recipe, model: PyTree) -> Task:
     source = recipe.batches.source if isinstance(recipe.batches, Batches) else None
-    given = Given(recipe.images, recipe.texts, recipe.classes, recipe.tokenizer, source)
+    given = Given(
+        recipe.images,
+        recipe.texts,
+        recipe.classes,
+        recipe.tokenizer,
+        source,
+        recipe.sound,
+        recipe.embeddings,
+    )
     return task_for(given, model)(given)
 
 
 def trainer_options(recipe: Recipe, model: PyTree) -> dict[str, Any]:
+    chosen = recipe.trainable
     return {
         "accumulation_steps": recipe.accumulation_steps,
         "split_optimizer": recipe.split_optimizer,
         "compute_dtype": recipe.compute_dtype,
-        "trainable": eqx.is_inexact_array if recipe.trainable is None else recipe.trainable(model),
+        "trainable": chosen(model) if callable(chosen) else chosen or eqx.is_inexact_array,
     }
 
 
 def trainer_for(recipe: Recipe, mesh: Mesh, model: PyTree, **options: Any) -> Trainer:
     options |= trainer_options(recipe, model)
-    return Trainer(recipe.loss_fn, recipe.optimizer, mesh, **options)
+    return Trainer(recipe.loss_fn, recipe.optimizer, mesh, ema=recipe.ema, **options)
 
 
 def keys_for(recipe: Recipe) -> tuple[PRNGKeyArray, PRNGKeyArray]:
@@ -173,14 +193,22 @@ def abstract_model(recipe: Recipe) -> tuple[PyTree, PyTree]:
 def abstract_step(recipe: Recipe, mesh: Mesh) -> dict[str, Any]:
     """The arguments that `explain` and `plan` need."""
     model, model_state = abstract_model(recipe)
-    trainer, batch = trainer_for(recipe, mesh, model), first_batch(recipe)
+    trainer, batch = trainer_for(recipe, mesh, model), first_batch(recipe, model)
     return {"trainer": trainer, "model": model, "batch": batch, "model_state": model_state}
 
 
-def first_batch(recipe: Recipe) -> PyTree:
-    for batch in recipe.batches:
+def first_batch(recipe: Recipe, model: PyTree) -> PyTree:
+    """With the fields of any `reference`. For a model that is only shapes, those are zeros."""
+    if (batch := next(iter(recipe.batches), None)) is None:
+        raise UsageError("The recipe's batches are empty. Check its data and its number of epochs.")
+    if recipe.reference is None:
         return batch
-    raise UsageError("The recipe's batches are empty. Check its data and its number of epochs.")
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(model)):
+        shapes = eqx.filter_eval_shape(recipe.reference, eqx.nn.inference_mode(model), batch)
+        return batch | {name: np.zeros(x.shape, x.dtype) for name, x in shapes.items()}
+    return batch | reference_fields(
+        recipe.reference, model, batch, mesh_of(model), recipe.compute_dtype
+    )
 
 
 def recipe_names() -> list[str]:

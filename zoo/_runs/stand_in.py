@@ -28,7 +28,7 @@ from zoo._runs.base import Base
 from zoo._runs.description import is_known, model_from
 from zoo._runs.directory import RunDirectory
 from zoo._sharding import array_shardings, arrays_in, with_arrays
-from zoo.data import PROCESSOR
+from zoo.data import EMBEDDING_FILES, PROCESSOR
 from zoo.models import Layout, family_of
 from zoo.nn import quantize, store_statistics
 
@@ -41,9 +41,16 @@ def keep_settings(run: RunDirectory, base: Base, layout: Layout) -> None:
     repository, kept = Repository(base.location(run.path), base.revision), run.path / _KEPT
     names = sorted(Tensors(repository).found)
     with staged(kept, CONFIG) as (folder, plan):
-        plan.deleted = [CONFIG, GENERATION, *PREPARING_INPUT, _NAMES]  # of a start that failed
-        for name in (CONFIG, GENERATION, *PREPARING_INPUT):
+        plan.deleted = [
+            CONFIG,
+            GENERATION,
+            *PREPARING_INPUT,
+            *EMBEDDING_FILES,
+            _NAMES,
+        ]  # of a start that failed
+        for name in (CONFIG, GENERATION, *PREPARING_INPUT, *EMBEDDING_FILES):
             if (file := repository.find_if_fetched(name)) is not None:
+                (folder / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(file, folder / name)
         (folder / _NAMES).write_text(json.dumps({"names": names, "layout": layout._asdict()}))
 

@@ -16,6 +16,7 @@ from zoo._runs.description import describe_model, is_of_ours
 from zoo._runs.directory import RunDirectory
 from zoo._runs.earlier import is_temporary
 from zoo._runs.recipe import Recipe, keys_for, loading_options, model_for, task_of, trainer_for
+from zoo._runs.reference import reference_fields, with_reference
 from zoo._runs.stand_in import blank_model, is_stand_in, keep_settings
 from zoo._sharding import Split, on_first_host, parts_of
 from zoo._tasks import Task
@@ -28,6 +29,7 @@ class Start(NamedTuple):
     trainer: Trainer
     state: TrainState
     task: Task
+    recipe: Recipe  # whose batches have the fields of its reference
 
 
 def start_run(
@@ -71,7 +73,28 @@ def start_run(
             _copy_base(str(recipe.pretrained), run)
         if not trainer._shared:
             on_first_host(lambda: keep_settings(run, base, layout))
-    return Start(trainer, state, task)
+    return Start(trainer, state, task, _with_reference(recipe, run, trainer, state))
+
+
+def _with_reference(
+    recipe: Recipe, run: RunDirectory, trainer: Trainer, state: TrainState
+) -> Recipe:
+    if (reference := recipe.reference) is None:
+        return recipe
+
+    def compute(batch: Any) -> dict[str, Any]:
+        precision = trainer._step.precision(state)
+        return reference_fields(reference, state.model, batch, trainer.mesh, precision)
+
+    is_blank = recipe.pretrained is not None and is_stand_in(recipe.pretrained)
+    changes: dict[str, Any] = {
+        field: with_reference(
+            batches, None if is_blank else compute, run.path / f"{file}.npz", run.has_progress
+        )
+        for field, file in (("batches", "reference"), ("eval_batches", "eval-reference"))
+        if (batches := getattr(recipe, field)) is not None
+    }
+    return dataclasses.replace(recipe, **changes)
 
 
 def _copy_base(source: str, run: RunDirectory) -> None:

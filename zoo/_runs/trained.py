@@ -17,9 +17,10 @@ from zoo._runs.directory import RunDirectory, enclosing_run
 from zoo._runs.load import load_checkpoint
 from zoo._runs.own_model import own_shapes
 from zoo._sharding import parts_of
-from zoo._tasks import Given, Loaded, Task, given_in, task_for, task_named
+from zoo._tasks import Embeddings, Given, Loaded, Task, given_in, task_for, task_named
 from zoo._train import TrainState
 from zoo.data import Tokenizer, reading_of_format
+from zoo.models import family_of
 from zoo.nn import bits_of, dequantize, quantize
 
 
@@ -98,7 +99,25 @@ class Trained:
 
     @property
     def loaded(self) -> Loaded:
-        return Loaded(self.source, *self.with_state, self.mesh)
+        if self.run is None:
+            return Loaded(self.source, *self.with_state, self.mesh)
+        base = self.run.base()
+        initial = base and functools.partial(base.load, self.run.path, self.mesh)
+        return Loaded(
+            self.source, *self.with_state, self.mesh, self.run.record()["config"], initial
+        )
+
+    @property
+    def embedder(self) -> Embeddings:
+        """Any checkpoint of text can give vectors, and so can a run that was trained to."""
+        family = family_of(self.model)
+        if self.run is None and family is not None and family.kind in Embeddings.kinds:
+            return Embeddings.of_checkpoint(self.source, self.model, self.read_special_tokens)
+        if not isinstance(self.task, Embeddings):
+            self.task.refuse(
+                self.loaded, "zoo embed takes a text model, or a run of zoo train embed"
+            )
+        return self.task
 
     @functools.cached_property
     def task(self) -> Task:

@@ -9,7 +9,7 @@ import jax
 import optax
 from jaxtyping import PRNGKeyArray
 
-from zoo import lora
+from zoo import data, lora
 from zoo._base import UsageError
 from zoo.nn import check_bits
 
@@ -119,6 +119,66 @@ class TuningConfig:
             "compute_dtype": "bfloat16" if self.bf16 else None,
             "trainable": lora.trainable if self.lora_rank else None,
             **({"bits": self.bits} if self.bits else {}),
+        }
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableConfig(TuningConfig):
+    """A `TuningConfig` for a recipe that goes through the rows of a table.
+
+    Args:
+        eval_data: another table, to evaluate on.
+        steps: of the run.
+        epochs: in place of `steps`.
+        eval_every: in steps.
+    """
+
+    eval_data: str | None = None
+    """[default: a tenth of --data is held out]"""
+    steps: int | None = None
+    """[default: as many as --epochs make]"""
+    epochs: int | None = None
+    """[default: 3]"""
+    eval_every: int | None = None
+    """In steps. [default: each epoch]"""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is not None and self.epochs is not None:
+            raise UsageError("Give --steps or --epochs, not both.")
+        if any(count is not None and count < 1 for count in (self.steps, self.epochs)):
+            raise UsageError("--steps and --epochs must be at least 1.")
+
+    def tables(
+        self, name: str, columns: Sequence[str], by: Sequence[str] = (), **options: Any
+    ) -> tuple[data.RowSource, data.RowSource]:
+        """The rows of the table `name` to train on, and those to evaluate on.
+
+        `columns` and `options` go to `zoo.data.rows`, and `by` to its `split`.
+        """
+        rows = data.rows(name, columns, **options)
+        if self.eval_data is None:
+            return rows.split(by=by)
+        return rows, data.rows(self.eval_data, columns, **options)
+
+    def run_options(
+        self, train: Any, held_out: Any, batch_size: int, rate: float | None = None
+    ) -> dict[str, Any]:
+        """`recipe_options`, with the optimizer, the steps and the batches of these two sources.
+
+        `train` and `held_out` are read in batches of `batch_size`, and `rate` goes to `schedule`.
+        """
+        batches = data.batches(train, batch_size, seed=self.seed, epochs=None)
+        steps = self.steps or (self.epochs or 3) * batches.steps_per_epoch
+        schedule = self.schedule(steps, rate=rate)
+        return self.recipe_options() | {
+            "optimizer": self.optimizer(schedule),
+            "learning_rate": schedule,
+            "batches": batches,
+            "eval_batches": data.batches(held_out, batch_size, shuffle=False),
+            "steps": steps,
+            "eval_every": self.eval_every,
+            "pretrained_options": {"remat": self.remat} if self.remat else {},
         }
 
 

@@ -147,7 +147,7 @@ def warn_left_whole(placements: list[Placement], mesh: Mesh) -> None:
 
 _IDLE = {
     "tensor": "no weight is annotated with it, so those devices repeat each other's work",
-    "context": "it has no attention or recurrent layer of zoo's, so those devices repeat each other's work",
+    "context": "it has no zoo.nn.Attention or the like, so those devices repeat each other's work",
     "pipeline": "it has no zoo.nn.Stack without state, so those devices repeat each other's work",
     "expert": "it has no experts, so the axis only splits the batch",
 }

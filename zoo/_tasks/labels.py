@@ -17,6 +17,7 @@ from zoo._parallel import batched
 from zoo._tasks.measures import Track, of_labels
 from zoo._tasks.ranking import problem_type_of, ranked
 from zoo._tasks.task import Given, Loaded, Table, Task
+from zoo._tasks.texts_given import name_of
 from zoo._train import Report
 
 _BATCH = 32
@@ -82,9 +83,8 @@ class Labels(Task):
 
         def lines() -> Iterator[list[Any]]:
             for row, logits in zip(itertools.chain(*tables), all_logits(), strict=True):
-                name = row.place.rstrip(",") if row.get("id") in (None, "") else str(row["id"])
                 shown = [text for text in texts.texts_in(row) if text is not None]
-                yield from ([name, *shown, *ending] for ending in endings(logits))
+                yield from ([name_of(row), *shown, *ending] for ending in endings(logits))
 
         results = ["label", "probability"]
         if gives_numbers:

@@ -4,9 +4,10 @@ import itertools
 import math
 from typing import Any
 
+import equinox as eqx
 import numpy as np
 
-from zoo import data
+from zoo import data, losses
 from zoo._base import UsageError, readable
 from zoo._tasks.measures import Track, of_tokens, token_losses
 from zoo._tasks.task import Loaded
@@ -36,7 +37,17 @@ def evaluate_language(
             count += int((batch["targets"] >= 0).sum())
         return np.concatenate(sums), count
 
-    rows = data.rows(name, ["text", "messages", "prompt", "choices"]) if _is_a_table(name) else None
+    rows = (
+        data.rows(name, ["text", "messages", "prompt", "choices", "chosen"])
+        if _is_a_table(name)
+        else None
+    )
+    names = {x: loaded.flags.get(f"{x}_column", x) for x in ("prompt", "chosen", "rejected")}
+    has_pairs = rows is not None and names["chosen"] in rows[0] and names["rejected"] in rows[0]
+    if rows is not None and has_pairs and not columns.keys() & {"messages", "completion"}:
+        length = length or loaded.flags.get("length") or min(limit, _USUAL_LENGTH)
+        pairs = data.preferences(rows, tokenizer, length, **names | columns)
+        return _of_preferences(loaded, data.batches(pairs, batch_size, shuffle=False), track)
     if rows is not None and data.has_choices(rows[0]):
         return _of_choices(rows, tokenizer, length or limit, losses_of)
     if rows is not None and (columns or _is_a_conversation(rows[0])):
@@ -53,6 +64,32 @@ def evaluate_language(
     )
     bits = float(sums.sum() / math.log(2) / text._length)  # which two tokenizers can be compared by
     return of_tokens(sums.sum(), count) | {"bits_per_character": bits}
+
+
+def _of_preferences(loaded: Loaded, batches: data.Batches, track: Track) -> Report:
+    """The reference is the model that a run began with. A checkpoint is its own."""
+
+    def scores_of(model: Any) -> np.ndarray:
+        each = (loaded._replace(model=model).run(_of_answers, batch) for batch in track(batches))
+        return np.concatenate(list(each), dtype=np.float64)
+
+    own = scores_of(loaded.model)
+    rewards = loaded.flags.get("beta", 0.1) * (
+        own - (scores_of(loaded.base()) if loaded.base else own)
+    )
+    margins = rewards[:, 0] - rewards[:, 1]
+    return {
+        "loss": float(np.logaddexp(0, -margins).mean()),
+        "accuracy": float((margins > 0).mean()),
+        "margin": float(margins.mean()),
+        "accuracy_by_likelihood": float((own[:, 0] > own[:, 1]).mean()),
+        "examples": len(own),
+    }
+
+
+@eqx.filter_jit
+def _of_answers(model: Any, state: None, batch: Any) -> Any:
+    return losses.preference_reference(model, batch)["reference"]
 
 
 def held_out_part(name: str, size: Any = None) -> Any:

@@ -1,6 +1,7 @@
 """Writing down speech with a Whisper."""
 
 import dataclasses
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -13,13 +14,12 @@ from zoo._generation import (
     make_request,
     settings_of,
     transcript_opening,
-    writes_transcripts,
 )
 from zoo._sharding import to_host
 from zoo._tasks.measures import Track, edits_between, loss_of, of_tokens, words_in
 from zoo._tasks.task import Loaded, Table, Task
 from zoo._train import Report
-from zoo.data import SoundFormat
+from zoo.data import SoundFormat, writes_transcripts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +30,12 @@ class Speech(Task):
     def of_checkpoint(cls, name: str, model: Any, read_special_tokens: bool) -> Self:
         given = Task.of_checkpoint(name, model, read_special_tokens).given
         return cls(given._replace(sound=SoundFormat.from_pretrained(name)))
+
+    def export_files(self, model: Any) -> dict[str, str]:
+        sound = self.given.sound or SoundFormat(num_mels=model.config.num_mels)
+        return super().export_files(model) | {
+            data.PROCESSOR: json.dumps(sound._processor(), indent=2)
+        }
 
     def predict(self, loaded: Loaded, inputs: Sequence[str], language: str | None = None) -> Table:
         """For each stretch of each file: its name, the second at which it starts, and its text."""
@@ -74,6 +80,7 @@ class Speech(Task):
                 f"{loaded.name} does not say how a transcript starts. Give it the "
                 "generation_config.json of the Whisper that it was tuned from."
             )
+        language = language or loaded.flags.get("language")
         own = {"max_length": settings["max_length"] or loaded.model.config.max_length}
         return own if language is None else own | {"language": language}
 

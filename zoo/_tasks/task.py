@@ -15,7 +15,7 @@ from zoo._kernels import tuned_kernels
 from zoo._sharding import shard_batch, to_host
 from zoo._tasks.measures import Track
 from zoo._train import Report
-from zoo.data import ImageFormat, SoundFormat, TextFormat, Tokenizer
+from zoo.data import EmbeddingFormat, ImageFormat, SoundFormat, TextFormat, Tokenizer
 from zoo.models import Kind
 
 Table = tuple[list[str], Iterable[Sequence[Any]]]  # a header, and the lines below it
@@ -30,6 +30,7 @@ class Given(NamedTuple):
     tokenizer: Tokenizer | None = None
     source: Any = None  # of its batches
     sound: SoundFormat | None = None
+    embeddings: EmbeddingFormat | None = None
 
 
 class Loaded(NamedTuple):
@@ -39,6 +40,8 @@ class Loaded(NamedTuple):
     model: Any
     state: eqx.nn.State | None
     mesh: Mesh
+    flags: Mapping[str, Any] = {}  # of its run
+    base: Callable[[], Any] | None = None  # gives the model that its run began with
 
     def run(self, function: Callable[..., PyTree], batch: PyTree, *more: Any) -> PyTree:
         """`function(model, state, batch, *more)` on the mesh, with its result on the host."""
@@ -61,6 +64,11 @@ class Task:
         return False
 
     @classmethod
+    def suits(cls, model: Any) -> bool:
+        """Whether it may be the task of a model of its kinds, if no recipe has chosen."""
+        return True
+
+    @classmethod
     def of_checkpoint(cls, name: str, model: Any, read_special_tokens: bool) -> Self:
         tokenizer = Tokenizer.from_pretrained(name, read_special_tokens=read_special_tokens)
         return cls(Given(tokenizer=tokenizer))
@@ -72,12 +80,14 @@ class Task:
 
     def stored(self) -> dict[str, Any]:
         """Its fields of run.json. `given_in` reads them again."""
-        images, texts, classes, tokenizer, *_ = self.given
+        images, texts, classes, tokenizer, _, sound, embeddings = self.given
         return {
             "task": self.name,
             "classes": classes,
             "images": images and dataclasses.asdict(images),
             "texts": texts and dataclasses.asdict(texts),
+            "sound": sound and dataclasses.asdict(sound),
+            "embeddings": embeddings and dataclasses.asdict(embeddings),
             "read_special_tokens": bool(tokenizer and tokenizer.read_special_tokens),
         }
 
@@ -91,7 +101,9 @@ class Task:
 
     def predict(self, loaded: Loaded, inputs: Sequence[str]) -> Table:
         """Mistakes are raised before the first line. Further keywords are the command's flags."""
-        self.refuse(loaded, "zoo predict takes a classifier of images or texts, or a Whisper")
+        self.refuse(
+            loaded, "zoo predict takes a classifier of images, texts or words, or a Whisper"
+        )
 
     def evaluate(self, loaded: Loaded, name: str, track: Track, batch_size: int) -> Report:
         """On the data of that name. Further keywords are the command's flags."""
@@ -159,4 +171,6 @@ def given_in(record: Mapping[str, Any], tokenizer: Tokenizer | None) -> Given:
         texts and TextFormat(**texts),
         record["classes"],
         tokenizer,
+        sound=record["sound"] and SoundFormat(**record["sound"]),
+        embeddings=record["embeddings"] and EmbeddingFormat(**record["embeddings"]),
     )

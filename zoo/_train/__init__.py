@@ -1,6 +1,6 @@
 """The Trainer, and the runs built on it."""
 
-from zoo._train.evaluation import macro_f1
+from zoo._train.evaluation import macro_f1, precision_and_recall
 from zoo._train.fit import Callback, Report
 from zoo._train.layerwise import per_layer
 from zoo._train.metrics import for_the_user

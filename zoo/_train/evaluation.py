@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from zoo._base import UsageError
-from zoo._train.metrics import CONFUSION, Metrics, for_the_user, raise_refusal
+from zoo._train.metrics import CONFUSION, COUNTS, MATCHES, Metrics, for_the_user, raise_refusal
 
 
 def combine(results: Iterable[tuple[Array, Metrics]]) -> dict[str, Any]:
@@ -25,12 +25,19 @@ def combine(results: Iterable[tuple[Array, Metrics]]) -> dict[str, Any]:
             "An iterator can be used only once."
         )
     report: dict[str, Any] = {
-        name: float(x / total) for name, x in sums.items() if name != CONFUSION
+        name: float(x / total) for name, x in sums.items() if name not in COUNTS
     }
     if CONFUSION in sums:
         counts = np.rint(sums[CONFUSION]).astype(int)
         report |= {"macro_f1": macro_f1(counts), "confusion": counts.tolist()}
+    if MATCHES in sums:
+        report |= precision_and_recall(*np.rint(sums[MATCHES]).tolist())
     return report
+
+
+def precision_and_recall(both: float, found: float, right: float) -> dict[str, float]:
+    f1 = 2 * both / max(found + right, 1)
+    return {"precision": both / max(found, 1), "recall": both / max(right, 1), "f1": f1}
 
 
 def macro_f1(confusion: Int[np.ndarray, "right chosen"]) -> float:

@@ -13,6 +13,8 @@ Metrics = dict[str, Array]
 
 # Spelled so that they are none of the names that a loss gives its metrics.
 GRADIENT_NORM, CONFUSION = "gradient norm", "confusion matrix"
+MATCHES, UNCUT = "matched items", "zoo: whole batch"
+COUNTS = (CONFUSION, MATCHES)  # which only evaluation reports
 WEIGHT, LOADS, REFUSAL = "zoo: weight", "zoo: loads", "zoo: refused: "
 
 

@@ -6,7 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import PyTree
+from jaxtyping import Array, Float, PyTree
 
 from zoo._base import UsageError, takes
 from zoo._sharding import parts_of
@@ -17,6 +17,32 @@ class WithSlowWeights(NamedTuple):
 
     slow: PyTree
     inner: optax.OptState
+
+
+class WithAverage(NamedTuple):
+    """An optimizer's state, and the mean of the weights after each step, the older ones faded."""
+
+    average: PyTree
+    total: Float[Array, ""]  # of the steps' faded counts
+    inner: optax.OptState
+
+
+_AVERAGING = (WithAverage, WithSlowWeights, optax.contrib.ScheduleFreeState)
+
+
+def with_average(optimizer: Any, decay: float) -> optax.GradientTransformationExtraArgs:
+    """The initial weights have no share in it, or a short run would be mostly those."""
+
+    def init(params: PyTree) -> WithAverage:
+        return WithAverage(jax.tree.map(jnp.copy, params), jnp.zeros(()), optimizer.init(params))
+
+    def update(grads: PyTree, state: WithAverage, params: PyTree, **extra: Any) -> Any:
+        updates, inner = optimizer.update(grads, state.inner, params, **extra)
+        total, new = decay * state.total + 1, optax.apply_updates(params, updates)
+        average = jax.tree.map(lambda mean, x: mean + (x - mean) / total, state.average, new)
+        return updates, WithAverage(average, total, inner)
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def for_trainer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
@@ -43,7 +69,7 @@ def for_trainer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
 
 
 def keeps_an_average(opt_state: optax.OptState) -> bool:
-    return bool(parts_of(opt_state, (WithSlowWeights, optax.contrib.ScheduleFreeState)))
+    return bool(parts_of(opt_state, _AVERAGING))
 
 
 def averaged_model(model: PyTree, opt_state: optax.OptState) -> PyTree:
@@ -52,9 +78,9 @@ def averaged_model(model: PyTree, opt_state: optax.OptState) -> PyTree:
     def absent(x: Any) -> bool:
         return x is None or isinstance(x, optax.MaskedNode)
 
-    for state in parts_of(opt_state, (WithSlowWeights, optax.contrib.ScheduleFreeState)).values():
-        if isinstance(state, WithSlowWeights):
-            model = eqx.combine(state.slow, model)
+    for state in parts_of(opt_state, _AVERAGING).values():
+        if isinstance(state, WithAverage | WithSlowWeights):
+            model = eqx.combine(state[0], model)
             continue
 
         def average(z: Any, y: Any, b1: Any = state.b1) -> Any:

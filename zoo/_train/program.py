@@ -4,6 +4,8 @@ Calling an `eqx.filter_jit` function waits for its result and flattens the modul
 So the filtered step is traced once, into `jax.jit` entry points that take flat lists of arrays.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -23,8 +25,10 @@ from zoo._sharding import (
     check_alive,
     is_shaped,
     place_copies,
+    put,
     shape_of,
     weights_in,
+    with_arrays,
 )
 from zoo._train.metrics import Metrics
 from zoo._train.pace import Pace
@@ -56,7 +60,17 @@ class Program:
         signature: Any = flatten(state)[1]
         self._structure, self._rest = signature
         self.shardings = array_shardings(state, self.mesh)
-        self._train, self._evaluate = eqx.filter_jit(step.train), eqx.filter_jit(step.evaluate)
+        # The arrays of the loss, such as a teacher's, are arguments, or they would be compiled in.
+        self._of_loss = arrays_in(step.loss_fn)
+        self._loss_shardings = array_shardings(step.loss_fn, self.mesh) if self._of_loss else []
+
+        def holding(arrays: list[Array]) -> Step:
+            if not arrays:
+                return step
+            return dataclasses.replace(step, loss_fn=with_arrays(step.loss_fn, arrays))
+
+        self._train = eqx.filter_jit(lambda held, *given: holding(held).train(*given))
+        self._evaluate = eqx.filter_jit(lambda held, *given: holding(held).evaluate(*given))
         self._loops = _gains_from_a_loop(state, self.mesh)
         self.pace = Pace()
         self._has_tables = has_global_tables(state.model)
@@ -67,8 +81,21 @@ class Program:
             donated = (0,) if donate else ()
             return jax.jit(function, donate_argnums=donated, out_shardings=(self.shardings, whole))
 
-        self.one, self.many = compiled(self._step), compiled(self._steps)
-        self.evaluate = jax.jit(self._evaluation, out_shardings=whole)
+        self._one, self._many = compiled(self._step), compiled(self._steps)
+        self._measures = jax.jit(self._evaluation, out_shardings=whole)
+
+    @functools.cached_property
+    def _held(self) -> list[Array]:
+        return list(map(put, self._of_loss, self._loss_shardings))
+
+    def one(self, arrays: list[Array], batch: PyTree) -> tuple[list[Array], Metrics]:
+        return self._one(arrays, batch, self._held)
+
+    def many(self, arrays: list[Array], batches: PyTree, count: Any) -> tuple[list[Array], Metrics]:
+        return self._many(arrays, batches, count, self._held)
+
+    def evaluate(self, arrays: list[Array], batch: PyTree, index: Any) -> tuple[Array, Metrics]:
+        return self._measures(arrays, batch, index, self._held)
 
     def unflatten(self, arrays: list[Any]) -> TrainState:
         rest = iter(arrays)
@@ -96,7 +123,7 @@ class Program:
         """Call this, outside the mesh, before a batch may be traced."""
         if self._has_tables and (signature := batch_signature(batch)) not in self._tables_built:
             self._tables_built.add(signature)
-            shapes = jax.tree.map(shape_of, (arrays, batch, np.uint32(0)))
+            shapes = jax.tree.map(shape_of, (arrays, batch, np.uint32(0), self._of_loss))
             build_global_tables(self._evaluation, *shapes)
 
     def trace(self, arrays: list[Any], batch: PyTree) -> jax.stages.Traced:
@@ -108,7 +135,8 @@ class Program:
         self.prepare_for(arrays, batch)
         batch = jax.tree.map(lambda x: abstract(x, batch_sharding(x.shape, self.mesh)), batch)
         with jax.set_mesh(self.mesh):
-            return self.one.trace(list(map(abstract, arrays, self.shardings)), batch)
+            held = list(map(abstract, self._of_loss, self._loss_shardings))
+            return self._one.trace(list(map(abstract, arrays, self.shardings)), batch, held)
 
     def capacity(self, batch: PyTree) -> int:
         """How many steps on batches like this one fit in a dispatch.
@@ -120,17 +148,19 @@ class Program:
         most = min(_MOST_STEPS, _MOST_BYTES // max(size, 1))
         return most if self._loops and most >= 4 else 1
 
-    def _step(self, arrays: list[Array], batch: PyTree) -> tuple[list[Array], Metrics]:
-        state, metrics = self._train(self.unflatten(arrays), batch)
+    def _step(
+        self, arrays: list[Array], batch: PyTree, held: list[Array]
+    ) -> tuple[list[Array], Metrics]:
+        state, metrics = self._train(held, self.unflatten(arrays), batch)
         return flatten(state)[0], metrics
 
     def _steps(
-        self, arrays: list[Array], batches: PyTree, count: Int[Array, ""]
+        self, arrays: list[Array], batches: PyTree, count: Int[Array, ""], held: list[Array]
     ) -> tuple[list[Array], Metrics]:
         """Steps on the first `count` of the stacked batches, so one program serves any count."""
 
         def step(i: Any, arrays: list[Array]) -> tuple[list[Array], Metrics]:
-            return self._step(arrays, jax.tree.map(lambda x: x[i], batches))
+            return self._step(arrays, jax.tree.map(lambda x: x[i], batches), held)
 
         def body(i: Array, carry: tuple[list[Array], Metrics]) -> tuple[list[Array], Metrics]:
             arrays, metrics = step(i, carry[0])
@@ -142,9 +172,9 @@ class Program:
         return jax.lax.fori_loop(0, count, body, (arrays, blank))
 
     def _evaluation(
-        self, arrays: list[Array], batch: PyTree, index: UInt[Array, ""]
+        self, arrays: list[Array], batch: PyTree, index: UInt[Array, ""], held: list[Array]
     ) -> tuple[Array, Metrics]:
-        return self._evaluate(self.unflatten(arrays), batch, index)
+        return self._evaluate(held, self.unflatten(arrays), batch, index)
 
 
 def _gains_from_a_loop(state: TrainState, mesh: Mesh) -> bool:

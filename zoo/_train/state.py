@@ -34,8 +34,8 @@ class TrainState(eqx.Module):
     def evaluation_model(self) -> Any:
         """The model to evaluate and to ship, in inference mode.
 
-        Schedule-free optimizers and lookahead mean an average of the weights for that. With any
-        other optimizer, the weights are those of `model`.
+        With the `Trainer`'s `ema`, a schedule-free optimizer or lookahead, its weights are an
+        average. Otherwise they are those of `model`.
         """
         model = averaged_model(self.model, self.opt_state)
         try:

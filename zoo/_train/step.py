@@ -22,17 +22,30 @@ from zoo._kernels import (
     tuned_kernels,
     with_rounded_products,
 )
+from zoo._parallel import in_parts
 from zoo._sharding import (
     arrays_in,
     constrain_batch,
     constrain_tree,
     lengths_of,
     listed_lengths,
+    matching,
+    path_name,
     walk,
     weights_in,
 )
 from zoo._train.loss_scaling import scaled_gradient
-from zoo._train.metrics import CONFUSION, GRADIENT_NORM, LOADS, REFUSAL, WEIGHT, Metrics
+from zoo._train.metrics import (
+    CONFUSION,
+    COUNTS,
+    GRADIENT_NORM,
+    LOADS,
+    MATCHES,
+    REFUSAL,
+    UNCUT,
+    WEIGHT,
+    Metrics,
+)
 from zoo._train.microbatches import Measured, accumulated, microbatch_count
 from zoo._train.state import TrainState
 from zoo._train.tables import refuse_tables
@@ -55,12 +68,14 @@ class Step:
     trainable: PyTree
     gradient_norm: bool = False
     split_optimizer: bool = False
+    parts: int = 1  # that `zoo.batched` takes a batch in, for a loss that needs all of it
     observe: Callable[[PyTree], PyTree] = lambda model: model  # explain marks the layers with this
 
     def partition(self, model: PyTree) -> tuple[PyTree, PyTree]:
         """The trained weights, and the rest. Stored statistics are never trained."""
+        trainable = _as_filter(self.trainable, model)
         try:
-            chosen = jax.tree.leaves(eqx.filter(model, self.trainable), is_leaf=_is_none)
+            chosen = jax.tree.leaves(eqx.filter(model, trainable), is_leaf=_is_none)
         except ValueError as error:
             raise UsageError(
                 "trainable must be a function of a leaf, or a tree of booleans with the structure "
@@ -115,7 +130,8 @@ class Step:
         params, frozen = self.partition(state.model)
         _check_wide(params)
         key = jax.random.fold_in(state.key, state.step)
-        self._check_can_cut(state, state.model, batch)
+        if self._needs_whole_batch(state, state.model, batch):
+            return self._uncut().train(state, batch)
 
         def over_batch(params: PyTree) -> tuple[Measured, PyTree]:
             measure = functools.partial(self._with_gradient, state, params, frozen)
@@ -124,7 +140,7 @@ class Step:
 
         (weight, metrics, grads), model_state = over_batch(params)
         loads = metrics.pop(LOADS)
-        metrics = {name: x for name, x in metrics.items() if name != CONFUSION} | {WEIGHT: weight}
+        metrics = {name: x for name, x in metrics.items() if name not in COUNTS} | {WEIGHT: weight}
         if self.gradient_norm:
             metrics[GRADIENT_NORM] = optax.tree.norm(grads)
         params, grads = before_update((self._as_updated(params), self._as_updated(grads)))
@@ -161,7 +177,8 @@ class Step:
     ) -> tuple[Array, Metrics]:
         """`index` counts the batches of one evaluation, so that each draws noise of its own."""
         model = state.evaluation_model()
-        self._check_can_cut(state, model, batch)
+        if self._needs_whole_batch(state, model, batch):
+            return self._uncut().evaluate(state, batch, index)
 
         def measure(batch: PyTree, key: PRNGKeyArray, old: PyTree) -> tuple[Measured, PyTree]:
             exact = functools.partial(self._measure, state, model, batch, key, old)
@@ -209,7 +226,11 @@ class Step:
             return jnp.dtype(dtype) == jnp.float16
         return any(x.dtype == jnp.float16 for x in arrays_in(state.model))
 
-    def _check_can_cut(self, state: TrainState, model: PyTree, batch: PyTree) -> None:
+    def _uncut(self) -> "Step":
+        return dataclasses.replace(self, accumulation_steps=1, parts=self.accumulation_steps)
+
+    def _needs_whole_batch(self, state: TrainState, model: PyTree, batch: PyTree) -> bool:
+        """If the loss says so. One that cannot be cut for another reason is refused."""
         rows, shared = eqx.partition(batch, lambda x: x.ndim > 0)
 
         def loss(rows: PyTree, key: PRNGKeyArray) -> Metrics:
@@ -217,8 +238,12 @@ class Step:
             measure = functools.partial(self._measure, state, model, whole, key, state.model_state)
             return self._rounded(state, measure)[0].metrics
 
-        if microbatch_count(rows, self.accumulation_steps) > 1:
-            refuse_tables(loss, rows, state.key)
+        if self.accumulation_steps == 1:
+            return False
+        program, metrics = jax.make_jaxpr(loss, return_shape=True)(rows, state.key)
+        if UNCUT not in metrics and microbatch_count(rows, self.accumulation_steps) > 1:
+            refuse_tables(program.jaxpr, rows)
+        return UNCUT in metrics
 
     def _measure(
         self, state: TrainState, model: PyTree, batch: PyTree, key: PRNGKeyArray, old: PyTree
@@ -227,7 +252,8 @@ class Step:
         if (dtype := self.precision(state)) is not None:
             model = in_precision(model, dtype)
         model = self.observe(model)
-        result = call_loss(self.loss_fn, model, constrain_batch(batch), key, old, state.step)
+        with in_parts(self.parts):
+            result = call_loss(self.loss_fn, model, constrain_batch(batch), key, old, state.step)
         loss = _checked(result, old)
         weight = max(lengths_of(batch), default=1) if loss.weight is None else loss.weight
         metrics = {"loss": loss.value, **(loss.metrics or {})}
@@ -236,6 +262,10 @@ class Step:
             metrics["loss"] = jnp.where(jnp.any(holds), jnp.nan, metrics["loss"])
         if loss.confusion is not None:  # as a mean, like the others
             metrics[CONFUSION] = jnp.asarray(loss.confusion) / weight
+        if loss.matches is not None:
+            metrics[MATCHES] = jnp.asarray(loss.matches) / weight
+        if loss.whole_batch and self.accumulation_steps > 1:
+            metrics[UNCUT] = 0
         weight, means = jax.tree.map(
             lambda x: jnp.asarray(x, jnp.result_type(float)), (weight, metrics)
         )
@@ -264,6 +294,15 @@ def call_loss(
         if len(lengths_of(batch)) > 1:
             error.add_note(f"The batch's fields differ in length: {listed_lengths(batch)}.")
         raise
+
+
+def _as_filter(trainable: Any, model: PyTree) -> PyTree:
+    patterns = [trainable] if isinstance(trainable, str) else trainable
+    if not isinstance(patterns, list | tuple) or not all(isinstance(x, str) for x in patterns):
+        return trainable
+    paths = [leaf.path for leaf in weights_in(model)]
+    chosen = {path for pattern in patterns for path in matching(f"{pattern}.**", paths)}
+    return jax.tree.map_with_path(lambda keys, _: path_name(keys) in chosen, model)
 
 
 def _check_wide(params: PyTree) -> None:

@@ -1,11 +1,11 @@
 """Finding a table among a batch's fields, which accumulation must not cut into microbatches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import PyTree
 
 from zoo._base import UsageError
 from zoo._sharding import lengths_of, path_name
@@ -16,12 +16,12 @@ class _Value(NamedTuple):
     is_data: bool = False  # it comes from the batch or from chance, unlike a permutation of rows
 
 
-def refuse_tables(
-    loss: Callable[[PyTree, PRNGKeyArray], Any], rows: PyTree, key: PRNGKeyArray
-) -> None:
-    """Refuses a field in which the loss looks rows up, since a part of it would have other rows."""
+def refuse_tables(program: core.Jaxpr, rows: PyTree) -> None:
+    """Refuses a field in which the loss looks rows up, since a part of it would have other rows.
+
+    `program` is the loss, of the rows and a key.
+    """
     names = [path_name(keys) or "array" for keys, _ in jax.tree.leaves_with_path(rows)]
-    program = jax.make_jaxpr(loss)(rows, key).jaxpr
     inputs = [*(_Value(name, True) for name in names), _Value(None, True)]
     _follow(program, inputs, max(lengths_of(rows), default=0))
 

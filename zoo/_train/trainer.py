@@ -21,7 +21,7 @@ from zoo._train.feed import HasEpochs, batches_from, check_iterable
 from zoo._train.fit import Callback, Fit, Report
 from zoo._train.layerwise import as_for_a_list
 from zoo._train.metrics import REFUSAL, Metrics, for_the_user, raise_refusal
-from zoo._train.optimizers import for_trainer
+from zoo._train.optimizers import for_trainer, with_average
 from zoo._train.program import Program, flatten
 from zoo._train.state import TrainState
 from zoo._train.step import Step
@@ -36,18 +36,22 @@ class Trainer:
     Args:
         loss_fn: `loss_fn(model, batch, key=key)`, returning a scalar mean or a `zoo.Loss`. It
             also gets `state=` if `init` was given a `model_state`, and `step=` if it has that
-            argument with no default.
+            argument with no default. Give it a teacher as `eqx.Partial(loss_fn, teacher=teacher)`:
+            such arrays are split as annotated, and are neither trained nor saved.
         optimizer: any optax optimizer. It updates a `Stack` as it would the same layers in a list.
         mesh: from `zoo.make_mesh`.
         accumulation_steps: the number of microbatches that each batch is cut into.
         compute_dtype: bfloat16 or float16, to which the operands of matrix products and
             convolutions are rounded. With float16, the loss is scaled so that small gradients
             survive.
-        trainable: an Equinox filter. Other weights get no gradient and no optimizer state.
+        trainable: an Equinox filter, or patterns of the paths of weights or layers, as in
+            `zoo.annotate`. Other weights get no gradient and no optimizer state.
         donate: whether a step may reuse, and so delete, the arrays of the state it is given.
         gradient_norm: whether each step also gives the metric "gradient norm", before clipping.
         split_optimizer: whether the optimizer's state is split over `data`, while the weights stay
             whole. Checkpoints open either way.
+        ema: evaluation and exports take a mean of the weights after each step, in which each
+            counts this many times as much as the next.
     """
 
     def __init__(
@@ -62,6 +66,7 @@ class Trainer:
         *,
         gradient_norm: bool = False,
         split_optimizer: bool = False,
+        ema: float | None = None,
     ):
         sizes_of(mesh)
         check_count("accumulation_steps", accumulation_steps)
@@ -72,6 +77,10 @@ class Trainer:
         if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
             raise UsageError(f"compute_dtype is {compute_dtype}; use a float such as jnp.bfloat16.")
         optimizer = as_for_a_list(for_trainer(optimizer))
+        if ema is not None:
+            if isinstance(ema, bool) or not 0 <= ema < 1:
+                raise UsageError(f"ema is {ema}. Give a decay from 0 to below 1, such as 0.999.")
+            optimizer = with_average(optimizer, ema)
         self._step = Step(
             loss_fn,
             optimizer,

@@ -10,9 +10,9 @@ from zoo.data._images.processors import PROCESSOR, write_processor
 from zoo.data._images.source import ImageSource
 from zoo.data._load import load, load_splits, open_source
 from zoo.data._padded import Padded, padded
-from zoo.data._recordings import Recording, recordings_in
+from zoo.data._recordings import Recording, Transcripts, recordings_in, transcripts
 from zoo.data._sound import SoundFormat
-from zoo.data._source import fingerprint_of
+from zoo.data._source import AbstractSource, WithFields, fingerprint_of
 from zoo.data._tables.formats import is_table
 from zoo.data._tables.labelled_texts import LabelledTexts, TextFormat, labelled_texts
 from zoo.data._tables.row import Row
@@ -20,15 +20,22 @@ from zoo.data._tables.rows import RowSource, rows
 from zoo.data._text.answers import end_of_answer
 from zoo.data._text.choices import has_choices, question_in
 from zoo.data._text.conversations import Conversations, conversations
+from zoo.data._text.embedding_format import EMBEDDING_FILES, EmbeddingFormat
 from zoo.data._text.pairs import TextPairs, text_pairs
 from zoo.data._text.passages import TextSource
+from zoo.data._text.preferences import Preferences, preferences
+from zoo.data._text.retrieval import QueryPairs, query_pairs, texts_for_pooling
 from zoo.data._text.spellings import point_out
+from zoo.data._text.tags import TaggedWords, tagged_words, tags_in
 from zoo.data._text.tokenizer import Tokenizer
+from zoo.data._text.transcripts import opening_of, writes_transcripts
 from zoo.data._text.windows import Windows, token_windows
+from zoo.data._text.words import Word, Words
 
 # The other names above are for zoo's own packages.
 __all__ = [
     "Conversations",
+    "EmbeddingFormat",
     "ImageFormat",
     "ImageSource",
     "LabelledTexts",
@@ -42,7 +49,12 @@ __all__ = [
     "labelled_texts",
     "load",
     "load_splits",
+    "preferences",
+    "query_pairs",
     "rows",
+    "tagged_words",
+    "tags_in",
     "text_pairs",
     "token_windows",
+    "transcripts",
 ]

@@ -5,7 +5,7 @@ import math
 import os
 import warnings
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Float
@@ -76,6 +76,11 @@ class SoundFormat:
         """
         return self._stretches(path)[1]
 
+    def _processor(self) -> dict[str, Any]:
+        """The contents of a preprocessor_config.json."""
+        kinds = {"feature_extractor_type": _WHISPERS, "processor_class": "WhisperProcessor"}
+        return kinds | {key: getattr(self, field) for field, key in _KEYS.items()}
+
     def _starts(self, samples: Float[np.ndarray, " samples"]) -> list[int]:
         """Each cut is at the quietest tenth of a second in the last sixth of a stretch."""
         starts, length, tenth = [0], self.seconds * self.rate, max(self.rate // 10, 1)
@@ -89,7 +94,7 @@ class SoundFormat:
         """And the second at which each starts."""
         from scipy import signal
 
-        rate, samples = _read_sound(readable(path))
+        rate, samples = read_sound(readable(path))
         samples, length = signal.resample_poly(samples, self.rate, rate), self.seconds * self.rate
         starts = self._starts(samples)
         parts = (np.pad(part, (0, length - len(part))) for part in np.split(samples, starts[1:]))
@@ -110,7 +115,7 @@ class SoundFormat:
         return np.stack([np.interp(hertz, at, [0, 2 / (at[2] - at[0]), 0]) for at in corners])
 
 
-def _read_sound(path: Path) -> tuple[int, Float[np.ndarray, " samples"]]:
+def read_sound(path: Path) -> tuple[int, Float[np.ndarray, " samples"]]:
     """The rate, and the mean of the channels from -1 to 1."""
     if not path.is_file():
         raise UsageError(f"{path} is no file. Name a WAV, FLAC, MP3 or Ogg file.")

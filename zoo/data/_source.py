@@ -2,7 +2,7 @@
 
 import abc
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -90,3 +90,27 @@ class ArraySource(AbstractSource):
     def __getitem__(self, index: Any) -> dict[str, Any]:
         found = {name: field[index] for name, field in self.fields.items()}
         return {name: x.item() if isinstance(x, np.generic) else x for name, x in found.items()}
+
+
+class WithFields(AbstractSource):
+    """A source's examples, each with a row of further arrays. Those follow from the examples."""
+
+    def __init__(self, source: Any, fields: Mapping[str, np.ndarray]):
+        self.source, self.fields = source, fields
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self.source, AbstractSource) and self.source.in_memory
+
+    @property
+    def pads_batches(self) -> bool:
+        return self.in_memory and self.source.pads_batches
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def fingerprint(self) -> int:
+        return fingerprint_of(self.source) or 0
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        return {**self.source[index], **{name: x[index] for name, x in self.fields.items()}}

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -23,6 +23,7 @@ def with_classes(
     problem_type: str | None = None,
     keep_head: bool = False,
     bias: ArrayLike | None = None,
+    classify: Literal["sequence", "tokens"] | None = None,
     key: PRNGKeyArray,
 ) -> Any:
     """A copy of a classifier with a new head, in training mode. All else is kept.
@@ -38,6 +39,8 @@ def with_classes(
             kept for export. With it, a text encoder labels the whole sequence.
         keep_head: if the model has these very labels already, its head goes on from its weights.
         bias: of a new head; for regression, the targets' mean.
+        classify: whether a text encoder labels the whole "sequence", or each of its "tokens"; by
+            default as it did.
         key: for the head, which starts as in transformers, and for any other layer that it needs,
             such as BERT's pooler.
     """
@@ -55,6 +58,8 @@ def with_classes(
         config = dataclasses.replace(config, extras=task.as_field())
     if problem_type is not None and "classify" in vars(config):
         config = dataclasses.replace(config, classify="sequence")
+    if classify is not None:
+        config = dataclasses.replace(config, classify=classify)
     absent = [name for name, part in vars(model).items() if part is None]
 
     @eqx.filter_jit  # so that the other layers are never computed

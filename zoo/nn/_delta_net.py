@@ -154,7 +154,11 @@ class GatedDeltaNet(eqx.Module):
         begins, last_segment = _beginnings(before.segment, mask, segments)
         rates, log_decays = self._rates_and_log_decays(x)
         log_decays = jnp.where(begins[:, None], FORGET, jnp.where(mask[:, None], log_decays, 0))
-        steps = Steps(*saving_only_inputs(self._heads)(q, k, v), mask[:, None] * rates, log_decays)
+        steps = Steps(
+            *saving_only_inputs(self._heads)(q, k, v),
+            jnp.where(mask[:, None], rates, 0),
+            log_decays,
+        )
 
         axes = ("tensor", "context") if len(x) > 1 else ("tensor",)
         steps = jax.tree.map(lambda a: _by_heads(a.astype(before.state.dtype), 1, axes), steps)

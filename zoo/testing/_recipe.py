@@ -23,7 +23,7 @@ def check_recipe(recipe: Recipe, mesh: Mesh | None) -> Iterator[str]:
     check = training_check(
         model,
         recipe.loss_fn,
-        first_batch(recipe),
+        first_batch(recipe, model),
         recipe.optimizer,
         model_state,
         Judge(),
@@ -50,5 +50,5 @@ def why_not_accumulate(recipe: Recipe, mesh: Mesh) -> str | None:
     model, model_state = model_for(recipe, mesh)
     step = Trainer(recipe.loss_fn, recipe.optimizer, mesh, **trainer_options(recipe, model))._step
     state = TrainState(model, None, jax.numpy.int32(0), jax.random.key(0), model_state)
-    change = change_by_accumulation(step, state, to_host(checked_batch(first_batch(recipe))))
+    change = change_by_accumulation(step, state, to_host(checked_batch(first_batch(recipe, model))))
     return change and f"{change}. {REMEDY}"

@@ -10,13 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from zoo._base import LONGEST_ROW, UsageError, as_named, first_few, plural, readable, row_too_long
+from zoo._base import (
+    LONGEST_ROW,
+    UsageError,
+    as_named,
+    first_few,
+    plural,
+    readable,
+    row_too_long,
+    text_lines,
+)
 from zoo.data._files import files_under, without_notices
 from zoo.data._held_out import digest, held_out_among
 from zoo.data._source import AbstractSource, checksum, evenly_spaced
 from zoo.data._split_names import splits_of_files
 from zoo.data._spool import Ragged
-from zoo.data._tables.formats import rows_in
+from zoo.data._tables.conll import conll_rows
+from zoo.data._tables.formats import Found, is_table, rows_in, suffix_of
 from zoo.data._tables.parquet import partitions_of
 from zoo.data._tables.row import Row, Schema, make_row
 from zoo.data._tables.structure import column_name
@@ -83,7 +93,9 @@ def _identity(row: Row, columns: Sequence[str]) -> bytes:
     return digest(json.dumps(cells, sort_keys=True).encode())
 
 
-def rows(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> RowSource:
+def rows(
+    path: str | os.PathLike[str], columns: Sequence[str] = (), *, conll: bool = False
+) -> RowSource:
     """The rows of a table, as dictionaries whose keys are in lower case.
 
     A large table is kept in a temporary file, and costs 16 bytes of memory a row.
@@ -94,6 +106,8 @@ def rows(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> RowSource
             which is read whole.
         columns: names that the header of a CSV file is expected to have. It is the first record
             with any of them, or else the first that is as wide as the table.
+        conll: whether a file that is no such table holds a word and its tag on each line. Each
+            sentence is then a row, with the first two `columns`, or `tokens` and `tags`.
     """
     local = readable(path)
     files, expected = _files_at(local), {column_name(name) for name in columns}
@@ -107,7 +121,8 @@ def rows(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> RowSource
         for file in files:
             name = as_named(str(file))
             partitions = partitions_of(file, local) if local.is_dir() else {}
-            for where, cells, schema in rows_in(file, expected):
+            found = _words_in(file, columns) if conll else rows_in(file, expected)
+            for where, cells, schema in found:
                 row = make_row(cells, f"{name}, {where},")
                 row.update(make_row(partitions.items(), row.place) | row)
                 if schemas[-1:] != [schema]:
@@ -121,6 +136,18 @@ def rows(path: str | os.PathLike[str], columns: Sequence[str] = ()) -> RowSource
     if not len(stored):
         raise UsageError(f"{path} has no rows. A CSV file needs a header, and rows below it.")
     return RowSource(stored, schemas, np.arange(len(stored)))
+
+
+def _words_in(file: Path, columns: Sequence[str]) -> Iterator[Found]:
+    """CoNLL files are called .tsv too, but have no header."""
+    words, tags = columns[:2] if len(columns) > 1 else ("tokens", "tags")
+    expected = set(map(column_name, (words, *columns)))
+    has_header = is_table(file)
+    if suffix_of(file) == ".tsv":
+        has_header = not expected.isdisjoint(
+            map(column_name, next(text_lines(file), "").split("\t"))
+        )
+    return rows_in(file, expected) if has_header else conll_rows(file, (words, tags))
 
 
 def _files_at(path: Path) -> list[Path]:

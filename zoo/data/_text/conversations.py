@@ -96,7 +96,7 @@ def conversations(
     """
     if length is not None:
         check_count("length", length)
-    reader = _Reader(tokenizer, Columns(messages, prompt, completion), skip, length)
+    reader = Reader(tokenizer, Columns(messages, prompt, completion), skip, length)
     found = Ragged.collect((sequence.T for sequence in reader.sequences(rows)), (2,), np.int32)
     counts = reader.counts
     if not len(found):
@@ -128,7 +128,7 @@ def conversations(
     )
 
 
-class _Reader:
+class Reader:
     """Turns rows into tokens, and keeps count."""
 
     def __init__(

@@ -1,0 +1,94 @@
+"""Rows of preferences, of tagged words, and of queries."""
+
+import numpy as np
+import pytest
+
+import zoo
+from tests.files import in_letters, letters
+from zoo.data._text.tags import tags_in
+
+SENTENCES = [
+    {"tokens": ["Ann", "#", "Lee"], "tags": ["B-PER", "O", "I-PER"]},
+    {"tokens": ["#"], "tags": ["O"]},
+]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("a.conll", "-DOCSTART- X O\n\nAnn X B-PER\n# X O\nLee X I-PER\n\n\n# X O"),
+        ("a.txt", "\ufeff# sent_id = 1\r\nAnn B-PER \r\n# O\r\nLee  I-PER\r\n \r\n# O\r\n"),
+        ("a.tsv", "Ann\tB-PER\n#\tO\nLee\tI-PER\n\n#\tO\n"),
+    ],
+)
+def test_conll_as_people_save_it(name, text, tmp_path):
+    (tmp_path / name).write_bytes(text.encode())
+    assert list(zoo.data.rows(tmp_path / name, conll=True)) == SENTENCES
+
+
+def test_a_line_without_its_tag_is_refused(tmp_path):
+    (tmp_path / "a.conll").write_text("Ann X B-PER\nLee X\n")
+    with pytest.raises(zoo.UsageError, match="line 2, has 2 columns, but needs 3"):
+        zoo.data.rows(tmp_path / "a.conll", conll=True)
+
+
+def test_numbered_tags_need_names():
+    rows = [{"tokens": ["a", "b"], "ner_tags": [0, 1]}]
+    with pytest.raises(zoo.UsageError, match="--labels"):
+        tags_in(rows)
+    assert tags_in(rows, known=["O", "B-X"]) == ["O", "B-X"]
+
+
+def test_a_long_sentence_is_cut_between_spans_and_loses_nothing():
+    row = {"tokens": list("abcde"), "tags": ["O", "O", "B-X", "I-X", "O"]}
+    examples = zoo.data.tagged_words([row], letters(), ["O", "B-X", "I-X"], 6)
+    tags = [
+        x["labels"][x["words"][x["words"] >= 0]].tolist()
+        for x in map(examples.__getitem__, range(len(examples)))
+    ]
+    assert tags == [[0, 0], [1, 2, 0]]
+
+
+@pytest.mark.parametrize(
+    "right, found, counts",
+    [
+        ("B-X I-X O B-Y", "B-X I-X O I-Y", [2, 2, 2]),
+        ("B-X I-X O B-Y", "B-X B-X O B-X", [0, 3, 2]),
+        ("S-X B-X E-X I-X", "S-X B-X I-X I-X", [1, 2, 3]),
+    ],
+)
+def test_spans_that_match(right, found, counts):
+    classes = sorted({*right.split(), *found.split()})
+    labels, chosen = (np.array([[*map(classes.index, x.split()), 0]]) for x in (right, found))
+    loss = zoo.losses.tagging(
+        np.eye(len(classes), dtype="f4")[chosen], labels, np.array([[0, 1, 2, 3, -1]]), classes
+    )
+    assert loss.matches.tolist() == counts
+
+
+def test_a_pair_may_be_texts_messages_or_whole_conversations():
+    asked, *answers = (
+        {"role": role, "content": x}
+        for role, x in zip(["user", "assistant", "assistant"], ["hi", "yes", "no"], strict=True)
+    )
+    rows = [
+        {"prompt": "hi", "chosen": "yes", "rejected": "no"},
+        {"prompt": [asked], "chosen": answers[:1], "rejected": answers[1:]},
+        {"chosen": [asked, answers[0]], "rejected": [asked, answers[1]]},
+        {"prompt": "hi", "chosen": [asked, answers[0]], "rejected": [asked, answers[1]]},
+    ]
+    batch = zoo.data.preferences(rows, letters(), 64)[np.arange(4)]
+    assert all((x == x[:1]).all() for x in batch.values())
+    chosen, rejected = (in_letters(x[x >= 0]) for x in batch["targets"][0])
+    assert chosen.startswith("yes") and rejected.startswith("no")
+    with pytest.raises(zoo.UsageError, match="--prompt-column"):
+        zoo.data.preferences([{"question": "hi", "chosen": "yes", "rejected": "no"}], letters(), 64)
+
+
+def test_every_negative_is_read():
+    rows = [
+        {"anchor": "a", "positive": "b", "negative_1": "c", "negative_2": "d"},
+        {"query": "e", "document": "f", "negative": ""},
+    ]
+    batch = zoo.data.query_pairs(rows, letters(), zoo.data.EmbeddingFormat())[np.arange(2)]
+    assert batch["documents"]["mask"].any(-1).tolist() == [[True] * 3, [True, False, False]]

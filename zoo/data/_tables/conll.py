@@ -1,0 +1,41 @@
+"""CoNLL files: a word and its tag on each line, and an empty line between sentences."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from zoo._base import UsageError, text_lines
+from zoo.data._tables.row import NO_SCHEMA, Schema
+
+_COMMENT = r"# ?\S+ ?= .*|# id\b.*|# new(doc|par)\b.*"  # but "# O" is a word and its tag
+
+
+def conll_rows(
+    path: Path, names: tuple[str, str]
+) -> Iterator[tuple[str, list[tuple[str, Any]], Schema]]:
+    """A row for each sentence, with its words and its tags under these `names`."""
+    words, tags, first, width = list[str](), list[str](), 0, None
+    for number, line in enumerate(itertools.chain(text_lines(path), [""]), start=1):
+        line = line.strip(" \t\r\n\x1a\ufeff")
+        if not line or line.startswith("-DOCSTART-"):
+            if words:
+                yield f"line {first}", [(names[0], words), (names[1], tags)], NO_SCHEMA
+            words, tags = [], []
+            continue
+        if not words and re.fullmatch(_COMMENT, line):
+            continue
+        cells = [cell.strip(" ") for cell in re.split("\t+" if "\t" in line else " +", line)]
+        if len(cells) < 2 or len(cells) != (width := width or len(cells)):
+            raise UsageError(
+                f"{path}, line {number}, has {len(cells)} columns, but needs {max(width or 2, 2)}: "
+                "a word first, and its tag last. Correct it, or save the table as JSON Lines."
+            )
+        if ".conllu" in path.suffixes and len(cells) == 10:
+            if not cells[0].isdecimal():  # several words, or one that is only implied
+                continue
+            cells = [cells[1], cells[3]]
+        first = first if words else number
+        words.append(cells[0])
+        tags.append(cells[-1])
