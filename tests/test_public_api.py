@@ -79,15 +79,7 @@ def first_shown(module, method):
 
 
 def is_constructed_by_users(thing):
-    made_by_zoo = (
-        zoo.StepReport,
-        zoo.data.Conversations,
-        zoo.data.ImageSource,
-        zoo.data.LabelledTexts,
-        zoo.data.RowSource,
-        zoo.data.TextSource,
-        zoo.testing.strategies.Case,
-    )
+    made_by_zoo = (zoo.StepReport, zoo.testing.strategies.Case)
     if not inspect.isclass(thing):
         return True
     return not issubclass(thing, Exception) and thing not in (*made_by_zoo, zoo.nn.HasAuxiliaryLoss)

@@ -32,7 +32,7 @@ def size(model):
 
 def small(kind="Llama", **changes):
     sizes = {"vocab_size": 53, "hidden_size": 64, "num_layers": 2, "num_heads": 4}
-    config = getattr(zoo.models, f"{kind}Config")(**sizes, intermediate_size=64, **changes)
+    config = getattr(zoo.models, f"{kind}Config")(**sizes | changes, intermediate_size=64)
     return random_model(getattr(zoo.models, kind), config)
 
 
@@ -88,9 +88,8 @@ def test_each_device_has_whole_groups_and_nothing_more_is_moved():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind, bits", [("Llama", 8), ("GPTOSS", 4)])
 def test_a_model_equals_its_twin_on_a_mesh(kind, bits):
-    model = zoo.quantize(
-        small(kind, **({"num_experts": 8, "top_k": 2} if kind == "GPTOSS" else {})), bits
-    )
+    changes = {"num_experts": 8, "top_k": 2, "num_layers": 4} if kind == "GPTOSS" else {}
+    model = zoo.quantize(small(kind, **changes), bits)
     twin, text = zoo.dequantize(model), tokens(8, 6)
     assert_close(forward(model, text), forward(twin, text), atol=2e-5)
     assert_equal(zoo.generate(model, text[:1], 4), zoo.generate(twin, text[:1], 4))

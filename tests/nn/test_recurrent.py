@@ -83,7 +83,8 @@ def test_the_work_and_the_memory_grow_with_the_length():
 @pytest.mark.parametrize("name", [slow("delta"), "conv"])
 def test_context_never_gathers_the_sequence(name):
     x, on = np.zeros((2, 256, 16), "f4"), mesh(context=2, tensor=2)
-    layer = zoo.shard(LAYERS[name](), on)
+    a_key_head_each = random_model(nn.GatedDeltaNet, 16, 4, 4, 8, 8)
+    layer = zoo.shard(a_key_head_each if name == "delta" else LAYERS[name](), on)
     assert held(layer.value.weight)[0] == len(layer.value.weight) // 2
     gathers = [c.bytes for c in collectives(layer, x, on) if c.kind == "all-gather"]
     assert max(gathers, default=0) < x.nbytes / 4

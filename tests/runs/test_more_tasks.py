@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import shlex
 import shutil
 
 import numpy as np
@@ -18,8 +19,10 @@ pytestmark = pytest.mark.slow
 WORDS = [f"w{i}" for i in range(6, 36)]
 
 
-def train(recipe, data, base, out, *flags):
-    return cli("train", recipe, "--data", data, "--pretrained", base, "--out", out, *flags)
+def train(recipe, data, base, out, flags):
+    return cli(
+        "train", recipe, "--data", data, "--pretrained", base, "--out", out, *shlex.split(flags)
+    )
 
 
 def reports(run):
@@ -51,15 +54,15 @@ def test_preferences_start_at_ln_2_and_resume_without_their_base(tmp_path):
     base, run = chat_model(tmp_path / "base"), tmp_path / "run"
     rows = [{"prompt": word, "chosen": "w30 w31", "rejected": "w32"} for word in WORDS[:20]]
     data = json_lines(tmp_path / "pairs.jsonl", rows)
-    flags = "--learning-rate", 0.01, "--mesh", "data=2", "--batch-size", 6
-    train("preference", data, base, run, *flags, "--steps", 6)
+    flags = "--learning-rate 0.01 --mesh data=2 --batch-size 6"
+    train("preference", data, base, run, f"{flags} --steps 6")
     first, *_, last = reports(run)
     assert first["eval_loss"] == pytest.approx(math.log(2), abs=1e-6)
     assert last["eval_loss"] < 0.5 and last["eval_accuracy"] == 1 and last["eval_margin"] > 0.4
     report = evaluated(run, data)
     assert report["accuracy"] == 1 and report["loss"] < 0.5
     shutil.rmtree(base)
-    train("preference", data, base, run, *flags, "--steps", 9)
+    train("preference", data, base, run, f"{flags} --steps 9")
     assert reports(run)[-1]["step"] == 9 and reports(run)[-1]["eval_loss"] < last["eval_loss"]
 
 
@@ -70,19 +73,9 @@ def test_embeddings_train_alike_in_parts_and_are_exported(tmp_path):
         for i, (a, b) in enumerate(zip(WORDS, WORDS[::-1], strict=True))
     ]
     data = json_lines(tmp_path / "pairs.jsonl", rows)
-    flags = "--steps", 8, "--batch-size", 9, "--learning-rate", 0.003, "--query-prompt", "w6 "
-    train("embed", data, base, tmp_path / "whole", *flags)
-    train(
-        "embed",
-        data,
-        base,
-        tmp_path / "parts",
-        *flags,
-        "--accumulation-steps",
-        4,
-        "--mesh",
-        "data=2",
-    )
+    flags = "--steps 8 --batch-size 9 --learning-rate 0.003 --query-prompt 'w6 '"
+    train("embed", data, base, tmp_path / "whole", flags)
+    train("embed", data, base, tmp_path / "parts", f"{flags} --accumulation-steps 4 --mesh data=2")
     for whole, parts in zip(reports(tmp_path / "whole"), reports(tmp_path / "parts"), strict=True):
         assert parts == pytest.approx(whole, rel=1e-3, abs=1e-4)
     assert evaluated(tmp_path / "whole", data)["loss"] < evaluated(base, data)["loss"]
@@ -90,15 +83,8 @@ def test_embeddings_train_alike_in_parts_and_are_exported(tmp_path):
     cli("export", tmp_path / "whole", tmp_path / "out")
     (texts := tmp_path / "texts.txt").write_text("w7 w8 w9\n\nw10\n")
     for name in ("whole", "out"):
-        cli(
-            "embed",
-            tmp_path / name,
-            texts,
-            "--prompt-name",
-            "query",
-            "--out",
-            tmp_path / f"{name}.npy",
-        )
+        out = tmp_path / f"{name}.npy"
+        cli("embed", tmp_path / name, texts, "--prompt-name", "query", "--out", out)
     assert np.load(tmp_path / "out.npy").shape == (3, 32)
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), np.load(tmp_path / "whole.npy"))
     with pytest.raises(zoo.UsageError, match="nothing is overwritten"):
@@ -106,10 +92,8 @@ def test_embeddings_train_alike_in_parts_and_are_exported(tmp_path):
 
 
 def test_tags_are_learned_from_conll_and_found_in_long_texts(tmp_path):
-    random, tags = (
-        np.random.default_rng(0),
-        {"w6 w7": ["B-A", "I-A"], "w8s": ["B-B"], "w9": ["O"], "w10": ["O"]},
-    )
+    random = np.random.default_rng(0)
+    tags = {"w6 w7": ["B-A", "I-A"], "w8s": ["B-B"], "w9": ["O"], "w10": ["O"]}
     lines = ["-DOCSTART- -X- O", ""]
     for _ in range(60):
         for words in random.choice(list(tags), 5):
@@ -118,22 +102,8 @@ def test_tags_are_learned_from_conll_and_found_in_long_texts(tmp_path):
             ]
         lines.append("")
     (data := tmp_path / "eng.train").write_text("\n".join(lines))
-    train(
-        "tag",
-        data,
-        encoder(tmp_path / "base"),
-        run := tmp_path / "run",
-        "--steps",
-        60,
-        "--learning-rate",
-        0.01,
-        "--lora-rank",
-        8,
-        "--batch-size",
-        18,
-        "--eval-every",
-        60,
-    )
+    flags = "--steps 60 --learning-rate 0.01 --lora-rank 8 --batch-size 18 --eval-every 60"
+    train("tag", data, encoder(tmp_path / "base"), run := tmp_path / "run", flags)
     assert reports(run)[0]["eval_f1"] < 0.5 and reports(run)[-1]["eval_f1"] == 1
     assert evaluated(run, data)["f1"] == 1
     text = "w9  w6 w7 w10 W8s " * 9
@@ -150,18 +120,8 @@ def test_an_encoder_decoder_learns_to_answer(tmp_path):
     data = json_lines(
         tmp_path / "pairs.jsonl", [{"prompt": x, "completion": "w30 w31"} for x in WORDS[:20]]
     )
-    train(
-        "seq2seq",
-        data,
-        base,
-        run := tmp_path / "run",
-        "--steps",
-        30,
-        "--learning-rate",
-        0.02,
-        "--batch-size",
-        6,
-    )
+    flags = "--steps 90 --eval-every 90 --learning-rate 0.02 --batch-size 6"
+    train("seq2seq", data, base, run := tmp_path / "run", flags)
     assert reports(run)[-1]["eval_loss"] < reports(run)[0]["eval_loss"] / 4
     assert "w30 w31" in cli("generate", run, "w7", "--max-new-tokens", 4)
 
@@ -193,18 +153,8 @@ def test_a_whisper_learns_its_recordings(tmp_path):
     data = json_lines(
         tmp_path / "said.jsonl", [{"file_name": f"{i}.wav", "text": "post"} for i in range(5)]
     )
-    train(
-        "seq2seq",
-        data,
-        base,
-        run := tmp_path / "run",
-        "--steps",
-        60,
-        "--learning-rate",
-        0.02,
-        "--eval-every",
-        60,
-    )
+    flags = "--steps 60 --learning-rate 0.02 --eval-every 60"
+    train("seq2seq", data, base, run := tmp_path / "run", flags)
     cli("export", run, tmp_path / "out")
     for model in (run, tmp_path / "out"):
         assert evaluated(model, data)["word_error_rate"] == 0

@@ -109,7 +109,7 @@ def _read_again(stacked: Decoder, job: _Job, progress: _Progress, made: int) -> 
         cache = unrolled_cache(job.decoder.blocks, stacked.blocks, place.cache)
         return logits, place._replace(cache=cache)
 
-    new = found.out[:, :made].reshape(len(prompts), job.search.beams, made)
+    new = found.out[:, :made].reshape(-1, job.search.beams, made)
     logits, places = batched(jax.vmap(read, (None, 0)))(prompts, new)
     after = job.search.extend(found, logits.reshape(len(found.out), -1))
     after = jax.tree.map(functools.partial(jnp.where, found.is_done.all()), found, after)

@@ -24,7 +24,7 @@ from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibi
 from zoo._kernels.broadcast import add_bias, add_shared, expand_to_rank, take_rows, widened
 from zoo._kernels.convolution import convolve, convolve_in_time, relu_and_pool
 from zoo._kernels.cpu.loops import before_update, step_loop, unstack_for_decoding
-from zoo._kernels.delta_rule import FORGET, Steps, delta_rule
+from zoo._kernels.delta import FORGET, Steps, delta_rule
 from zoo._kernels.dense import project
 from zoo._kernels.experts.mixing import (
     Experts,

@@ -24,7 +24,7 @@ class Tensors:
     def __init__(self, repository: Repository):
         stored = Stored.of(repository)
         self._family, self._wrapper = stored.family, stored.wrapper
-        in_files = {}
+        in_files: dict[str, Any] = {}
         for path in weight_files(repository):
             for name, tensor in tensors_in(path).items():
                 if in_files.setdefault(name, tensor) is not tensor:
@@ -94,7 +94,8 @@ class Tensors:
         if (shape := pair[0].shape) != pair[1].shape:
             return False
         rows = max(CHUNK // shape[1], 1)
+        chunks = ((slice(i, i + rows), slice(None)) for i in range(0, shape[0], rows))
         return all(
-            np.array_equal(*(x.read((slice(i, i + rows), slice(None))).astype("f4") for x in pair))
-            for i in range(0, shape[0], rows)
+            np.array_equal(pair[0].read(chunk).astype("f4"), pair[1].read(chunk).astype("f4"))
+            for chunk in chunks
         )

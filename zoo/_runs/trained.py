@@ -102,7 +102,7 @@ class Trained:
         if self.run is None:
             return Loaded(self.source, *self.with_state, self.mesh)
         base = self.run.base()
-        initial = base and functools.partial(base.load, self.run.path, self.mesh)
+        initial = None if base is None else functools.partial(base.load, self.run.path, self.mesh)
         return Loaded(
             self.source, *self.with_state, self.mesh, self.run.record()["config"], initial
         )

@@ -86,7 +86,7 @@ class Speech(Task):
 
     def _written(self, loaded: Loaded, heard: np.ndarray, settings: dict[str, Any]) -> list[str]:
         found = to_host(generate(loaded.model, heard, **settings))
-        ends = np.ravel(loaded.model.config.eos_id or [])
+        ends = _ends_of(loaded.model)
         return [self.tokenizer.decode(row[~np.isin(row, ends)].tolist()).strip() for row in found]
 
     def _loss(
@@ -96,7 +96,7 @@ class Speech(Task):
         openings = transcript_opening(
             model, make_request(model, inputs), settings_of(model, settings)
         )
-        end = np.ravel(model.config.eos_id or [])[:1].tolist()
+        end = _ends_of(model)[:1]
         targets = [
             [*opening[1:], *self.tokenizer.encode(text, special_tokens=False), *end]
             for opening, (_, text) in zip(to_host(openings), short, strict=True)
@@ -105,3 +105,7 @@ class Speech(Task):
         batch = {"inputs": inputs, "targets": data.padded([x[:limit] for x in targets], limit)}
         mean, weight, _ = loaded.run(loss_of, batch, losses.sequence_to_sequence)
         return float(mean), int(weight)
+
+
+def _ends_of(model: Any) -> list[int]:
+    return [] if model.config.eos_id is None else np.ravel(model.config.eos_id).tolist()

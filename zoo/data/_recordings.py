@@ -121,7 +121,7 @@ def transcripts(
         if len(samples) > sound.seconds * rate or len(targets[-1]) > limit:
             raise UsageError(
                 f"{file} has {len(samples) / rate:.1f} seconds and {len(targets[-1])} tokens, but "
-                f"the model takes {sound.seconds} and {limit}. Cut it, and its text, into shorter ones."
+                f"the model takes {sound.seconds} and {limit}. Cut it and its text into parts."
             )
         contents.append(checksum([samples]))
     files = [recording.file for recording in found]

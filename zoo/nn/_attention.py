@@ -177,8 +177,9 @@ class Attention(AbstractSelfAttention):
         """What a call with these keywords attends to. The compiler computes it only once."""
         if self.lends is None:
             return {}
-        given = map(options.get, ("mask", "positions", "segment_ids"))
-        return {self.lends: self._read(x, *given, cache, None, options.get("lent"))[1]}
+        mask, positions, segments = map(options.get, ("mask", "positions", "segment_ids"))
+        read = self._read(x, mask, positions, segments, cache, None, options.get("lent"))
+        return {self.lends: read[1]}
 
     def _read(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from zoo._base import UsageError
@@ -61,7 +62,7 @@ class Series(eqx.Module):
         """
         x, losses = self._run(call_with_loss, x, key, kwargs)
         total = sum(loss * layer_count(part) for loss, part in zip(losses, self.parts, strict=True))
-        return x, total / layer_count(self)
+        return x, jnp.asarray(total) / layer_count(self)
 
     def _run(
         self,

@@ -32,7 +32,8 @@ def rounded(weight: Float[Array, "*rows in"], split: Split, bits: int) -> Quanti
     scales = jnp.abs(weight).max(-1)
     exact = widened(weight) * (LARGEST / jnp.where(scales == 0, 1, widened(scales)))[..., None]
     if not (group := group_size(weight.shape[-1], split, bits)):
-        return Quantized(jnp.round(exact).astype(jnp.int8), scales, None, None, split, 0, bits)
+        integers = jnp.round(exact).astype(jnp.int8)
+        return Quantized(integers, scales, None, None, split=split, group=0, bits=bits)
     targets = jnp.round(exact * _FINER).astype(jnp.int32).reshape(*scales.shape, -1, group)
     lows, steps = _best_levels(targets)
     levels = _levels(targets, lows, steps).astype(jnp.uint8)
@@ -41,7 +42,7 @@ def rounded(weight: Float[Array, "*rows in"], split: Split, bits: int) -> Quanti
     # A row of zeros is zeros throughout, as is the padding of a table that is read from a file.
     pairs = jnp.where(scales[..., None, None] == 0, 0, pairs)
     lows, steps = (jnp.where(scales[..., None] == 0, 0, x) for x in (lows, steps))
-    return Quantized(pairs, scales, lows, steps, split, group, bits)
+    return Quantized(pairs, scales, lows, steps, split=split, group=group, bits=bits)
 
 
 def _nearest(numerator: Array, denominator: Any) -> Array:

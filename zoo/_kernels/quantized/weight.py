@@ -4,6 +4,7 @@ With 4 bits, the integers are themselves compressed: each is one of 16 evenly sp
 group, a few neighbours in a row. So there is one kind of product, and a scale costs a byte.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -45,6 +46,7 @@ class Quantized(eqx.Module):
     scales: Float[Array, "*rows"] = param(_of_scales)
     lows: Int8[Array, "*rows groups"] | None = param(_of_groups)
     steps: UInt8[Array, "*rows groups"] | None = param(_of_groups)
+    _: dataclasses.KW_ONLY
     split: Split = eqx.field(static=True)  # with an axis or None for each of its own dimensions
     group: int = eqx.field(static=True)  # with 8 bits, 0
     bits: int = eqx.field(static=True)  # that were asked for

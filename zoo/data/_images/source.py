@@ -113,13 +113,20 @@ class ImageSource(AbstractSource):
     Attributes:
         classes: the name of each label.
         shape: `(height, width, channels)`, or None where each photograph keeps its own size.
+        records: the stored pictures and their labels, each decoded when it is asked for.
+        size: the `(height, width)` that pictures are brought to, if any.
+        channels: 1 or 3 to convert them to; None keeps what is stored.
+        num_classes: the number that was asked for, if any. A label beyond it is refused.
+        rows: the records that belong to this part of a split; None for all.
+        resizing: how a picture is scaled and cropped to `size`.
+        origin: where they were read from, for messages.
     """
 
     records: Records
     size: tuple[int, int] | None = None
     channels: int | None = None
     num_classes: int | None = None
-    rows: np.ndarray | None = None  # the records that belong to it, if not all
+    rows: np.ndarray | None = None
     resizing: Resizing = Resizing()  # noqa: RUF009
     origin: str = ""
 

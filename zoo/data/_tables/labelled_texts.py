@@ -120,12 +120,14 @@ class LabelledTexts(AbstractSource):
     """What `labelled_texts` gives.
 
     Attributes:
-        labels: one for each row, or None.
+        tokens: each row's tokens, with their types.
+        labels: one for each row, or None. `_labels` holds them more compactly.
+        length: the most tokens that a row may have.
         cut: how many rows were longer than the format's `length`, and lost their end.
         unlabelled: how many were left out, since their file marks them as having no label.
     """
 
-    tokens: Ragged  # with their types
+    tokens: Ragged
     _labels: "np.ndarray | _Sets | None"
     length: int
     cut: int

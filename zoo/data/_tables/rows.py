@@ -36,9 +36,15 @@ _NUMBERING = ("id", "idx", "index", "unnamed: 0", "__index_level_0__")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class RowSource(AbstractSource):
-    """What `rows` gives: a dictionary for each row, by index or in a loop."""
+    """What `rows` gives: a dictionary for each row, by index or in a loop.
 
-    stored: Ragged  # each row's place, cells and the index of its schema, as JSON
+    Attributes:
+        stored: each row's place, cells and the index of its schema, as JSON.
+        schemas: what each file says of its columns, such as the names of classes.
+        chosen: the stored rows that belong to this part of a split, in order.
+    """
+
+    stored: Ragged
     schemas: Sequence[Schema]
     chosen: np.ndarray
 

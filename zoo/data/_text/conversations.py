@@ -31,6 +31,7 @@ class Conversations(AbstractSource):
     """What `conversations` gives.
 
     Attributes:
+        examples: the packed conversations, with the targets and the segment of each token.
         count: how many conversations were read.
         cut: how many of them were longer than an example, and lost their end.
         dropped: how many of those were left out, since no answer began before the cut.

@@ -22,10 +22,12 @@ class TextSource(AbstractSource):
 
     Attributes:
         characters: the set of those that occur.
+        points: the code point of every character.
+        spans: where each document starts and stops in `points`.
     """
 
     points: np.ndarray
-    spans: Int[np.ndarray, "documents 2"]  # where each starts and stops in `points`
+    spans: Int[np.ndarray, "documents 2"]
 
     @property
     def _length(self) -> int:

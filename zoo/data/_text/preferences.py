@@ -56,14 +56,14 @@ def preferences(
     reader, names = Reader(tokenizer, Columns(), skip, None), (prompt, chosen, rejected)
     cut, dropped = list[str](), 0
 
-    def examples() -> Iterator[list[np.ndarray]]:
+    def examples() -> Iterator[list[Any]]:
         nonlocal dropped
         for row in as_rows(rows):
             both = [_tokenized(reader, _with_one_answer(row, x, names)) for x in (chosen, rejected)]
             kept = [sequence[:, :length] for sequence in both]
             if max(sequence.shape[1] for sequence in both) > length:
                 cut.append(row.place.rstrip(","))
-                if np.array_equal(*kept):
+                if np.array_equal(kept[0], kept[1]):
                     dropped += 1
                     continue
             yield [*kept[0], *kept[1]]

@@ -48,7 +48,7 @@ class QueryPairs(AbstractSource):
         rows = [range(*self.firsts[range(len(self))[i] :][:2]) for i in np.ravel(index)]
         each = max(map(len, rows)) - 1
         queries = [self.texts[row[0]] for row in rows]
-        documents = [
+        documents: list[Any] = [
             self.texts[row[i]] if i < len(row) else [] for row in rows for i in range(1, each + 1)
         ]
         return {

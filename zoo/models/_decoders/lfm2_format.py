@@ -79,7 +79,8 @@ def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> LFM2Config:
     stored = checked(stored, _KEYS)
     full, layers = stored.get("full_attn_idxs"), range(stored["num_hidden_layers"])
     conv = read_local_layers(stored, [full is not None and i not in full for i in layers], "conv")
-    fields = llama_like.read(stored, "Lfm2", _KEYS) | {"intermediate_size": _width(stored)}
+    fields = llama_like.read(stored, "Lfm2", _KEYS)
+    fields["intermediate_size"] = _width(stored)
     return LFM2Config(**fields, conv_layers=conv)
 
 

@@ -29,15 +29,14 @@ _KEYS: Keys = {
 
 
 def _read(stored: Mapping[str, Any], tensors: set[str] | None) -> Qwen3_5Config:
-    fields, step = (
-        qwen3_5_format.read_fields(stored, "Qwen3Next", _KEYS),
-        checked(stored, _KEYS)["decoder_sparse_step"],
-    )
+    fields = qwen3_5_format.read_fields(stored, "Qwen3Next", _KEYS)
+    step = checked(stored, _KEYS)["decoder_sparse_step"]
     listed = fields.get("dense_layers") or ()
     fields["dense_layers"] = [
         i for i in range(fields["num_layers"]) if i in listed or (i + 1) % step
     ]
-    return Qwen3_5Config(**fields | {"num_experts": fields["num_experts"] or None})
+    fields["num_experts"] = fields["num_experts"] or None
+    return Qwen3_5Config(**fields)
 
 
 def _write(c: Qwen3_5Config) -> dict[str, Any]:
