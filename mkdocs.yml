@@ -54,6 +54,7 @@ nav:
       - how-to/shard-map.md
       - how-to/add-a-family.md
       - how-to/fine-tune.md
+      - how-to/diffusion.md
       - how-to/accelerators.md
   - Topics:
       - sharding.md
@@ -62,6 +63,7 @@ nav:
       - composing.md
       - kernels.md
       - models.md
+      - quantising.md
       - training.md
       - testing.md
       - planning.md

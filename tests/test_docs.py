@@ -61,6 +61,7 @@ def lay_out_stand_ins(folder):
     json_lines(
         folder / "chats.jsonl", [{"prompt": f"w{i}", "completion": "w7"} for i in range(6, 10)]
     )
+    shutil.copytree(MEANINGS / "bert", folder / "sentence-transformers/all-MiniLM-L6-v2")
     (folder / "notes.txt").write_text("w6 w7 w8 " * 1000)
     wavfile.write(folder / "speech.wav", 16_000, np.zeros(16_000, np.int16))
 
@@ -79,7 +80,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         if block.title:
             Path(block.title).write_text(block.text)
     if program := program_in(page):
-        Path("example.py").write_text(program)
+        Path("example.py").write_text(re.sub(r"(?m)^STEPS = \d+", "STEPS = 20", program))
         result = python("example.py")
         assert result.returncode == 0, result.stderr
     for name, *arguments in commands_in(page):
