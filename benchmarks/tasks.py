@@ -1,0 +1,136 @@
+"""Recipes beside sentence-transformers and trl: python -m benchmarks.tasks PYTHON_WITH_TORCH
+
+Times are of whole commands, with loading, compiling, two evaluations and saving. The rows are
+names and docstrings from Python's own library. Name any of the tasks to run only those.
+"""
+
+import ast
+import contextlib
+import json
+import os
+import random
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+ENCODER, CHAT = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAIRS, PREFERENCES = 1600, 120  # to train on; a fifth as many are held out
+
+
+def write_tables(folder: Path) -> None:
+    described = {}
+    for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
+                described[f"{file.stem}.{node.name}"] = " ".join(text.split()[:40])
+    found = list({text: name for name, text in described.items()}.items())
+    random.Random(0).shuffle(found)
+    pairs = [{"query": name, "document": text} for text, name in found]
+    preferences = [
+        {
+            "prompt": [{"role": "user", "content": f"What does {name} do?"}],
+            "chosen": [{"role": "assistant", "content": text}],
+            "rejected": [{"role": "assistant", "content": other}],
+        }
+        for (text, name), (other, _) in zip(found, found[::-1], strict=True)
+    ]
+    for task, rows, count in (("embed", pairs, PAIRS), ("preference", preferences, PREFERENCES)):
+        for part, own in (("train", rows[:count]), ("test", rows[count : count + count // 5])):
+            (folder / f"{task}-{part}.jsonl").write_text("\n".join(map(json.dumps, own)))
+    (folder / "texts.txt").write_text("\n".join([text for text, _ in found] * 4))
+
+
+def timed(folder: Path, *line: Any) -> tuple[float, str]:
+    start, uncached = time.perf_counter(), os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    done = subprocess.run(
+        list(map(str, line)), cwd=folder, env=uncached, capture_output=True, text=True
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return time.perf_counter() - start, done.stdout
+
+
+def with_zoo(task: str, folder: Path) -> tuple[float, Any]:
+    zoo = sys.executable, "-m", "zoo"
+    if task == "vectors":
+        return timed(folder, *zoo, "embed", ENCODER, "texts.txt", "--out", "zoo.npy")[0], None
+    data = "--data", f"{task}-train.jsonl", "--eval-data", f"{task}-test.jsonl"
+    model = ["--pretrained", ENCODER] if task == "embed" else ["--pretrained", CHAT]
+    seconds, _ = timed(folder, *zoo, "train", task, *data, *model, "--epochs", 1, "--out", task)
+    last = json.loads((folder / task / "metrics.jsonl").read_text().splitlines()[-1])
+    return seconds, {name: x for name, x in last.items() if name.startswith("eval_")}
+
+
+def settings(batch_size: int, rate: float, steps: int) -> dict[str, Any]:
+    """The recipes' defaults, in the words of transformers' Trainer."""
+    return {
+        "output_dir": "peer",
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": batch_size,
+        "per_device_eval_batch_size": batch_size,
+        "learning_rate": rate,
+        "warmup_steps": steps // 20,
+        "lr_scheduler_type": "cosine_with_min_lr",
+        "lr_scheduler_kwargs": {"min_lr_rate": 0.1},
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "use_cpu": True,
+        "report_to": [],
+    }
+
+
+def with_peer(task: str) -> Any:
+    import sentence_transformers as st
+
+    if task == "vectors":
+        st.SentenceTransformer(ENCODER).encode(Path("texts.txt").read_text().splitlines())
+        return None
+    import datasets
+
+    data = {
+        name: datasets.Dataset.from_list(
+            list(map(json.loads, Path(f"{task}-{part}.jsonl").read_text().splitlines()))
+        )
+        for name, part in (("train_dataset", "train"), ("eval_dataset", "test"))
+    }
+    if task == "embed":
+        from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+        model = st.SentenceTransformer(ENCODER)
+        arguments = st.SentenceTransformerTrainingArguments(**settings(32, 5e-5, PAIRS // 32))
+        loss = MultipleNegativesRankingLoss(model)
+        trainer = st.SentenceTransformerTrainer(model, arguments, loss=loss, **data)
+    else:
+        import trl
+
+        arguments = trl.DPOConfig(
+            **settings(4, 1e-6, PREFERENCES // 4), model_init_kwargs={"dtype": "float32"}
+        )
+        trainer = trl.DPOTrainer(CHAT, args=arguments, **data)
+    trainer.evaluate()
+    trainer.train()
+    found = trainer.evaluate()
+    return {name: found[name] for name in found.keys() & {"eval_loss", "eval_rewards/accuracies"}}
+
+
+def main(peer: str, *tasks: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        write_tables(folder := Path(name))
+        for task in tasks or ("vectors", "embed", "preference"):
+            ours, result = with_zoo(task, folder)
+            theirs, printed = timed(folder, peer, Path(__file__).resolve(), "--peer", task)
+            print(f"{task}: zoo {ours:.1f} s, the peer {theirs:.1f} s, ratio {theirs / ours:.2f}")
+            print(f"  held out: zoo {result}, the peer {json.loads(printed)}", flush=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--peer":
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = with_peer(sys.argv[2])
+        print(json.dumps(outcome))
+    else:
+        main(*sys.argv[1:])
