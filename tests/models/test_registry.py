@@ -100,7 +100,7 @@ def test_split_bias_alone_splits_biases(family):
 
 def test_the_command_lists_each_type_with_a_checkpoint():
     rows = [line.split() for line in cli("models").splitlines()[1:]]
-    assert len(rows) == 27 and all("/" in row[3] for row in rows)
+    assert len(rows) == 41 and all("/" in row[-1] or row[2].endswith("_text") for row in rows)
     assert ["Whisper", "speech", "whisper", "openai/whisper-tiny"] in rows
 
 

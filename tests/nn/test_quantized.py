@@ -147,3 +147,13 @@ def test_mistakes():
         zoo.quantize(nn.RMSNorm(4))
     with pytest.raises(zoo.UsageError, match="bits=8"):
         zoo.from_pretrained(TINY / "gpt2", dtype="float8_e4m3fn")
+
+
+@pytest.mark.slow
+def test_an_adapter_is_read_onto_its_rounded_base(tmp_path):
+    model = zoo.lora.apply(zoo.from_pretrained(TINY / "qwen2", bits=4), tokens=[3], key=KEY)
+    model = jax.tree.map(lambda x, on: x + 0.1 if on else x, model, zoo.lora.trainable(model))
+    with pytest.warns(UserWarning, match="peft puts it on the unrounded weights"):
+        zoo.save_pretrained(model, tmp_path, adapter=True)
+    text = tokens(2, 6, vocab=20)
+    assert_close(forward(zoo.from_pretrained(tmp_path), text), forward(model, text), atol=1e-5)

@@ -149,12 +149,12 @@ def test_two_saves_at_once_are_refused(old, tmp_path):
 def test_a_model_that_is_replaced_while_it_is_read_is_refused(old, new, tmp_path, monkeypatch):
     def between_two_tensors(*arguments):
         monkeypatch.undo()
-        array = load._load(*arguments)
+        array = load.read_weight(*arguments)
         zoo.save_pretrained(new, tmp_path)
         return array
 
     zoo.save_pretrained(old, tmp_path)
-    monkeypatch.setattr(load, "_load", between_two_tensors)
+    monkeypatch.setattr(load, "read_weight", between_two_tensors)
     with pytest.raises(zoo.UsageError, match="was replaced while it was being read"):
         zoo.from_pretrained(tmp_path)
 

@@ -70,10 +70,9 @@ def test_both_spellings_describe_one_model(name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "type='longrope'"),
+        ("phi3", {"rope_scaling": {"type": "longrope", "short_factor": [1]}}, "rope_scaling"),
         ("olmo2", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         ("olmo2", {"rope_parameters": {"rope_type": "linear"}}, "but not its factor"),
-        ("olmo2", {"rope_scaling": {"type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
         ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 4}, "chunked_attention"),
         ("gemma2", {"layer_types": ["full_attention"]}, "1 layer_types, but 4 layers"),

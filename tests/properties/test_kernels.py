@@ -12,7 +12,7 @@ from zoo._kernels.attention.forms import attend, attend_densely
 from zoo._kernels.attention.visibility import PADDING, Pattern, Segments, Visibility
 from zoo._kernels.convolution import convolve, relu_and_pool
 from zoo._kernels.dense import project
-from zoo._kernels.experts.mixing import Experts, Routed
+from zoo._kernels.experts.mixing import Experts, Gating, Routed
 from zoo._kernels.selector import FORMS, using
 from zoo._parallel.experts import mix_experts
 from zoo._parallel.ring import attend_in_ring
@@ -134,7 +134,7 @@ def test_experts(count, length, experts, top_k, lopsided):
 
     def kernel(x, shares, *weights):
         tokens = Routed(x, chosen, shares)
-        return mix_experts(tokens, Experts(*weights), jax.nn.silu, [(), (), ()], None)
+        return mix_experts(tokens, Experts(*weights), Gating(jax.nn.silu), [(), (), ()], None)
 
     wide, narrow = (experts, 5, 3), (experts, 3, 5)
     assert_forms_agree(kernel, (2, length, 3), (length, top_k), wide, wide, narrow)

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import equinox as eqx
 import jax
 from jax.sharding import Mesh
 from rich.console import Console
@@ -34,6 +35,7 @@ from zoo._runs import (
 from zoo._sharding import arrays_in, describe, mesh_picture, on_first_host, weights_table
 from zoo._train import Report, TrainState
 from zoo.data import AbstractSource, Batches
+from zoo.nn import dequantize
 
 
 def run_recipe(chosen: Chosen, out: str | None, profile: bool) -> None:
@@ -146,9 +148,10 @@ def _show_model(console: Console, recipe: Recipe, start: Start) -> None:
     else:
         console.print(table)
     if recipe.trainable is not None:
-        parts = start.trainer._step.partition(start.state.model)
-        trained, frozen = (sum(x.size for x in arrays_in(part)) for part in parts)
-        console.print(f"Training {trained:,} of {trained + frozen:,} parameters")
+        params, _ = start.trainer._step.partition(start.state.model)
+        floats = eqx.filter_eval_shape(dequantize, start.state.model)
+        trained, total = (sum(x.size for x in arrays_in(part)) for part in (params, floats))
+        console.print(f"Training {trained:,} of {total:,} parameters")
 
 
 def _extension(recipe: Recipe, events: Events, first: int, total: int | None) -> str:

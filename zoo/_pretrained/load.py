@@ -97,7 +97,7 @@ def from_pretrained(
             settings = Settings(base, options)
             adapter.describe_head(settings)
             model = adapter.attach(
-                _read(base, settings, mesh, dtype, bits, adapter), settings.family
+                _read(base, settings, mesh, dtype, bits or adapter.bits, adapter), settings.family
             )
     if mesh is None or is_tracing(None):
         return with_arrays(model, [jnp.asarray(x) for x in arrays_in(model)])
@@ -135,7 +135,7 @@ def _read(
     if (wrapper := settings.layout.wrapper) is not None:
         warn(
             f"{repository.name} is a {wrapper['model_type']} checkpoint, and zoo runs only its "
-            "text model. An export carries the towers for images and sound over unchanged.",
+            "text model. An export carries its towers over unchanged.",
             stacklevel=4,
         )
     try:

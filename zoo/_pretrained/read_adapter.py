@@ -32,7 +32,7 @@ from zoo._pretrained.wrapping import in_text_model
 from zoo._sharding import parts_of, path_name
 from zoo.lora import Adapted, AdaptedTokens
 from zoo.models import Family, read_labels
-from zoo.nn import AbstractVocabulary, Linear, dequantize
+from zoo.nn import AbstractVocabulary, Linear, check_bits, dequantize
 
 # Settings that make an adapter compute something other than `scale * B @ A`.
 _OTHER_METHODS = (
@@ -70,6 +70,10 @@ class Adapter:
         has_head = repository.find(peft_format.HEAD_CONFIG) is not None
         self.head = repository.json(peft_format.HEAD_CONFIG) if has_head else None
         check_counts(self.head or {}, f"The {peft_format.HEAD_CONFIG} of {self.name}")
+        self.bits = None
+        if repository.find(peft_format.BASE_CONFIG):
+            self.bits = repository.json(peft_format.BASE_CONFIG)["bits"]
+            check_bits(self.bits)
 
     def _check_method(self) -> None:
         used = {name: value for name, value in self.stored.items() if value}

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from zoo import lora
-from zoo._base import ADAPTER_CONFIG, Repository, UsageError
+from zoo._base import ADAPTER_CONFIG, Repository, UsageError, warn
 from zoo._pretrained import peft_format
 from zoo._pretrained.settings import CONFIG, settings_files
 from zoo._pretrained.table import Entry, entries, stored_tensors
@@ -40,12 +40,13 @@ def adapter_files(
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors, and the contents of the JSON files by name."""
     repository = base_of(model, base)
-    is_rounded, model = bits_of(model) is not None, dequantize(model)
+    bits, model = bits_of(model), dequantize(model)
     tables = parts_of(model, lora.AdaptedTokens)
     plain, adapted = _without_adapters(_without_tokens(model), family)
     table = entries(plain, family)
-    whole = _new_tensors(table, Tensors(repository), repository.name, is_rounded)
-    layout = Layout(prefixes=IN_MEMORY if Extras.of(model.config).layout.wrapper else None)
+    whole = _new_tensors(table, Tensors(repository), repository.name, bits is not None)
+    wrapper = Extras.of(model.config).layout.wrapper
+    layout = Layout(prefixes=IN_MEMORY if wrapper else None)
 
     def in_memory(name: str) -> str:
         return layout.stored_name(peft_format.name_in_memory(name, family))
@@ -63,7 +64,7 @@ def adapter_files(
     by_path = {entry.leaf.path: entry for entry in table}
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        **_task(family, (described.get("architectures") or [""])[0]),
+        **_task(family, ((wrapper or described).get("architectures") or [""])[0]),
         "base_model_name_or_path": name,
         "revision": revision,
         "target_modules": sorted(ranks),
@@ -83,6 +84,13 @@ def adapter_files(
     if "id2label" in described:
         kept = described.keys() & {"id2label", "label2id", "problem_type"}
         files[peft_format.HEAD_CONFIG] = {key: described[key] for key in sorted(kept)}
+    if bits is not None:
+        files[peft_format.BASE_CONFIG] = {"bits": bits}
+        warn(
+            f"This adapter was trained on {name} in {bits} bits, and zoo loads it so. peft puts it "
+            "on the unrounded weights, which give other outputs. For the same, export it whole.",
+            stacklevel=4,
+        )
     return tensors, files
 
 

@@ -240,8 +240,9 @@ class Step:
 
         if self.accumulation_steps == 1:
             return False
+        count = microbatch_count(rows, self.accumulation_steps)
         program, metrics = jax.make_jaxpr(loss, return_shape=True)(rows, state.key)
-        if UNCUT not in metrics and microbatch_count(rows, self.accumulation_steps) > 1:
+        if UNCUT not in metrics and count > 1:
             refuse_tables(program.jaxpr, rows)
         return UNCUT in metrics
 

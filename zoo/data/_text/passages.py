@@ -36,7 +36,7 @@ class TextSource(AbstractSource):
     @functools.cached_property
     def _firsts(self) -> Int[np.ndarray, " documents+1"]:
         """The index of each document's first passage."""
-        return np.cumsum(np.append(0, -(-np.diff(self.spans) // _PASSAGE)))
+        return np.cumsum(np.pad(-(-np.diff(self.spans).ravel() // _PASSAGE), (1, 0)))
 
     def __len__(self) -> int:
         return int(self._firsts[-1])

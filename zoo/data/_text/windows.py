@@ -40,7 +40,7 @@ class Windows(AbstractSource):
             found = self.tokens[start : start + self.length + 1]
             row[: len(found)] = found
             if self.start is not None and row[1] == self.start:  # a document begins there anyway
-                row[:] = np.append(row[1:], -1)
+                row[:] = np.concatenate([row[1:], [-1]])
             elif self.start is not None:
                 row[0] = self.start  # in the place of a token that is no target here
         rows = rows.reshape(*np.shape(index), -1)
