@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 ENCODER, CHAT = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAIRS, PREFERENCES = 1600, 120  # to train on; a fifth as many are held out
+PAIRS, PREFERENCES = 960, 60  # to train on; a fifth as many are held out
 
 
 def write_tables(folder: Path) -> None:
@@ -26,7 +26,7 @@ def write_tables(folder: Path) -> None:
     for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.FunctionDef) and (text := ast.get_docstring(node)):
-                described[f"{file.stem}.{node.name}"] = " ".join(text.split()[:40])
+                described[f"{file.stem}.{node.name}"] = " ".join(text.split()[:24])
     found = list({text: name for name, text in described.items()}.items())
     random.Random(0).shuffle(found)
     pairs = [{"query": name, "document": text} for text, name in found]
@@ -41,7 +41,7 @@ def write_tables(folder: Path) -> None:
     for task, rows, count in (("embed", pairs, PAIRS), ("preference", preferences, PREFERENCES)):
         for part, own in (("train", rows[:count]), ("test", rows[count : count + count // 5])):
             (folder / f"{task}-{part}.jsonl").write_text("\n".join(map(json.dumps, own)))
-    (folder / "texts.txt").write_text("\n".join([text for text, _ in found] * 4))
+    (folder / "texts.txt").write_text("\n".join(text for text, _ in found))
 
 
 def timed(folder: Path, *line: Any) -> tuple[float, str]:

@@ -10,12 +10,12 @@ from zoo._base import plural
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
 
-_SHORTEST = 32  # tokens in a padded batch
+_SHORTEST = 16  # tokens in a padded batch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Padded(AbstractSource):
-    """Each field of a batch is padded on the right with -1, to a power of two or to `length`.
+    """Each field of a batch is padded on the right with -1, to one of a few lengths up to `length`.
 
     A field that has a name in `masks` is padded with 0 instead, and has a mask of that name.
     """
@@ -61,9 +61,10 @@ class Padded(AbstractSource):
 
 
 def padded(sequences: Sequence[Any], limit: int) -> np.ndarray:
-    """Each length costs a compilation, so there are few."""
-    longest = max(_SHORTEST, *map(len, sequences))
-    found = np.full((len(sequences), min(2 ** (longest - 1).bit_length(), limit)), -1, np.int32)
+    """Each length costs a compilation, so there are few: 16, 32, 48, 64, 96, 128, 192 and so on."""
+    longest = max(1, *map(len, sequences))
+    step = max(_SHORTEST, 2 ** (longest - 1).bit_length() // 4)
+    found = np.full((len(sequences), min(-(-longest // step) * step, limit)), -1, np.int32)
     for row, sequence in zip(found, sequences, strict=True):
         row[: len(sequence)] = sequence
     return found
