@@ -113,6 +113,7 @@ def with_peer(task: str) -> Any:
         trainer = trl.DPOTrainer(CHAT, args=arguments, **data)
     trainer.evaluate()
     trainer.train()
+    trainer.save_model(f"peer-{task}")
     found = trainer.evaluate()
     return {name: found[name] for name in found.keys() & {"eval_loss", "eval_rewards/accuracies"}}
 
@@ -124,7 +125,11 @@ def main(peer: str, *tasks: str) -> None:
             ours, result = with_zoo(task, folder)
             theirs, printed = timed(folder, peer, Path(__file__).resolve(), "--peer", task)
             print(f"{task}: zoo {ours:.1f} s, the peer {theirs:.1f} s, ratio {theirs / ours:.2f}")
-            print(f"  held out: zoo {result}, the peer {json.loads(printed)}", flush=True)
+            if task == "embed":  # whose own losses depend on which rows share a batch
+                line = sys.executable, "-m", "zoo", "eval", "embed", "peer-embed"
+                print(timed(folder, *line, "--data", "embed-test.jsonl")[1], flush=True)
+            elif task == "preference":
+                print(f"  held out: zoo {result}, the peer {json.loads(printed)}", flush=True)
 
 
 if __name__ == "__main__":

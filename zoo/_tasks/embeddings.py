@@ -76,7 +76,8 @@ class Embeddings(Task):
         order, found = np.argsort([len(text) for text in texts], kind="stable"), []
         for group in track(list(in_groups(order, size))):
             filled = group + group[-1:] * (min(size, len(texts)) - len(group))
-            batch = data.texts_for_pooling([texts[i] for i in filled], unpooled, self.format.length)
+            own = [texts[i] for i in filled]
+            batch = data.texts_for_pooling(own, unpooled, self.format.length, finely=True)
             found.append(loaded.run(_pooled, batch, self.format)[: len(group)])
         return np.concatenate(found)[np.argsort(order)]
 

@@ -10,12 +10,12 @@ from zoo._base import plural
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
 
-_SHORTEST = 16  # tokens in a padded batch
+_SHORTEST = 32  # tokens in a padded batch
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Padded(AbstractSource):
-    """Each field of a batch is padded on the right with -1, to one of a few lengths up to `length`.
+    """Each field of a batch is padded on the right with -1, to a power of two or to `length`.
 
     A field that has a name in `masks` is padded with 0 instead, and has a mask of that name.
     """
@@ -60,10 +60,11 @@ class Padded(AbstractSource):
         return f"{plural(len(self), 'example')}, {self.cut:,} cut to {self.length} tokens"
 
 
-def padded(sequences: Sequence[Any], limit: int) -> np.ndarray:
-    """Each length costs a compilation, so there are few: 16, 32, 48, 64, 96, 128, 192 and so on."""
+def padded(sequences: Sequence[Any], limit: int, finely: bool = False) -> np.ndarray:
+    """Each length costs a compilation, so they are powers of two; `finely` adds those between."""
     longest = max(1, *map(len, sequences))
-    step = max(_SHORTEST, 2 ** (longest - 1).bit_length() // 4)
+    power = 2 ** (longest - 1).bit_length()
+    step = max(_SHORTEST // 2, power // 4) if finely else max(_SHORTEST, power)
     found = np.full((len(sequences), min(-(-longest // step) * step, limit)), -1, np.int32)
     for row, sequence in zip(found, sequences, strict=True):
         row[: len(sequence)] = sequence

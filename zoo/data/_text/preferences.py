@@ -23,7 +23,8 @@ class Preferences(Padded):
 
     def __getitem__(self, index: Any) -> dict[str, np.ndarray]:
         starts = [range(len(self))[i] * 4 for i in np.ravel(index)]
-        found = padded([self.sequences[at + i] for at in starts for i in range(4)], self.length)
+        sequences = [self.sequences[at + i] for at in starts for i in range(4)]
+        found = padded(sequences, self.length, finely=True)
         found = found.reshape(*np.shape(index), 2, 2, -1)
         tokens, targets = found[..., 0, :], found[..., 1, :]
         return {"tokens": tokens.clip(0), "mask": tokens >= 0, "targets": targets}

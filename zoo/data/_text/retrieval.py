@@ -20,8 +20,10 @@ from zoo.data._text.tokenizer import Tokenizer
 _OTHER_NAMES = {"query": ("anchor", "question"), "document": ("positive", "answer")}
 
 
-def texts_for_pooling(sequences: Sequence[Any], unpooled: int, limit: int) -> dict[str, np.ndarray]:
-    tokens = padded(sequences, limit)
+def texts_for_pooling(
+    sequences: Sequence[Any], unpooled: int, limit: int, finely: bool = False
+) -> dict[str, np.ndarray]:
+    tokens = padded(sequences, limit, finely)
     mask = tokens >= 0
     return {
         "tokens": tokens.clip(0),
