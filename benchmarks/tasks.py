@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 ENCODER, CHAT = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-PAIRS, PREFERENCES = 960, 60  # to train on; a fifth as many are held out
+PAIRS, PREFERENCES = 960, 40  # to train on; a fifth as many are held out
 
 
 def write_tables(folder: Path) -> None:
