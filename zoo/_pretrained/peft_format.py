@@ -7,7 +7,7 @@ from zoo.models import Family
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Ours: peft's files do not say what a new head's classes are.
 HEAD_CONFIG = "head_config.json"
-BASE_CONFIG = "base_config.json"  # the bits that the base had in training
+BASE_CONFIG = "zoo_base_config.json"  # the bits that the base had in training
 PREFIX = "base_model.model."
 TOKENS = "trainable_token_indices"
 _ROWS = ".token_adapter.trainable_tokens_delta"  # which holds the rows themselves

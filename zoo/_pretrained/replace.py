@@ -26,7 +26,7 @@ from zoo.models import families
 # The files that make a checkpoint, by its key file. Replacing it means deleting them.
 _PARTS = {
     CONFIG: r"(generation_)?config\.json|model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?",
-    ADAPTER_CONFIG: r"(adapter|head|base)_config\.json|adapter_model\.safetensors",
+    ADAPTER_CONFIG: r"(adapter|head|zoo_base)_config\.json|adapter_model\.safetensors",
 }
 # The rest is never deleted. These would load as the former model.
 _OTHER_WEIGHTS = (
