@@ -1,5 +1,6 @@
 """Every family against transformers: on tiny random checkpoints, and with -m hub on real ones."""
 
+import dataclasses
 import json
 import os
 
@@ -23,6 +24,7 @@ from tests.helpers import (
     slow,
     unpadded,
 )
+from zoo._base import with_fields
 from zoo.models._formats.registry import families
 
 HUB = sorted(path.stem.replace("--", "/") for path in (TINY.parent / "hub").iterdir())
@@ -78,7 +80,10 @@ def test_real_checkpoints(name):
     assert_close(found, record["outputs"], rtol=0, atol=1e-3)
     if "generated" in record:
         model = zoo.from_pretrained(name, on) if in_float64 else model
-        assert_equal(zoo.generate(model, inputs, 16), record["generated"])
+        # The record is plainly greedy: no end token, and none of the settings in `extras`.
+        plain = dataclasses.replace(model.config, extras=type(model.config).extras)
+        found = zoo.generate(with_fields(model, config=plain), inputs, 16, eos_id=[])
+        assert_equal(found, record["generated"])
 
 
 @pytest.mark.hub
