@@ -4,8 +4,7 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
-import jax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 import zoo
 
@@ -57,20 +56,14 @@ def build(config: Config) -> zoo.Recipe:
         for rows in config.tables(config.data, list(columns.values()), by=[config.query_column])
     )
 
-    def vectors(model: Any, texts: dict[str, Array], key: PRNGKeyArray) -> Array:
-        rows = {name: x.reshape(-1, x.shape[-1]) for name, x in texts.items()}
-        hidden = zoo.batched(model.features)(rows["tokens"], mask=rows["mask"], key=key)
-        return jax.vmap(embeddings.pool)(hidden, rows["pooled"]).reshape(
-            *texts["mask"].shape[:-1], -1
-        )
-
     def loss_fn(model: Any, batch: dict[str, Any], key: PRNGKeyArray) -> zoo.Loss:
-        keys, is_there = jax.random.split(key), batch["documents"]["mask"].any(-1)
-        queries, documents = (
-            vectors(model, batch["query"], keys[0]),
-            vectors(model, batch["documents"], keys[1]),
+        vectors, is_there = (
+            embeddings.vectors(model, batch["texts"], key=key),
+            batch["texts"].is_there,
         )
-        return zoo.losses.contrastive(queries, documents, is_there, scale=config.scale)
+        return zoo.losses.contrastive(
+            vectors[:, 0], vectors[:, 1:], is_there[:, 1:], scale=config.scale
+        )
 
     return zoo.Recipe(
         lambda key, pretrained: config.for_training(pretrained, key),

@@ -91,4 +91,4 @@ def test_every_negative_is_read():
         {"query": "e", "document": "f", "negative": ""},
     ]
     batch = zoo.data.query_pairs(rows, letters(), zoo.data.EmbeddingFormat())[np.arange(2)]
-    assert batch["documents"]["mask"].any(-1).tolist() == [[True] * 3, [True, False, False]]
+    assert batch["texts"].is_there[:, 1:].tolist() == [[True] * 3, [True, False, False]]

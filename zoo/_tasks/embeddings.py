@@ -1,6 +1,6 @@
 """One vector for each text, for search."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
 import equinox as eqx
@@ -9,10 +9,9 @@ import numpy as np
 
 from zoo import data
 from zoo._base import UsageError, plural, warn
-from zoo._parallel import batched
 from zoo._tasks.measures import Track
 from zoo._tasks.task import Given, Loaded, Task
-from zoo._tasks.texts_given import in_groups, texts_given
+from zoo._tasks.texts_given import texts_given
 from zoo._train import Report
 
 _QUERIES = 256  # that are ranked at a time
@@ -72,13 +71,11 @@ class Embeddings(Task):
     def _vectors(
         self, loaded: Loaded, texts: Sequence[np.ndarray], unpooled: int, track: Track, size: int
     ) -> np.ndarray:
-        """Texts of like lengths share a batch."""
-        order, found = np.argsort([len(text) for text in texts], kind="stable"), []
-        for group in track(list(in_groups(order, size))):
-            filled = group + group[-1:] * (min(size, len(texts)) - len(group))
-            own = [texts[i] for i in filled]
-            batch = data.texts_for_pooling(own, unpooled, self.format.length, finely=True)
-            found.append(loaded.run(_pooled, batch, self.format)[: len(group)])
+        batches = list(data.packed_in_batches(texts, unpooled, self.format.length, size))
+        order, found = [], []
+        for numbers, batch in track(batches):
+            order += numbers
+            found.append(loaded.run(_vectors_of, batch, self.format)[: len(numbers)])
         return np.concatenate(found)[np.argsort(order)]
 
     def evaluate(  # type: ignore[override]
@@ -133,6 +130,7 @@ def _of_length_one(vectors: np.ndarray) -> np.ndarray:
 
 
 @eqx.filter_jit
-def _pooled(model: Any, state: None, batch: Mapping[str, jax.Array], embeddings: Any) -> jax.Array:
-    hidden = batched(model.features)(batch["tokens"], mask=batch["mask"])
-    return jax.vmap(embeddings.pool)(hidden, batch["pooled"])
+def _vectors_of(
+    model: Any, state: None, texts: data.PackedTexts, embeddings: data.EmbeddingFormat
+) -> jax.Array:
+    return embeddings.vectors(model, texts)

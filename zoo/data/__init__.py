@@ -21,10 +21,11 @@ from zoo.data._text.answers import end_of_answer
 from zoo.data._text.choices import has_choices, question_in
 from zoo.data._text.conversations import Conversations, conversations
 from zoo.data._text.embedding_format import EMBEDDING_FILES, EmbeddingFormat
+from zoo.data._text.packed import PackedTexts, packed_in_batches
 from zoo.data._text.pairs import TextPairs, text_pairs
 from zoo.data._text.passages import TextSource
 from zoo.data._text.preferences import Preferences, preferences
-from zoo.data._text.retrieval import QueryPairs, query_pairs, texts_for_pooling
+from zoo.data._text.retrieval import QueryPairs, query_pairs
 from zoo.data._text.spellings import point_out
 from zoo.data._text.tags import TaggedWords, tagged_words, tags_in
 from zoo.data._text.tokenizer import Tokenizer

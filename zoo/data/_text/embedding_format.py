@@ -6,10 +6,21 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from zoo._base import Repository, UsageError, check_count, interpreting, parse_json, read_text
+from zoo._base import (
+    Repository,
+    UsageError,
+    check_count,
+    interpreting,
+    parse_json,
+    read_text,
+    takes,
+)
+from zoo._parallel import batched
+from zoo.data._text.packed import PackedTexts
 from zoo.data._text.tokenizer import Tokenizer
 
 _MODULES, _POOLING = "modules.json", "1_Pooling/config.json"
@@ -125,11 +136,49 @@ class EmbeddingFormat:
         self, hidden: Float[Array, "time dim"], pooled: Bool[Array, " time"]
     ) -> Float[Array, " size"]:
         """The vector of one text, from its `hidden` states at the tokens that are `pooled`."""
+        return self._pool_each(hidden, jnp.where(pooled, 0, -1), jnp.arange(len(pooled)), 1)[0]
+
+    def vectors(
+        self, model: Any, texts: PackedTexts, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*texts size"]:
+        """The vector of each text. Short ones share a row, in which they do not see each other.
+
+        Args:
+            model: has `features(tokens, mask=)`. Only if that takes `segment_ids` are rows shared.
+            texts: of a batch from `query_pairs`.
+            key: for dropout.
+        """
+        packs = takes(model.features, "segment_ids")
+        texts = texts if packs else texts.one_a_row()
+        count, steps = texts.starts.size, jnp.arange(texts.tokens.shape[-1])
+        tokens, positions = texts.in_rows(texts.tokens), texts.in_rows(steps)
+        owners = texts.in_rows(jnp.arange(count).reshape(*texts.starts.shape, 1))
+        segments = {"segment_ids": owners + 1} if packs else {}
+        hidden = batched(model.features)(tokens.clip(0), mask=tokens >= 0, key=key, **segments)
+
+        pooled_by = jnp.where(positions >= texts.in_rows(texts.unpooled[..., None]), owners, -1)
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+        vectors = self._pool_each(hidden, pooled_by.ravel(), positions.ravel(), count)
+        # Texts that were joined from two batches may have claimed the same places.
+        is_intact = (
+            _sum_by(owners.ravel(), jnp.ones(owners.size, int), count) == texts.lengths.ravel()
+        )
+        return jnp.where(is_intact[:, None], vectors, jnp.nan).reshape(*texts.starts.shape, -1)
+
+    def _pool_each(
+        self,
+        hidden: Float[Array, "tokens dim"],
+        owners: Int[Array, " tokens"],
+        positions: Int[Array, " tokens"],
+        count: int,
+    ) -> Float[Array, "count size"]:
+        """`owners` numbers each token's text, or is -1 at one that is not pooled."""
         hidden = hidden.astype(jnp.promote_types(hidden.dtype, jnp.float32))
-        vector = jnp.concatenate([_pooled(kind, hidden, pooled) for kind in self.pooling])
+        parts = [_pooled(kind, hidden, owners, positions, count) for kind in self.pooling]
+        vectors = jnp.concatenate(parts, -1)
         if self.normalise:
-            vector /= jnp.sqrt(jnp.maximum((vector * vector).sum(), 1e-24))
-        return vector[: self.size]
+            vectors /= jnp.sqrt(jnp.maximum((vectors * vectors).sum(-1, keepdims=True), 1e-24))
+        return vectors[:, : self.size]
 
     def _files(self, dim: int) -> dict[str, str]:
         """As every release of sentence-transformers reads them."""
@@ -191,15 +240,20 @@ def _of_the_whole(stored: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _pooled(kind: str, hidden: Float[Array, "time dim"], mask: Bool[Array, " time"]) -> Array:
+def _sum_by(owners: Int[Array, " tokens"], values: Array, count: int) -> Array:
+    return jax.ops.segment_sum(values, owners, count)  # which leaves out the negative
+
+
+def _pooled(kind: str, hidden: Array, owners: Array, positions: Array, count: int) -> Array:
     if kind == "max":
-        return jnp.where(mask[:, None], hidden, -1e9).max(0)
-    count = jnp.cumsum(mask)
-    weights = {
-        "cls": mask & (count == 1),
-        "lasttoken": mask & (count == count[-1]),
-        "weightedmean": mask * jnp.arange(1, len(mask) + 1),
-    }.get(kind, mask).astype(hidden.dtype)
-    total = jnp.where(mask[:, None], hidden * weights[:, None], 0).sum(0)
-    divisor = jnp.maximum(weights.sum(), 1)
+        return jnp.maximum(jax.ops.segment_max(hidden, owners, count), -1e9)
+    if kind == "cls":
+        weights = positions == jax.ops.segment_min(positions, owners, count)[owners]
+    elif kind == "lasttoken":
+        weights = positions == jax.ops.segment_max(positions, owners, count)[owners]
+    else:
+        weights = positions + 1 if kind == "weightedmean" else jnp.ones_like(positions)
+    weights = weights.astype(hidden.dtype)[:, None]
+    divisor = jnp.maximum(_sum_by(owners, weights, count), 1)
+    total = _sum_by(owners, hidden * weights, count)
     return total / (jnp.sqrt(divisor) if kind == "mean_sqrt_len_tokens" else divisor)

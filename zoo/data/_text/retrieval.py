@@ -1,35 +1,27 @@
 """Queries, each with the document that answers it."""
 
 import dataclasses
+import functools
 import itertools
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
 import numpy as np
 
 from zoo._base import UsageError, plural
-from zoo.data._padded import padded
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
 from zoo.data._tables.row import Row, as_rows, is_empty, missing_column, whole_text
 from zoo.data._tables.structure import column_name
 from zoo.data._text.embedding_format import EmbeddingFormat
+from zoo.data._text.packed import PackedTexts, power_of_two, rows_for
 from zoo.data._text.tokenizer import Tokenizer
 
 _OTHER_NAMES = {"query": ("anchor", "question"), "document": ("positive", "answer")}
-
-
-def texts_for_pooling(
-    sequences: Sequence[Any], unpooled: int, limit: int, finely: bool = False
-) -> dict[str, np.ndarray]:
-    tokens = padded(sequences, limit, finely)
-    mask = tokens >= 0
-    return {
-        "tokens": tokens.clip(0),
-        "mask": mask,
-        "pooled": mask & (np.arange(mask.shape[1]) >= unpooled),
-    }
+_USUAL_WIDTH = 256  # Wider rows would save compilations, and cost attention.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,23 +38,39 @@ class QueryPairs(AbstractSource):
     def __len__(self) -> int:
         return len(self.firsts) - 1
 
-    def __getitem__(self, index: Any) -> dict[str, dict[str, np.ndarray]]:
-        rows = [range(*self.firsts[range(len(self))[i] :][:2]) for i in np.ravel(index)]
-        each = max(map(len, rows)) - 1
-        queries = [self.texts[row[0]] for row in rows]
-        documents: list[Any] = [
-            self.texts[row[i]] if i < len(row) else [] for row in rows for i in range(1, each + 1)
-        ]
-        return {
-            name: {
-                field: x.reshape(*np.shape(index), *shape, -1)
-                for field, x in texts_for_pooling(texts, unpooled, self.length).items()
-            }
-            for name, texts, shape, unpooled in (
-                ("query", queries, (), self.unpooled[0]),
-                ("documents", documents, (each,), self.unpooled[1]),
-            )
-        }
+    def __getitem__(self, index: Any) -> dict[str, PackedTexts]:
+        examples = [range(*self.firsts[range(len(self))[i] :][:2]) for i in np.ravel(index)]
+        each = self._most_texts
+        texts = [self.texts[x[i]] if i < len(x) else () for x in examples for i in range(each)]
+        unpooled = [self.unpooled[i > 0] for _ in examples for i in range(each)]
+        lengths = [len(text) for text in texts]
+        width = min(power_of_two(max(*lengths, _USUAL_WIDTH)), self._widest)
+        rows = list(rows_for(lengths, lambda _: width))
+        row_count = math.ceil(self._usual_tokens(len(examples)) / width)
+        while row_count < len(rows):
+            row_count = math.ceil(1.25 * row_count)
+        packed = PackedTexts.of(texts, unpooled, rows, min(row_count, len(texts)))
+        shape = *np.shape(index), each
+        return {"texts": jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), packed)}
+
+    @functools.cached_property
+    def _most_texts(self) -> int:
+        return int(np.diff(self.firsts).max())
+
+    @functools.cached_property
+    def _widest(self) -> int:
+        return min(16 * math.ceil(np.diff(self.texts.bounds).max(initial=1) / 16), self.length)
+
+    @functools.cached_property
+    def _mean_and_deviation(self) -> tuple[float, float]:
+        """Of the number of tokens in an example."""
+        sizes = np.diff(self.texts.bounds[self.firsts])
+        return max(sizes.mean(), 1), sizes.std()
+
+    def _usual_tokens(self, examples: int) -> float:
+        """Room for nearly every batch of so many, so that nearly all have one shape."""
+        mean, deviation = self._mean_and_deviation
+        return examples * mean + 3 * deviation * math.sqrt(examples)
 
     def fingerprint(self) -> int:
         return checksum([self.firsts, self.texts.bounds, checksum(blocks_of(self.texts.values))])
@@ -83,9 +91,9 @@ def query_pairs(
     document: str = "document",
     negative: str = "negative",
 ) -> QueryPairs:
-    """Examples of a `query` and its `documents`, each with `tokens`, `mask` and `pooled`.
+    """Examples with `texts` for `EmbeddingFormat.vectors`: a query, its document, any negatives.
 
-    The first of a query's documents is the right one. A missing one has no unmasked token.
+    `texts.is_there` is False where a query has fewer negatives than another.
 
     Args:
         rows: from `zoo.data.rows`, or any dictionaries.
