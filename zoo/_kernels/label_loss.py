@@ -8,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from zoo._base import UsageError
 from zoo._kernels.broadcast import widened
@@ -64,16 +64,38 @@ def _cut(tree: PyTree, count: int) -> PyTree:
 
 
 def map_in_chunks(
-    function: Callable[..., Array], x: Float[Array, "groups rows dim"], data: PyTree, columns: int
+    function: Callable[[Array, Array, Array], Array],
+    x: Float[Array, "groups rows dim"],
+    targets: Int[Array, "groups rows"],
+    counted: Bool[Array, "groups rows"],
+    columns: int,
 ) -> Float[Array, "groups rows"]:
-    """`function(x, *data)`, by chunks of the rows. The backward pass computes each again."""
-    groups, rows, dim = x.shape
-    own = max(groups // count_of(BATCH_AXES, ambient_sizes()), 1)  # of one device
+    """`function(x, targets, counted)`, which is 0 where nothing counts, by chunks of the rows.
+
+    The rows that count come first, and a chunk without any is skipped. The backward pass computes
+    each of the others again.
+    """
+    (groups, rows, dim), sizes = x.shape, ambient_sizes()
+    own = max(groups // count_of(BATCH_AXES, sizes), 1)  # of one device
     count = min(_chunks_for(own * rows, dim, columns), rows)
     if count == 1:
-        return function(x, *data)
-    found = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), _cut((x, *data), count))
-    return found.swapaxes(0, 1).reshape(groups, -1)[:, :rows]
+        return function(x, targets, counted)
+
+    def skipped(*chunk: Array) -> Array:
+        return jnp.zeros_like(jax.eval_shape(function, *chunk))
+
+    @jax.checkpoint
+    def of_chunk(chunk: tuple[Array, Array, Array]) -> Array:
+        return jax.lax.cond(chunk[2].any(), function, skipped, *chunk)
+
+    def of_all(*arrays: Array) -> Array:
+        found = jax.lax.map(of_chunk, _cut(arrays, count))
+        return found.swapaxes(0, 1).reshape(groups, -1)[:, :rows]
+
+    if "context" in sizes:  # rows are not moved between devices
+        return of_all(x, targets, counted)
+    order, take = jnp.argsort(~counted, axis=1, stable=True), jax.vmap(lambda a, at: a[at])
+    return take(of_all(*(take(a, order) for a in (x, targets, counted))), order.argsort(axis=1))
 
 
 def sum_in_chunks(

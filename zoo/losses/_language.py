@@ -89,7 +89,7 @@ def losses_of_tokens(
         return _from_logits(model, tokens, inputs, targets, counted, key)[0]
     hidden, _ = batched(model.features_and_loss)(tokens, key=key, **inputs)
     of_rows = jax.vmap(functools.partial(token_losses, model))
-    return map_in_chunks(of_rows, hidden, (targets, counted), model.config.vocab_size)
+    return map_in_chunks(of_rows, hidden, targets, counted, model.config.vocab_size)
 
 
 def sequence_to_sequence(model: Any, batch: Mapping[str, Array], key: PRNGKeyArray | None) -> Loss:
