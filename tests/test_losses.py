@@ -110,6 +110,28 @@ def test_each_gradient_is_reduced_once_and_at_its_own_size(monkeypatch):
     assert 0 < extra <= 4 * (8 + 1)  # each chunk's loss, and the count
 
 
+@pytest.mark.parametrize("sizes", [{"data": 2, "tensor": 2}, {"context": 2}])
+@pytest.mark.slow
+def test_scores_of_few_tokens_equal_those_from_whole_logits(sizes, monkeypatch):
+    monkeypatch.setattr("zoo._kernels.label_loss._CPU_LOGITS", 1)
+    text = tokens(4, 40)
+    targets = np.where(tokens(4, 40, seed=1) < 12, text[:, ::-1], -1)
+    targets[1] = -1
+
+    def scores(model, batch, key):
+        return zoo.Loss((zoo.losses.losses_of_tokens(model, batch, key) * np.tri(4, 40, 20)).mean())
+
+    def whole(model, batch, key):
+        each = optax.softmax_cross_entropy_with_integer_labels(
+            jax.vmap(model)(text), targets.clip(0)
+        )
+        return zoo.Loss((each * (targets >= 0) * np.tri(4, 40, 20)).mean())
+
+    model, batch = llama(num_layers=1), {"tokens": text, "targets": targets}
+    expected = value_and_grad(whole, model, batch, mesh())
+    assert_close(value_and_grad(scores, model, batch, mesh(**sizes)), expected)
+
+
 class Scaled(zoo.models.Llama):
     def features_and_loss(self, *args, **kwargs):
         hidden, balance = super().features_and_loss(*args, **kwargs)

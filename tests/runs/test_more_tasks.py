@@ -13,7 +13,7 @@ from scipy.io import wavfile
 
 import zoo
 from tests.files import MEANINGS, chat_model, json_lines
-from tests.helpers import KEY, TINY, cli, in_transformers, on_random_weights
+from tests.helpers import KEY, TINY, cli, on_random_weights
 
 pytestmark = pytest.mark.slow
 WORDS = [f"w{i}" for i in range(6, 36)]
@@ -31,10 +31,6 @@ def reports(run):
 
 def evaluated(model, data):
     return json.loads(cli("eval", model, "--data", data, "--json"))
-
-
-def theirs(*arguments):
-    return in_transformers(*arguments, script="reference_tasks.py")
 
 
 def encoder(folder):

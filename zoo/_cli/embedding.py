@@ -20,7 +20,9 @@ from zoo._cli.trained import load_trained, loading_options
     "--prompt-name", metavar="NAME", help="One of the model's, such as query or document."
 )
 @click.option("--prompt", metavar="TEXT", help="What precedes each text.  [default: the model's]")
-@click.option("--batch-size", type=click.IntRange(min=1), default=32)
+@click.option(
+    "--batch-size", type=click.IntRange(min=1), default=32, help="In rows, which short texts share."
+)
 @loading_options
 def embed(
     model: str,

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from zoo._base import (
     Repository,
@@ -20,6 +20,7 @@ from zoo._base import (
     takes,
 )
 from zoo._parallel import batched
+from zoo._sharding import BATCH_AXES, ambient_sizes, count_of
 from zoo.data._text.packed import PackedTexts
 from zoo.data._text.tokenizer import Tokenizer
 
@@ -132,12 +133,6 @@ class EmbeddingFormat:
         alone = tokenizer.encode(prompt)
         return tokens, len(alone) - (alone[-1] in tokenizer.special_tokens.values())
 
-    def pool(
-        self, hidden: Float[Array, "time dim"], pooled: Bool[Array, " time"]
-    ) -> Float[Array, " size"]:
-        """The vector of one text, from its `hidden` states at the tokens that are `pooled`."""
-        return self._pool_each(hidden, jnp.where(pooled, 0, -1), jnp.arange(len(pooled)), 1)[0]
-
     def vectors(
         self, model: Any, texts: PackedTexts, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "*texts size"]:
@@ -150,6 +145,9 @@ class EmbeddingFormat:
         """
         packs = takes(model.features, "segment_ids")
         texts = texts if packs else texts.one_a_row()
+        # Rows that the devices do not divide would be gathered to be pooled.
+        spare = -texts.row_count % count_of(BATCH_AXES, ambient_sizes())
+        texts = dataclasses.replace(texts, row_count=texts.row_count + spare)
         count, steps = texts.starts.size, jnp.arange(texts.tokens.shape[-1])
         tokens, positions = texts.in_rows(texts.tokens), texts.in_rows(steps)
         owners = texts.in_rows(jnp.arange(count).reshape(*texts.starts.shape, 1))
