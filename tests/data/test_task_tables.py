@@ -19,6 +19,7 @@ SENTENCES = [
         ("a.conll", "-DOCSTART- X O\n\nAnn X B-PER\n# X O\nLee X I-PER\n\n\n# X O"),
         ("a.txt", "\ufeff# sent_id = 1\r\nAnn B-PER \r\n# O\r\nLee  I-PER\r\n \r\n# O\r\n"),
         ("a.tsv", "Ann\tB-PER\n#\tO\nLee\tI-PER\n\n#\tO\n"),
+        ("a.tsv", "Word\tTag\nAnn\tB-PER\n#\tO\nLee\tI-PER\n\n#\tO\n"),
     ],
 )
 def test_conll_as_people_save_it(name, text, tmp_path):
@@ -30,6 +31,20 @@ def test_a_line_without_its_tag_is_refused(tmp_path):
     (tmp_path / "a.conll").write_text("Ann X B-PER\nLee X\n")
     with pytest.raises(zoo.UsageError, match="line 2, has 2 columns, but needs 3"):
         zoo.data.rows(tmp_path / "a.conll", conll=True)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("tokens\ttags\nAnn\tB-PER\nLee\tI-PER\n\nwon\tO\n", "Each row has one word"),
+        ("tokens\ttags\n['Ann',\xa0'won']\tB-PER O\n", "line 2, must have a list"),
+    ],
+)
+def test_what_would_be_read_as_other_sentences_is_refused(text, message, tmp_path):
+    (tmp_path / "a.tsv").write_text(text)
+    rows = zoo.data.rows(tmp_path / "a.tsv", conll=True)
+    with pytest.raises(zoo.UsageError, match=message):
+        zoo.data.tagged_words(rows, letters(), tags_in(rows), 16)
 
 
 def test_numbered_tags_need_names():

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from zoo._base import UsageError, text_lines
+from zoo._base import UsageError, plural, text_lines
 from zoo.data._tables.row import NO_SCHEMA, Schema
 
 _COMMENT = r"# ?\S+ ?= .*|# id\b.*|# new(doc|par)\b.*"  # but "# O" is a word and its tag
+_HEADER = r"(word|token|text|form)s?\s(.*\s)?(ner|(ner[_-]?)?tags?|labels?)"
 
 
 def conll_rows(
@@ -24,13 +25,15 @@ def conll_rows(
                 yield f"line {first}", [(names[0], words), (names[1], tags)], NO_SCHEMA
             words, tags = [], []
             continue
-        if not words and re.fullmatch(_COMMENT, line):
+        is_header = number == 1 and re.fullmatch(_HEADER, line.lower())
+        if is_header or (not words and re.fullmatch(_COMMENT, line)):
             continue
         cells = [cell.strip(" ") for cell in re.split("\t+" if "\t" in line else " +", line)]
         if len(cells) < 2 or len(cells) != (width := width or len(cells)):
             raise UsageError(
-                f"{path}, line {number}, has {len(cells)} columns, but needs {max(width or 2, 2)}: "
-                "a word first, and its tag last. Correct it, or save the table as JSON Lines."
+                f"{path}, line {number}, has {plural(len(cells), 'column')}, but needs "
+                f"{max(width or 2, 2)}: a word first, and its tag last. Correct it, or save the "
+                "table as JSON Lines."
             )
         if ".conllu" in path.suffixes and len(cells) == 10:
             if not cells[0].isdecimal():  # several words, or one that is only implied

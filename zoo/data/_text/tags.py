@@ -1,5 +1,6 @@
 """Sentences with a tag for each word."""
 
+import collections
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -31,12 +32,16 @@ def _listed(row: Row, column: str) -> tuple[str, list[Any]]:
     if not isinstance(cell := row[name], str):
         listed = cell
     elif not isinstance(listed := cell.lstrip().startswith("[") and value_in(cell, row), list):
-        listed = cell.split()
+        listed = None if _is_meant_as_a_list(cell) else cell.split()
     if not isinstance(listed, list) or any(isinstance(x, list | dict | None) for x in listed):
         raise UsageError(
             f"{row.place} must have a list under {name!r}, with an entry for each word."
         )
     return column_name(name), listed
+
+
+def _is_meant_as_a_list(cell: str) -> bool:
+    return cell.strip().startswith(('["', "['")) and cell.strip().endswith(('"]', "']"))
 
 
 def _tags_in(row: Row, column: str, numbered: Sequence[str]) -> list[str]:
@@ -63,7 +68,15 @@ def tags_in(
         column: the one with the tags.
         known: tags in order, for which the rows may have numbers.
     """
-    found = {tag for row in as_rows(rows) for tag in _tags_in(row, column, known)}
+    found, lengths = set[str](), collections.Counter[int]()
+    for row in as_rows(rows):
+        found.update(tags := _tags_in(row, column, known))
+        lengths[len(tags)] += 1
+    if lengths.keys() == {1} and lengths[1] > 1:
+        raise UsageError(
+            "Each row has one word, so the model would see no sentence. Give a row for each "
+            "sentence, or a file named .conll with an empty line between sentences."
+        )
     if found <= set(known):
         return list(known)
     found |= {_continuing(tag) for tag in found}
