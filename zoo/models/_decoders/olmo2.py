@@ -23,6 +23,48 @@ class OLMo2Config(GroupedConfig):
     attention_bias: bool = False
 
 
+def olmo_block(
+    config: OLMo2Config, rotary: nn.Rotary, window: int | None, key: PRNGKeyArray
+) -> nn.Block:
+    c, dim, (k1, k2) = config, config.hidden_size, jax.random.split(key)
+
+    def norm(size: int = dim) -> nn.RMSNorm:
+        return nn.RMSNorm(size, c.norm_eps)
+
+    attention = nn.Attention(
+        dim,
+        c.num_heads,
+        c.num_kv_heads,
+        c.head_size,
+        causal=True,
+        rotary=rotary,
+        window=window,
+        qk_norm=norm,
+        qk_norm_across_heads=True,
+        use_bias=c.attention_bias,
+        **attention_options(c),
+        key=k1,
+    )
+    feed_forward = nn.FeedForward(
+        dim,
+        c.intermediate_size,
+        ACTIVATIONS[c.activation],
+        gated=True,
+        use_bias=False,
+        **layer_options(c),
+        key=k2,
+    )
+    return nn.Block(
+        attention,
+        feed_forward,
+        None,
+        None,
+        after_attention=norm(),
+        after_feed_forward=norm(),
+        sequence_parallel=c.sequence_parallel,
+    )
+
+
 class OLMo2(AbstractLanguageModel):
     """Llama with norms on each part's output instead of its input, and on queries and keys.
 
@@ -34,45 +76,11 @@ class OLMo2(AbstractLanguageModel):
     def __init__(self, config: OLMo2Config, *, key: PRNGKeyArray):
         c, dim, keys = config, config.hidden_size, jax.random.split(key, 3)
 
-        def norm(size: int = dim) -> nn.RMSNorm:
-            return nn.RMSNorm(size, c.norm_eps)
-
         def block(key: PRNGKeyArray) -> nn.Block:
-            k1, k2 = jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
-                rotary=c.rotary,
-                qk_norm=norm,
-                qk_norm_across_heads=True,
-                use_bias=c.attention_bias,
-                **attention_options(c),
-                key=k1,
-            )
-            feed_forward = nn.FeedForward(
-                dim,
-                c.intermediate_size,
-                ACTIVATIONS[c.activation],
-                gated=True,
-                use_bias=False,
-                **layer_options(c),
-                key=k2,
-            )
-            return nn.Block(
-                attention,
-                feed_forward,
-                None,
-                None,
-                after_attention=norm(),
-                after_feed_forward=norm(),
-                sequence_parallel=c.sequence_parallel,
-            )
+            return olmo_block(c, c.rotary, None, key)
 
         self.embedding = nn.Embedding(c.vocab_size, dim, init_std=c.init_std, key=keys[0])
         self.blocks = nn.Stack(block, c.num_layers, remat=c.remat, key=keys[1])
-        self.norm, self.head, self.config = norm(), None, config
+        self.norm, self.head, self.config = nn.RMSNorm(dim, c.norm_eps), None, config
         if not c.tie_embeddings:
             self.head = nn.OutputHead(dim, c.vocab_size, init_std=c.init_std, key=keys[2])
