@@ -61,7 +61,9 @@ def _gpu(flops: float, bandwidth: float, link: float, float32_share: float = 0.5
 
 
 # Peak 16-bit rate, memory bandwidth, and half of the bidirectional interconnect bandwidth, as the
-# makers state them. docs/planning.md has the table.
+# makers state them; none was checked on hardware. Those of v4 to v6e are from
+# https://docs.cloud.google.com/tpu/docs/v4 and the pages beside it. The link of v4 is a pod's
+# all-reduce bandwidth for each chip.
 _V5E, _V5P, _V6E = (
     Chip(197e12, 819e9, 200e9),
     Chip(459e12, 2765e9, 600e9),

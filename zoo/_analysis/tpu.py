@@ -49,6 +49,9 @@ def _as_no_tpu_host() -> Iterator[None]:
 def tpu_devices(topology: str) -> list[Any]:
     """One device for each chip of a TPU slice. They can compile, but not run. Needs libtpu.
 
+    While that loads, `TPU_SKIP_MDS_QUERY=1` is set, without which it asks a cloud metadata server.
+    If a step does not fit, the compiler gives no program, and a report has only weights and memory.
+
     Args:
         topology: the generation and the slice's shape, such as "v5e:4x4" or "v5p:4x4x4".
     """

@@ -190,7 +190,7 @@ def save_checkpoint(
 
     Args:
         directory: a path or a gs:// URL. Other files and folders in it are left alone.
-        state: what to save.
+        state: what to save: its arrays, and its Python numbers and strings.
         keep: how many of the newest checkpoints stay there. None keeps all.
         wait: if False, the files are written while training goes on.
 

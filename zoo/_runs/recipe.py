@@ -55,7 +55,8 @@ class Recipe:
         pretrained_kinds: the kinds of family that it may be of, such as "decoder"; by default any.
         pretrained_options: for `from_pretrained`.
         bits: 8 or 4, to read it quantised.
-        images: how images are prepared, kept with the run for `zoo predict`.
+        images: how images are prepared, kept with the run for `zoo predict`. That calls
+            `model(image)`, or `model(image, state)`.
         classes: the names of the labels, likewise.
         tokenizer: kept with the run for `zoo generate`.
         texts: which columns a text classifier reads, kept with the run for `zoo predict`.

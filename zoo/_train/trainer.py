@@ -134,7 +134,9 @@ class Trainer:
 
         Args:
             state: from `init` or an earlier step. It is donated, so use the one that comes back.
-            batch: a tree of arrays with a row for each example. It is never donated.
+            batch: a tree of arrays with a row for each example. It is never donated. Scalars are
+                shared, and texts reach the loss as None. Accumulation cuts every field, whatever
+                its length; for a batch of None it averages that many draws.
 
         Returns:
             The new state, and the `loss` and the other metrics by name. If the loss is not
@@ -240,7 +242,9 @@ class Trainer:
     def evaluate(self, state: TrainState, batches: Iterable[PyTree]) -> dict[str, Any]:
         """The loss and metrics in inference mode, as exact means.
 
-        With a `Loss.confusion`, also `macro_f1`, and `confusion` as lists of counts.
+        With a `Loss.confusion`, also `macro_f1`, and `confusion` as lists of counts. Without a
+        `Loss.weight`, a batch weighs as much as its longest field. Each gets a key of its own, the
+        same in every evaluation, so `[None]` is enough for a loss that draws its own points.
 
         Args:
             state: is left as it is. Its `evaluation_model()` is evaluated.

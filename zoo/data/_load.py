@@ -28,6 +28,10 @@ def load(
 ) -> Any:
     """One split of a data set, as an `ImageSource` or a `TextSource`.
 
+    A path without splits is all "train", and that split's classes fix the labels of all. For
+    pictures, a word in a folder's name makes it a split, as in `seg_train`. Of a folder of texts,
+    every visible file is read, but for a README or LICENSE beside splits or tables.
+
     Args:
         name: "mnist", "tfds:NAME", or a file, folder or glob. docs/data.md lists the formats.
         split: "train", "val" or "test".

@@ -23,7 +23,8 @@ class Attention(AbstractSelfAttention):
     """Multi-head, grouped or multi-query self-attention.
 
     Projections are split in whole heads. Where `tensor` divides the query heads but not the key
-    heads, keys and values are computed on every device and the rest is still split.
+    heads, keys and values are computed on every device and the rest is still split. A query that
+    may see no key gives zeros.
 
     Args:
         dim: the size of the input's and the output's last dimension.

@@ -190,7 +190,8 @@ def labelled_texts(
 ) -> LabelledTexts:
     """Examples `{"tokens", "token_types", "mask", "label"}` for an encoder.
 
-    `zoo.data.batches` pads each batch only to the next power of two.
+    `zoo.data.batches` pads each batch only to the next power of two. Where a Parquet file names
+    its own classes, rows labelled -1 are left out.
 
     Args:
         rows: from `zoo.data.rows`, or any dictionaries.

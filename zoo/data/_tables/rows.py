@@ -104,6 +104,8 @@ def rows(
 ) -> RowSource:
     """The rows of a table, as dictionaries whose keys are in lower case.
 
+    Commas, semicolons, tabs or bars separate a CSV file's cells, and spaces around an unquoted cell
+    are dropped. A folder such as `label=spam/` gives Parquet files a column.
     A large table is kept in a temporary file, and costs 16 bytes of memory a row.
 
     Args:

@@ -84,6 +84,10 @@ def conversations(
     as many whole conversations as fit, each in a segment of its own. docs/fine-tuning.md lists the
     shapes that a row may have.
 
+    An answer is not learned if it, or its row, has a false `weight`, `loss`, `loss_mask`, `train`,
+    `trainable` or `label`, or a true `masked`. If the template writes no token after an answer, the
+    tokenizer's end token is learned there. A template may drop the thoughts of earlier answers.
+
     Args:
         rows: from `zoo.data.rows`, or any dictionaries.
         tokenizer: with a chat template, unless the rows are plain prompts and completions.
