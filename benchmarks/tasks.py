@@ -17,11 +17,15 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ENCODER, CHAT = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS, PREFERENCES = 960, 40  # to train on; a fifth as many are held out
 
 
 def write_tables(folder: Path) -> None:
+    import zoo  # which the peer's environment lacks
+
     described = {}
     for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
         for node in ast.walk(ast.parse(file.read_bytes())):
@@ -41,6 +45,9 @@ def write_tables(folder: Path) -> None:
     for task, rows, count in (("embed", pairs, PAIRS), ("preference", preferences, PREFERENCES)):
         for part, own in (("train", rows[:count]), ("test", rows[count : count + count // 5])):
             (folder / f"{task}-{part}.jsonl").write_text("\n".join(map(json.dumps, own)))
+    numbers = zoo.data.batches({"i": np.arange(PREFERENCES)}, 4)
+    order = np.concatenate([batch["i"] for batch in numbers]).tolist()
+    (folder / "order.json").write_text(json.dumps(order))  # in which zoo takes the preferences
     (folder / "texts.txt").write_text("\n".join(text for text, _ in found))
 
 
@@ -107,8 +114,12 @@ def with_peer(task: str) -> Any:
     else:
         import trl
 
+        order = json.loads(Path("order.json").read_text())
+        data["train_dataset"] = data["train_dataset"].select(order)
         arguments = trl.DPOConfig(
-            **settings(4, 1e-6, PREFERENCES // 4), model_init_kwargs={"dtype": "float32"}
+            **settings(4, 1e-6, PREFERENCES // 4),
+            train_sampling_strategy="sequential",
+            model_init_kwargs={"dtype": "float32"},
         )
         trainer = trl.DPOTrainer(CHAT, args=arguments, **data)
     trainer.evaluate()

@@ -2,10 +2,12 @@
 
 import csv
 import io
+import json
 
 import equinox as eqx
 import numpy as np
 import pytest
+from scipy.io import wavfile
 
 import zoo
 from tests.files import edit_json, json_lines
@@ -84,3 +86,19 @@ def test_the_loss_and_gradient_of_preferences(tmp_path):
     value, gradient = loss(model.norm.weight, model)
     assert abs(value - np.log(2)) > 0.01 and value == pytest.approx(expected[0], abs=1e-4)
     np.testing.assert_allclose(gradient, expected[1], 0, 1e-3 * np.abs(expected[1]).max())
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "openai/whisper-tiny"])
+def test_the_first_loss_of_an_encoder_decoder(name, tmp_path):
+    rows, flags = [{"prompt": x, "completion": x[:9].strip()} for x in TEXTS], []
+    if "whisper" in name:
+        rows = [{"file_name": f"{i}.wav", "text": x.strip()} for i, x in enumerate(TEXTS)]
+        flags = ["--language", "en"]
+        for i, row in enumerate(rows):
+            tone = np.sin(np.arange(16000) / (2 + i)) * np.hanning(16000)
+            wavfile.write(tmp_path / row["file_name"], 16000, tone.astype("f4"))
+    data, run = json_lines(tmp_path / "rows.jsonl", rows), tmp_path / "run"
+    flags += ["--data", data, "--eval-data", data, "--steps", 1, "--batch-size", 2]
+    cli("train", "seq2seq", "--pretrained", name, *flags, "--lora-rank", 1, "--out", run)
+    first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
+    assert first["eval_loss"] == pytest.approx(theirs("loss", data, name), abs=1e-4)
