@@ -99,6 +99,6 @@ def test_the_first_loss_of_an_encoder_decoder(name, tmp_path):
             wavfile.write(tmp_path / row["file_name"], 16000, tone.astype("f4"))
     data, run = json_lines(tmp_path / "rows.jsonl", rows), tmp_path / "run"
     flags += ["--data", data, "--eval-data", data, "--steps", 1, "--batch-size", 2]
-    cli("train", "seq2seq", "--pretrained", name, *flags, "--lora-rank", 1, "--out", run)
+    cli("train", "seq2seq", "--pretrained", name, *flags, "--mesh", "data=1", "--out", run)
     first = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
     assert first["eval_loss"] == pytest.approx(theirs("loss", data, name), abs=1e-4)
