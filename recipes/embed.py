@@ -24,7 +24,7 @@ class Config(zoo.TableConfig):
     """What precedes each query. [default: the checkpoint's]"""
     document_prompt: str | None = None
     length: int | None = None
-    """Longer texts are cut to this many tokens. [default: the checkpoint's]"""
+    """Longer texts are cut to this many tokens, in an export too. [default: the checkpoint's]"""
     batch_size: int = 32
     """More gives each query more wrong documents. To fit it, add --accumulation-steps."""
     scale: float = 20.0
@@ -57,12 +57,14 @@ def build(config: Config) -> zoo.Recipe:
     )
 
     def loss_fn(model: Any, batch: dict[str, Any], key: PRNGKeyArray) -> zoo.Loss:
-        vectors, is_there = (
-            embeddings.vectors(model, batch["texts"], key=key),
-            batch["texts"].is_there,
-        )
+        texts, ids = batch["texts"], batch["ids"]
+        vectors = embeddings.vectors(model, texts, key=key)
         return zoo.losses.contrastive(
-            vectors[:, 0], vectors[:, 1:], is_there[:, 1:], scale=config.scale
+            vectors[:, 0],
+            vectors[:, 1:],
+            texts.is_there[:, 1:],
+            scale=config.scale,
+            ids=(ids[:, 0], ids[:, 1:]),
         )
 
     return zoo.Recipe(

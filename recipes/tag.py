@@ -40,10 +40,11 @@ def build(config: Config) -> zoo.Recipe:
         config.data, list(columns.values()), by=[config.tokens_column], conll=True
     )
     classes = zoo.data.tags_in(itertools.chain(*tables), config.tags_column, config.labels)
-    if sizes.classify == "tokens" and not config.labels and set(classes) <= set(sizes.labels or ()):
+    if sizes.classify == "tokens" and set(classes) <= set(sizes.labels or ()):
         classes = list(sizes.labels)  # so that the head goes on from its weights
     train, held_out = (
-        zoo.data.tagged_words(rows, tokenizer, classes, length, **columns) for rows in tables
+        zoo.data.tagged_words(rows, tokenizer, classes, length, numbered=config.labels, **columns)
+        for rows in tables
     )
 
     def make_model(key: PRNGKeyArray, pretrained: Any) -> Any:

@@ -108,7 +108,8 @@ def test_a_part_of_a_batch_is_a_batch_and_two_that_collide_give_nan():
 
 def contrastive(model, batch, key):
     found, is_there = EVERY_WAY.vectors(model, batch["texts"], key=key), batch["texts"].is_there
-    return zoo.losses.contrastive(found[:, 0], found[:, 1:], is_there[:, 1:])
+    ids = batch["ids"][:, 0], batch["ids"][:, 1:]
+    return zoo.losses.contrastive(found[:, 0], found[:, 1:], is_there[:, 1:], ids=ids)
 
 
 @pytest.mark.slow

@@ -107,3 +107,43 @@ def test_every_negative_is_read():
     ]
     batch = zoo.data.query_pairs(rows, letters(), zoo.data.EmbeddingFormat())[np.arange(2)]
     assert batch["texts"].is_there[:, 1:].tolist() == [[True] * 3, [True, False, False]]
+
+
+def test_pairs_that_are_marked_as_no_match_are_refused():
+    rows = [{"query": "a", "document": "b", "label": label} for label in (1, 0)]
+    with pytest.raises(zoo.UsageError, match="has the label 0"):
+        zoo.data.query_pairs(rows, letters(), zoo.data.EmbeddingFormat())
+
+
+def test_a_pair_of_equal_answers_is_left_out():
+    rows = [{"prompt": "hi", "chosen": "yes", "rejected": other} for other in ("yes", "no")]
+    with pytest.warns(UserWarning, match="1 pair had answers alike"):
+        assert len(zoo.data.preferences(rows, letters(), 64)) == 1
+
+
+@pytest.fixture
+def wordpiece(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n.\nu\nn")
+    return zoo.data.Tokenizer.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "tags, expected",
+    [
+        ("B-X I-X B-Y", "B-X I-X I-X I-X I-X I-X B-Y"),
+        ("S-X S-X S-Y", "B-X I-X E-X B-X I-X E-X S-Y"),
+        ("B-X L-X U-Y", "B-X I-X I-X I-X I-X L-X U-Y"),
+    ],
+)
+def test_the_pieces_of_a_word_make_its_span(tags, expected, wordpiece):
+    rows = [{"tokens": ["U.N", "N.U", "\u200b"], "tags": tags.split()}]  # the last has no token
+    classes = tags_in(rows)
+    labels = zoo.data.tagged_words(rows, wordpiece, classes, 16)[0]["labels"]
+    assert [classes[i] for i in labels if i >= 0] == expected.split()
+
+
+def test_completions_that_the_model_cannot_write_are_counted(wordpiece):
+    rows = [{"prompt": "{", "completion": text} for text in ("u n", "u {")]
+    with pytest.warns(UserWarning, match="In 1 completion"):
+        zoo.data.text_pairs(rows, wordpiece, 16)

@@ -110,6 +110,35 @@ def test_tags_are_learned_from_conll_and_found_in_long_texts(tmp_path):
         assert all(text[int(x["start"]) : int(x["end"])] == x["text"] for x in found)
 
 
+def test_numbered_tags_are_never_taken_in_the_models_order(tmp_path):
+    model = zoo.from_pretrained(base := encoder(tmp_path / "base"))
+    model = zoo.models.with_classes(model, ["O", "B-A", "I-A"], classify="tokens", key=KEY)
+    zoo.save_pretrained(on_random_weights(lambda: model), base)
+    named, numbered = (
+        json_lines(tmp_path / f"{name}.jsonl", [{"tokens": WORDS[:3], "tags": tags}])
+        for name, tags in (("named", ["B-A", "I-A", "O"]), ("numbered", [0, 1, 2]))
+    )
+    with pytest.raises(zoo.UsageError, match="--labels"):
+        evaluated(base, numbered)
+    expected = evaluated(base, named)
+    found = cli("eval", base, "--data", numbered, "--labels", "B-A,I-A,O", "--json")
+    assert json.loads(found) == expected
+    flags = f"--labels B-A,I-A,O --steps 1 --eval-data {numbered}"
+    train("tag", numbered, base, run := tmp_path / "run", flags)
+    assert reports(run)[0]["eval_loss"] == pytest.approx(expected["loss"], rel=1e-5)  # its own head
+    assert evaluated(run, numbered) == evaluated(run, named)
+
+
+def test_a_run_and_eval_agree_on_rows_that_share_a_query_or_a_document(tmp_path):
+    pairs = [("w6", "w7"), ("w8", "w7"), ("w9", "w10"), ("w9", "w11")]
+    data = json_lines(tmp_path / "pairs.jsonl", [{"query": a, "document": b} for a, b in pairs])
+    base = encoder(tmp_path / "base")
+    train("embed", data, base, run := tmp_path / "run", f"--steps 1 --eval-data {data}")
+    first, expected = reports(run)[0], evaluated(base, data)
+    assert first["eval_loss"] == pytest.approx(expected["loss"], rel=1e-4)
+    assert first["eval_recall"] == expected["recall"]
+
+
 def test_an_encoder_decoder_learns_to_answer(tmp_path):
     base = shutil.copytree(TINY / "t5", tmp_path / "base")
     shutil.copy(MEANINGS / "llama/tokenizer.json", base)

@@ -76,6 +76,16 @@ def test_contrastive_against_its_definition():
         )
 
 
+def test_no_right_document_counts_against_a_query_and_none_counts_twice():
+    queries, documents = np.random.default_rng(0).standard_normal((2, 3, 5), np.float32)
+    ids = np.array([0, 1, 2, 2]), np.array([0, 0, 1, 2])  # one shared, and two for one query
+    scores = 20 * (1 - scipy.spatial.distance.cdist(queries, documents, "cosine"))
+    choices = [(0, [0, 1, 2]), (1, [0, 1, 2]), (2, [1, 0]), (2, [2, 0])]
+    expected = np.mean([-scipy.special.log_softmax(scores[i, among])[0] for i, among in choices])
+    found = jax.jit(zoo.losses.contrastive)(queries[ids[0]], documents[ids[1]], ids=ids)
+    assert found.value == pytest.approx(expected, rel=1e-5)
+
+
 def test_the_average_is_of_the_weights_after_each_step(tmp_path):
     trainer, state = start(mesh(data=2), ema=0.5)
     history = []

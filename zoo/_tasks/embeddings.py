@@ -1,5 +1,6 @@
 """One vector for each text, for search."""
 
+import collections
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
@@ -87,7 +88,7 @@ class Embeddings(Task):
         text_column: str | None = None,
         pair_column: str | None = None,
     ) -> Report:
-        """Each query searches all the distinct documents of the table."""
+        """Each query searches the table's distinct documents, but for its other right ones."""
         columns = {x: loaded.flags.get(f"{x}_column", x) for x in ("query", "document", "negative")}
         columns |= {
             x: given for x, given in (("query", text_column), ("document", pair_column)) if given
@@ -99,6 +100,9 @@ class Embeddings(Task):
             numbers.setdefault(pairs.texts[i].tobytes(), len(numbers))
         right = np.array([numbers[pairs.texts[i + 1].tobytes()] for i in starts])
         texts = [pairs.texts[i] for i in starts], [np.frombuffer(x, np.int32) for x in numbers]
+        all_right = collections.defaultdict(set)
+        for query, number in zip(texts[0], right, strict=True):
+            all_right[query.tobytes()].add(number)
         queries, documents = (
             _of_length_one(self._vectors(loaded, own, unpooled, track, batch_size))
             for own, unpooled in zip(texts, pairs.unpooled, strict=True)
@@ -108,6 +112,8 @@ class Embeddings(Task):
             scores = (
                 loaded.flags.get("scale", 20.0) * queries[start : start + _QUERIES] @ documents.T
             )
+            for at, row in enumerate(scores, start):
+                row[list(all_right[texts[0][at].tobytes()] - {right[at]})] = -np.inf
             own = np.take_along_axis(scores, right[start : start + _QUERIES, None], 1)
             ranks += (scores >= own).sum(1).tolist()
             total += float(np.logaddexp.reduce(scores - own, 1).sum())

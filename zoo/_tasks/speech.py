@@ -54,7 +54,7 @@ class Speech(Task):
         """The loss is that of the recordings that fit into one stretch."""
         settings, recordings = self._settings(loaded, language), data.recordings_in(name)
         groups = [recordings[i : i + batch_size] for i in range(0, len(recordings), batch_size)]
-        edits, words, total, count = 0, 0, 0.0, 0
+        edits, words, total, count, scored = 0, 0, 0.0, 0, 0
         for group in track(groups):
             heard = [self._sound(loaded).read(recording.file) for recording in group]
             stretches = np.concatenate(heard)
@@ -67,7 +67,10 @@ class Speech(Task):
             if short := [(x[0], y.text) for x, y in zip(heard, group, strict=True) if len(x) == 1]:
                 mean, weight = self._loss(loaded, short, settings)
                 total, count = total + mean * weight, count + weight
+                scored += len(short)
         loss = {"loss": of_tokens(total, count)["loss"]} if count else {}
+        if scored < len(recordings):
+            loss["recordings_too_long_for_the_loss"] = len(recordings) - scored
         return loss | {"word_error_rate": edits / max(words, 1), "words": words}
 
     def _sound(self, loaded: Loaded) -> SoundFormat:

@@ -56,6 +56,7 @@ class Tags(Task):
         length: int | None = None,
         text_column: str | None = None,
         label_column: str | None = None,
+        labels: str | None = None,
     ) -> Report:
         columns = {
             "tokens": text_column or loaded.flags.get("tokens_column", "tokens"),
@@ -63,7 +64,13 @@ class Tags(Task):
         }
         rows, classes = data.rows(name, list(columns.values()), conll=True), self._classes(loaded)
         length = min(length or 2**31, self._length(loaded))
-        source = data.tagged_words(rows, self.tokenizer, classes, length, **columns)
+        # Data sets and models often number the same tags differently.
+        numbered = loaded.flags.get("labels", ())
+        if labels is not None:
+            numbered = [label.strip() for label in labels.split(",")]
+        source = data.tagged_words(
+            rows, self.tokenizer, classes, length, numbered=numbered, **columns
+        )
         sums, matches = np.zeros(3), np.zeros(3)
         for batch in track(data.batches(source, batch_size, shuffle=False)):
             loss = loaded.run(_loss, batch, classes)

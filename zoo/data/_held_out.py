@@ -29,7 +29,8 @@ def held_out_among(
     sizes = collections.Counter(groups[order].tolist())  # in that order
     if len(sizes) == 1:
         raise UsageError(
-            f"All {len(order):,} examples are copies of one, so none can be held out. Give more."
+            "There is only one example, or copies of one, so none can be held out. Give more, or "
+            "give --eval-data."
         )
     taken = []
     for group, size in sizes.items():

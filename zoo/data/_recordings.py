@@ -65,7 +65,8 @@ class Transcripts(AbstractSource):
         return checksum([self.contents, self.targets])
 
     def __str__(self) -> str:
-        return plural(len(self), "recording")
+        detected = "; each is in the language that the model hears, unless --language names one"
+        return plural(len(self), "recording") + (detected if self.languages else "")
 
     def split(self) -> tuple[Self, Self]:
         """Those to train on, and a tenth to evaluate on. Copies of one stay on one side."""

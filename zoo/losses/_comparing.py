@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from zoo._base import Loss, UsageError
 from zoo._kernels import cross_entropy, widened
@@ -68,6 +68,7 @@ def contrastive(
     mask: Bool[Array, "batch *each"] | None = None,
     *,
     scale: float = 20.0,
+    ids: tuple[Int[Array, " batch"], Int[Array, "batch *each"]] | None = None,
 ) -> Loss:
     """Cross-entropy of each query's choice among all the batch's documents, by their cosines.
 
@@ -80,6 +81,8 @@ def contrastive(
             each query, of which the first is right.
         mask: False at wrong documents that are only padding.
         scale: of the cosines.
+        ids: a number for each query and one for each document, the same for copies. A document
+            then counts once, and never against a query to which any row gives it.
     """
     count, dim = len(queries), queries.shape[-1]
     is_grouped = documents.ndim == 3 and len(documents) == count
@@ -94,10 +97,24 @@ def contrastive(
     documents = jnp.where(is_real[:, None], documents.reshape(-1, dim), 1)
     # Rounded to bfloat16, cosines would be too coarse to rank by.
     cosines = jnp.matmul(_of_length_one(queries), _of_length_one(documents).T, precision="highest")
-    scores = jnp.where(is_real[None], scale * cosines, -1e30)
+    competes = is_real[None] if ids is None else _competing(*ids, own, is_real)
+    scores = jnp.where(competes, scale * cosines, -1e30)
     loss = cross_entropy(scores, own, len(documents)).mean()
     metrics: dict[str, Any] = {"recall": (scores.argmax(-1) == own).mean()}
     return Loss(loss, count, metrics, refusals=not_a_mask(mask), whole_batch=True)
+
+
+def _competing(
+    queries: Array, documents: Array, own: Int[Array, " batch"], is_real: Bool[Array, " documents"]
+) -> Bool[Array, "batch documents"]:
+    """Each query's own document, and the first copy of each that is not right for it."""
+    documents, index = jnp.ravel(documents), jnp.arange(len(is_real))
+    first_query = (queries[:, None] == queries[None]).argmax(1)
+    first_document = ((documents[:, None] == documents[None]) & is_real[None]).argmax(1)
+    is_right = jnp.zeros((len(own), len(index)), bool)
+    is_right = is_right.at[first_query, first_document[own]].set(True)[first_query]
+    is_first = is_real & (first_document == index)
+    return (index[None] == own[:, None]) | (is_first[None] & ~is_right)
 
 
 def _of_length_one(x: Float[Array, "rows dim"]) -> Float[Array, "rows dim"]:

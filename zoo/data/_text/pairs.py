@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from zoo._base import UsageError, check_count
+from zoo._base import UsageError, check_count, plural, warn
 from zoo.data._padded import Padded
 from zoo.data._tables.row import as_rows
 from zoo.data._text.shapes import Columns, conversation_in
@@ -38,6 +38,7 @@ def text_pairs(
     check_count("length", length)
     columns, cut = Columns(prompt=prompt, completion=completion), 0
     spellings: dict[str, str] = {}  # of special tokens, with where each first stands
+    unwritable: list[str] = []  # the places of completions
 
     def encoded() -> Iterator[list[list[int]]]:
         nonlocal cut
@@ -53,9 +54,19 @@ def text_pairs(
                 spellings.setdefault(spelled, row.place)
             if found.answers:
                 cut += any(len(tokenizer.encode(text)) > length for text in texts)
-                yield [tokenizer.encode_pair(text, None, length)[0] for text in texts]
+                inputs, targets = (tokenizer.encode_pair(text, None, length)[0] for text in texts)
+                if tokenizer._unknown_id in targets:
+                    unwritable.append(row.place.rstrip(","))
+                yield [inputs, targets]
 
     pairs = TextPairs.of(encoded(), ("inputs", "targets"), {"inputs": "mask"}, length)
     if spellings:
         point_out(*next(iter(spellings.items())))
+    if unwritable:
+        warn(
+            f"In {plural(len(unwritable), 'completion')}, the model's token for the unknown stands "
+            f"for characters that it cannot write. The first is {unwritable[0]}. Spell them "
+            "otherwise, or take a model whose tokenizer has them.",
+            stacklevel=2,
+        )
     return dataclasses.replace(pairs, cut=cut)

@@ -55,18 +55,17 @@ def preferences(
     """
     check_count("length", length)
     reader, names = Reader(tokenizer, Columns(), skip, None), (prompt, chosen, rejected)
-    cut, dropped = list[str](), 0
+    cut, alike = list[str](), list[str]()
 
     def examples() -> Iterator[list[Any]]:
-        nonlocal dropped
         for row in as_rows(rows):
             both = [_tokenized(reader, _with_one_answer(row, x, names)) for x in (chosen, rejected)]
             kept = [sequence[:, :length] for sequence in both]
+            if np.array_equal(kept[0], kept[1]):
+                alike.append(row.place.rstrip(","))
+                continue
             if max(sequence.shape[1] for sequence in both) > length:
                 cut.append(row.place.rstrip(","))
-                if np.array_equal(kept[0], kept[1]):
-                    dropped += 1
-                    continue
             yield [*kept[0], *kept[1]]
 
     pairs = Preferences.of(examples(), ("tokens", "targets") * 2, {}, length)
@@ -74,12 +73,12 @@ def preferences(
         raise UsageError(
             f"No two answers differ in their first {length} tokens. Give a greater length."
         )
-    if cut:
-        warn(
-            f"{plural(len(cut), 'pair')} had over {length} tokens and lost the rest. The first is "
-            f"{cut[0]}. {dropped:,} of those were left out, being alike up to there.",
-            stacklevel=2,
-        )
+    for places, what in (
+        (cut, f"had over {length} tokens, and lost the rest"),
+        (alike, f"had answers alike in the first {length} tokens, and will be left out"),
+    ):
+        if places:
+            warn(f"{plural(len(places), 'pair')} {what}. The first is {places[0]}.", stacklevel=2)
     if reader.spellings:
         point_out(*next(iter(reader.spellings.items())))
     return dataclasses.replace(pairs, cut=len(cut), added_tokens=tuple(sorted(reader.added)))

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from zoo._base import UsageError, plural
+from zoo.data._held_out import first_copies
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
 from zoo.data._tables.row import Row, as_rows, is_empty, missing_column, whole_text
@@ -38,7 +39,7 @@ class QueryPairs(AbstractSource):
     def __len__(self) -> int:
         return len(self.firsts) - 1
 
-    def __getitem__(self, index: Any) -> dict[str, PackedTexts]:
+    def __getitem__(self, index: Any) -> dict[str, Any]:
         examples = [range(*self.firsts[range(len(self))[i] :][:2]) for i in np.ravel(index)]
         each = self._most_texts
         texts = [self.texts[x[i]] if i < len(x) else () for x in examples for i in range(each)]
@@ -50,8 +51,8 @@ class QueryPairs(AbstractSource):
         while row_count < len(rows):
             row_count = math.ceil(1.25 * row_count)
         packed = PackedTexts.of(texts, unpooled, rows, min(row_count, len(texts)))
-        shape = *np.shape(index), each
-        return {"texts": jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), packed)}
+        batch = {"texts": packed, "ids": first_copies(map(bytes, packed.tokens)).astype(np.int32)}
+        return jax.tree.map(lambda x: x.reshape(*np.shape(index), each, *x.shape[1:]), batch)
 
     @functools.cached_property
     def _most_texts(self) -> int:
@@ -78,7 +79,7 @@ class QueryPairs(AbstractSource):
     def __str__(self) -> str:
         full = int((np.diff(self.texts.bounds) >= self.length).sum())
         documents = plural(len(self.texts) - len(self), "document")
-        limit = f"{full:,} texts reach the limit of {self.length} tokens"
+        limit = f"{plural(full, 'text')} at the limit of {self.length} tokens"
         return f"{plural(len(self), 'row')} with {documents}; {limit}"
 
 
@@ -93,7 +94,8 @@ def query_pairs(
 ) -> QueryPairs:
     """Examples with `texts` for `EmbeddingFormat.vectors`: a query, its document, any negatives.
 
-    `texts.is_there` is False where a query has fewer negatives than another.
+    `texts.is_there` is False where a query has fewer negatives than another. The `ids` are the
+    same for copies of a text in one batch.
 
     Args:
         rows: from `zoo.data.rows`, or any dictionaries.
@@ -107,6 +109,7 @@ def query_pairs(
 
     def encoded() -> Iterator[np.ndarray]:
         for row in as_rows(rows):
+            _check_is_a_match(row)
             texts = [
                 _text_in(row, query, "query"),
                 _text_in(row, document, "document"),
@@ -121,6 +124,15 @@ def query_pairs(
     texts = Ragged.collect(encoded(), (), np.int32)
     of_queries, of_documents = (embeddings.encode(tokenizer, "", prompt)[1] for prompt in prompts)
     return QueryPairs(texts, np.array(firsts), (of_queries, of_documents), embeddings.length)
+
+
+def _check_is_a_match(row: Row) -> None:
+    for name in ("label", "score"):
+        if str(row.get(name)).strip().lower() in ("false", "0", "0.0", "-1", "-1.0"):
+            raise UsageError(
+                f"{row.place} has the {name} {row[name]}, but each row's document counts as right "
+                f"for its query. Keep only the pairs that match, or delete the column {name!r}."
+            )
 
 
 def _text_in(row: Row, column: str, role: str) -> str:

@@ -13,6 +13,15 @@ from zoo.data._text.tokenizer import Tokenizer
 from zoo.data._text.words import Words
 
 _OTHER_NAMES = {"tokens": ("words",), "tags": ("ner_tags", "labels")}
+# By a word's place in its span: those of its first and its last piece, if it has several.
+_PIECES = {
+    "B-": ("B-", "I-"),
+    "I-": ("I-", "I-"),
+    "E-": ("I-", "E-"),
+    "L-": ("I-", "L-"),
+    "S-": ("B-", "E-"),
+    "U-": ("B-", "L-"),
+}
 
 
 class TaggedWords(Padded):
@@ -79,12 +88,16 @@ def tags_in(
         )
     if found <= set(known):
         return list(known)
-    found |= {_continuing(tag) for tag in found}
+    found |= {piece for tag in found for piece in _of_pieces(tag, 3)}
     return sorted(found, key=lambda tag: (tag != "O", tag[2:], tag))
 
 
-def _continuing(tag: str) -> str:
-    return f"I-{tag[2:]}" if tag.startswith("B-") else tag
+def _of_pieces(tag: str, count: int) -> list[str]:
+    """The tags of a word's pieces, which give the same span as the word's own."""
+    if count < 2 or tag[:2] not in _PIECES:
+        return [tag] * count
+    first, last = _PIECES[tag[:2]]
+    return [place + tag[2:] for place in (first, *["I-"] * (count - 2), last)]
 
 
 def tagged_words(
@@ -95,6 +108,7 @@ def tagged_words(
     *,
     tokens: str = "tokens",
     tags: str = "tags",
+    numbered: Sequence[str] | None = None,
 ) -> TaggedWords:
     """Examples `{"tokens", "mask", "labels", "words"}` for `zoo.losses.tagging`.
 
@@ -108,15 +122,17 @@ def tagged_words(
         length: the most tokens in an example. A longer sentence makes several.
         tokens: the column with a list of words.
         tags: the one with their tags.
+        numbered: the tags for which the rows have numbers, in order; by default `classes`.
     """
     cutter, numbers = Words(tokenizer), {name: i for i, name in enumerate(classes)}
+    numbered = classes if numbered is None else numbered
     room = length - len(cutter.before) - len(cutter.after)
     if room < 1:
         raise UsageError(f"A length of {length} leaves no room for a word. Give a greater one.")
 
     def words_in(row: Row) -> Iterator[tuple[str, list[int], list[int]]]:
         """Each one's tag, tokens and labels."""
-        words, own = _listed(row, tokens)[1], _tags_in(row, tags, classes)
+        words, own = _listed(row, tokens)[1], _tags_in(row, tags, numbered)
         if len(words) != len(own):
             raise UsageError(
                 f"{row.place} has {plural(len(words), 'word')}, but {plural(len(own), 'tag')}."
@@ -126,13 +142,16 @@ def tagged_words(
                 raise UsageError(
                     f"{row.place} has the tag {tag!r}, which is none of {first_few(classes, 12)}."
                 )
+            pieces = [x.tokens for x in cutter.in_text(whole_text(str(word), row), is_first=i == 0)]
+            if not pieces and tag != "O" and tokenizer._unknown_id is not None:
+                pieces = [[tokenizer._unknown_id]]  # or its span would not be counted
+            firsts = [numbers.get(name, -1) for name in _of_pieces(tag, len(pieces))]
+            if firsts and firsts[0] < 0:  # the classes lack it
+                firsts = [numbers[tag], *[-1] * (len(pieces) - 1)]
             ids, labels = list[int](), list[int]()
-            for piece in cutter.in_text(whole_text(str(word), row), is_first=i == 0):
-                later = (
-                    -1 if tag[:2] in ("S-", "U-", "E-", "L-") else numbers.get(_continuing(tag), -1)
-                )
-                labels += [later if ids else numbers[tag], *[-1] * (len(piece.tokens) - 1)]
-                ids += piece.tokens
+            for piece, first in zip(pieces, firsts, strict=True):
+                ids += piece
+                labels += [first, *[-1] * (len(piece) - 1)]
             if ids:
                 yield tag, ids[:room], labels[:room]
 

@@ -98,6 +98,10 @@ class Tokenizer:
             self._added_ids = frozenset(t["id"] for t in added)
             ends = (t["id"] for t in added if t["content"] == self.settings.get("eos_token"))
             self._end_id: int | None = next(ends, None)
+            unknown = model.get("unk_token")  # a Unigram model has its id instead
+            self._unknown_id: int | None = (
+                self._compiled.token_to_id(unknown) if unknown else model.get("unk_id")
+            )
             self._other_added = [t["content"] for t in added if not t.get("special")]
             self._spellings = Spellings(parsed, () if read_special_tokens else self.special_tokens)
         except Exception as error:  # tokenizers raises nothing narrower
