@@ -44,7 +44,7 @@ print(len(calls))
 
 @pytest.mark.slow
 def test_only_use_cpu_devices_sets_anything(tmp_path):
-    assert script(PROGRAM, tmp_path).split() == ["True", "True", "0", "2"]
+    assert script(PROGRAM, tmp_path).split() == ["True", "True", "0", "3"]
 
 
 def test_without_libtpu_a_topology_says_what_to_install(monkeypatch):

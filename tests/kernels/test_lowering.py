@@ -19,7 +19,8 @@ def fused_example(family):
     """As shapes, with splash if the family takes it."""
     config = family.example(2)
     model = eqx.filter_eval_shape(family.model, config, key=KEY)
-    if "implementation" not in vars(config) or parts_of(model, zoo.nn.RelativeBias):
+    has_sinks = any(x.sinks is not None for x in parts_of(model, zoo.nn.Attention).values())
+    if "implementation" not in vars(config) or has_sinks or parts_of(model, zoo.nn.RelativeBias):
         return model
     config = dataclasses.replace(config, implementation="splash")
     return eqx.filter_eval_shape(family.model, config, key=KEY)

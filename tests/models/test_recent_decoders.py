@@ -12,6 +12,7 @@ from tests.helpers import (
     assert_close,
     assert_equal,
     deep,
+    mesh,
     random_model,
     slow,
     tokens,

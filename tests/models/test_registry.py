@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 
 import equinox as eqx
 import jax
@@ -58,8 +59,12 @@ def test_a_block_costs_no_more_than_megatrons(family):
     forward = [c for c in inside if c.phase == "forward"]
     assert {c.kind for c in forward} == {"all-reduce"}
     assert sum(c.count for c in forward) <= allowed
-    # Going backward, only the gradients of replicated vectors are gathered.
-    longest = max(w.shape[-1] for w in report.weights if w.path.endswith(("bias", "norm.weight")))
+    # Going backward, only the gradients of replicated vectors are gathered; of experts, one each.
+    longest = max(
+        math.prod(w.shape[-2:]) if w.path.endswith(("gate_bias", "up_bias")) else w.shape[-1]
+        for w in report.weights
+        if w.path.endswith(("bias", "norm.weight"))
+    )
     assert all(c.bytes // c.count <= 4 * longest for c in inside if c.kind != "all-reduce")
 
 

@@ -157,6 +157,16 @@ def test_a_step_of_ones_own_with_donation():
         assert_same_results(step, *arguments("mean for sum"), meshes=mesh(tensor=2))
 
 
+def test_a_step_can_shard_on_the_mesh_that_is_set():
+    def step(model, x):
+        on = jax.sharding.get_abstract_mesh()
+        return zoo.shard(eqx.filter_grad(squares)(model, zoo.shard_batch(x, on), KEY), on)
+
+    assert assert_same_results(step, feed_forward(), X, meshes=mesh(data=2, tensor=2))
+    with pytest.raises(zoo.UsageError, match="Expected a mesh"):
+        zoo.shard(feed_forward(), mesh(data=2).abstract_mesh)
+
+
 def test_modules_are_placed_by_their_annotations_and_arrays_as_a_batch():
     held = {}
 

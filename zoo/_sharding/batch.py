@@ -12,8 +12,8 @@ from zoo._base import UsageError
 from zoo._sharding.annotations import is_shaped, path_name
 from zoo._sharding.constraints import constrain_spec
 from zoo._sharding.layouts import count_of, to_spec
-from zoo._sharding.mesh import ambient_sizes, sizes_of
-from zoo._sharding.placement import is_tracing, put
+from zoo._sharding.mesh import ambient_sizes, is_tracing, sizes_of
+from zoo._sharding.placement import put
 from zoo._sharding.split import BATCH_AXES
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ def shard_batch(batch: T, mesh: Mesh) -> T:
 
     Args:
         batch: a tree of arrays with a row for each example.
-        mesh: from `zoo.make_mesh`.
+        mesh: from `zoo.make_mesh`; inside `jit`, also `jax.sharding.get_abstract_mesh()`.
     """
     spec = to_spec([batch_axes(sizes_of(mesh))])
     batch = checked_batch(batch)

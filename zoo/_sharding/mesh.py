@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh
+from jaxtyping import PyTree
 
 from zoo._base import UsageError, check_count, keep_freed_memory
 from zoo._sharding.split import AXES
@@ -183,9 +184,18 @@ def _automatic_sizes(mesh: Mesh | AbstractMesh) -> dict[str, int]:
     return {name: mesh.shape[name] for name in mesh.auto_axes if mesh.shape[name] > 1}
 
 
+def is_tracing(tree: PyTree) -> bool:
+    """Whether we are inside a transformation, even if `tree` holds only constants."""
+    leaves = jax.tree.leaves(tree)
+    return any(isinstance(x, jax.core.Tracer) for x in leaves) or isinstance(
+        jax.device_put(0), jax.core.Tracer
+    )
+
+
 def sizes_of(mesh: Mesh) -> dict[str, int]:
     """The axes larger than 1. Refuses a mesh that is not one of ours."""
-    if not isinstance(mesh, Mesh):
+    is_ambient = isinstance(mesh, AbstractMesh) and is_tracing(None)  # all that `jit` can see
+    if not (isinstance(mesh, Mesh) or is_ambient):
         raise UsageError(f"Expected a mesh from zoo.make_mesh, but got {type(mesh).__name__}.")
     if reason := _why_foreign(mesh):
         raise UsageError(

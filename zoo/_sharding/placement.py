@@ -13,17 +13,9 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from zoo._base import UsageError
 from zoo._sharding.layouts import array_shardings, arrays_in, with_arrays
-from zoo._sharding.mesh import mesh_from, sizes_of
+from zoo._sharding.mesh import is_tracing, mesh_from, sizes_of
 
 T = TypeVar("T")
-
-
-def is_tracing(tree: PyTree) -> bool:
-    """Whether we are inside a transformation, even if `tree` holds only constants."""
-    leaves = jax.tree.leaves(tree)
-    return any(isinstance(x, jax.core.Tracer) for x in leaves) or isinstance(
-        jax.device_put(0), jax.core.Tracer
-    )
 
 
 def mesh_of(tree: PyTree) -> Mesh:
@@ -93,7 +85,7 @@ def shard(model: T, mesh: Mesh) -> T:
 
     Args:
         model: any tree of those, from any devices.
-        mesh: from `zoo.make_mesh`.
+        mesh: from `zoo.make_mesh`; inside `jit`, also `jax.sharding.get_abstract_mesh()`.
     """
     if is_tracing(model):
         return constrain_tree(model, mesh, warn=True)
