@@ -41,7 +41,8 @@ def sums_in_blocks(part, repeats=1):
         elif isinstance(inner, nn.Block):
             # A norm across heads sums over devices too.
             wide_norm = getattr(inner.attention, "qk_norm_across_heads", False)
-            total += repeats * (2 + (inner.cross_attention is not None) + wide_norm)
+            further = (inner.cross_attention is not None) + (inner.layer_input is not None)
+            total += repeats * (2 + further + wide_norm)
         else:
             total += repeats
     return total

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from zoo._base import check_function
-from zoo._sharding import COLUMN, ROW
+from zoo._sharding import COLUMN, ROW, Split, constrain
 from zoo.nn._linear import Linear
 from zoo.nn._norm import RMSNorm
 from zoo.nn._parts import call_part, is_tokenwise
@@ -50,8 +50,9 @@ class LayerEmbeddings(eqx.Module):
     ):
         keys, width = jax.random.split(key), num_layers * size
         self.table = Embedding(vocab_size, width, dtype, init_std=init_std, key=keys[0])
+        # A row split would make the compiler split the whole residual stream by its features.
         self.projection = Linear(
-            dim, width, False, dtype, split=ROW, init_std=init_std, key=keys[1]
+            dim, width, False, dtype, split=COLUMN, init_std=init_std, key=keys[1]
         )
         self.norm, self.size = RMSNorm(size, eps, dtype), size
 
@@ -62,7 +63,8 @@ class LayerEmbeddings(eqx.Module):
         shape = len(tokens), -1, self.size
         own = call_part(self.table, tokens).reshape(shape) * self.size**0.5
         projected = call_part(self.projection, embedded).reshape(shape) * embedded.shape[-1] ** -0.5
-        return ((own + call_part(self.norm, projected)) * 0.5**0.5).swapaxes(0, 1)
+        inputs = ((own + call_part(self.norm, projected)) * 0.5**0.5).swapaxes(0, 1)
+        return constrain(inputs, Split(None, None, "tensor"))  # as each `LayerInput` takes them
 
 
 class LayerInput(eqx.Module):
