@@ -120,6 +120,9 @@ def test_numbered_tags_are_never_taken_in_the_models_order(tmp_path):
     )
     with pytest.raises(zoo.UsageError, match="--labels"):
         evaluated(base, numbered)
+    (apart := tmp_path / "apart.csv").write_text("tokens,tags\nw6,B-A\nw7,I-A\n")
+    with pytest.raises(zoo.UsageError, match="Each row has one word"):
+        evaluated(base, apart)
     expected = evaluated(base, named)
     found = cli("eval", base, "--data", numbered, "--labels", "B-A,I-A,O", "--json")
     assert json.loads(found) == expected

@@ -77,15 +77,7 @@ def tags_in(
         column: the one with the tags.
         known: tags in order, for which the rows may have numbers.
     """
-    found, lengths = set[str](), collections.Counter[int]()
-    for row in as_rows(rows):
-        found.update(tags := _tags_in(row, column, known))
-        lengths[len(tags)] += 1
-    if lengths.keys() == {1} and lengths[1] > 1:
-        raise UsageError(
-            "Each row has one word, so the model would see no sentence. Give a row for each "
-            "sentence, or a file named .conll with an empty line between sentences."
-        )
+    found = {tag for row in as_rows(rows) for tag in _tags_in(row, column, known)}
     if found <= set(known):
         return list(known)
     found |= {piece for tag in found for piece in _of_pieces(tag, 3)}
@@ -130,6 +122,8 @@ def tagged_words(
     if room < 1:
         raise UsageError(f"A length of {length} leaves no room for a word. Give a greater one.")
 
+    lengths = collections.Counter[int]()  # of the rows, in words
+
     def words_in(row: Row) -> Iterator[tuple[str, list[int], list[int]]]:
         """Each one's tag, tokens and labels."""
         words, own = _listed(row, tokens)[1], _tags_in(row, tags, numbered)
@@ -137,6 +131,7 @@ def tagged_words(
             raise UsageError(
                 f"{row.place} has {plural(len(words), 'word')}, but {plural(len(own), 'tag')}."
             )
+        lengths[len(words)] += 1
         for i, (word, tag) in enumerate(zip(words, own, strict=True)):
             if tag not in numbers:
                 raise UsageError(
@@ -185,4 +180,9 @@ def tagged_words(
     found = TaggedWords.of(examples(), ("tokens", "labels", "words"), {"tokens": "mask"}, length)
     if not len(found):
         raise UsageError("These rows have no words.")
+    if lengths.keys() == {1} and lengths[1] > 1:
+        raise UsageError(
+            "Each row has one word, so the model would see no sentence. Give a row for each "
+            "sentence, or a file named .conll with an empty line between sentences."
+        )
     return found
