@@ -21,6 +21,7 @@ from zoo._base.inspection import declares, defining_class, inherits, needs, posi
 from zoo._base.json import BeyondLimitsError, parse_json, read_json
 from zoo._base.lock import only_writer
 from zoo._base.loss import Loss
+from zoo._base.sizes import power_of_two
 from zoo._base.staging import plan_in_force, staged
 from zoo._base.storage import (
     absolute,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from zoo._base import UsageError
+from zoo._base import UsageError, power_of_two
 from zoo._generation.decoding import Decoder, Memory, Place
 from zoo._generation.request import Request, Source
 from zoo._generation.route import has_only_our_caches
@@ -28,7 +28,7 @@ _SHORTEST = 16  # of the sizes that lengths are rounded up to
 
 def rounded_up(length: int) -> int:
     """To 16, 32, 64, 128, 192, 256, 384, 512 and so on, so that few lengths are compiled."""
-    power = max(1 << (length - 1).bit_length(), _SHORTEST)
+    power = max(power_of_two(length), _SHORTEST)
     between = power * 3 // 4
     return between if power > 128 and length <= between else power
 

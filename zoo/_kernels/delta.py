@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from zoo._base import power_of_two
 from zoo._kernels.marks import kernel_named
 from zoo._kernels.padding import pad_to_multiple
 from zoo._kernels.recompute import saving_only_inputs
@@ -47,7 +48,7 @@ def delta_rule(steps: Steps, state: State) -> tuple[Outputs, State]:
             state, outputs = jax.lax.scan(_token, state, steps)
         return outputs, state
     time = len(steps.keys)
-    size = min(_CHUNK, 1 << (time - 1).bit_length())
+    size = min(_CHUNK, power_of_two(time))
 
     def in_chunks(x: Array) -> Array:
         return pad_to_multiple(x, size).reshape(-1, size, *x.shape[1:]).swapaxes(1, 2)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from zoo._base import UsageError
+from zoo._base import UsageError, power_of_two
 from zoo._generation import TextStream, generate, settings_of
 from zoo.data import Tokenizer, end_of_answer
 
@@ -53,7 +53,7 @@ class Conversation:
             turns = turns[2:]
             notify("The oldest question and answer no longer fit, and are forgotten.")
         # Padded to a power of two, so that few turns need a new compilation.
-        padding = max(2 ** (len(prompt) - 1).bit_length(), _SHORTEST) - len(prompt)
+        padding = max(power_of_two(len(prompt)), _SHORTEST) - len(prompt)
         tokens, mask = [[0] * padding + prompt], [[False] * padding + [True] * len(prompt)]
         stream = TextStream.under(settings_of(self.model, self.settings), self.tokenizer, write, [])
         self.key, key = jax.random.split(self.key)

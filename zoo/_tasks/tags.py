@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from zoo import data, losses
+from zoo._base import power_of_two
 from zoo._parallel import batched
 from zoo._tasks.measures import Track
 from zoo._tasks.task import Given, Loaded, Table, Task
@@ -103,9 +104,7 @@ class Tags(Task):
                 [*cutter.before, *tokens[i][read.start : read.stop], *cutter.after]
                 for i, read, _ in group
             ]
-            rows += rows[-1:] * (
-                (1 << (len(rows) - 1).bit_length()) - len(rows)
-            )  # so few shapes compile
+            rows += rows[-1:] * (power_of_two(len(rows)) - len(rows))  # so few shapes compile
             ids = data.padded(rows, length)
             logits = loaded.run(_logits, {"tokens": ids.clip(0), "mask": ids >= 0})
             for (i, read, kept), row in zip(group, logits, strict=False):

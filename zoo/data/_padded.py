@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from zoo._base import plural
+from zoo._base import plural, power_of_two
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
 
@@ -63,7 +63,7 @@ class Padded(AbstractSource):
 def padded(sequences: Sequence[Any], limit: int, finely: bool = False) -> np.ndarray:
     """Each length costs a compilation, so they are powers of two; `finely` adds those between."""
     longest = max(1, *map(len, sequences))
-    power = 2 ** (longest - 1).bit_length()
+    power = power_of_two(longest)
     step = max(_SHORTEST // 2, power // 4) if finely else max(_SHORTEST, power)
     found = np.full((len(sequences), min(-(-longest // step) * step, limit)), -1, np.int32)
     for row, sequence in zip(found, sequences, strict=True):

@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
-from zoo._base import UsageError, check_count, first_few, plural
+from zoo._base import UsageError, check_count, first_few, plural, power_of_two
 from zoo.data._former import is_former
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
@@ -146,7 +146,7 @@ class LabelledTexts(AbstractSource):
         found = [self.tokens[i] for i in np.ravel(index)]
         # Each length costs a compilation, so there are few: the powers of two, and the limit.
         longest = max(_SHORTEST, *map(len, found))
-        length = min(2 ** (longest - 1).bit_length(), self.length)
+        length = min(power_of_two(longest), self.length)
         padded = np.zeros((len(found), length, 2), np.int32)
         for row, tokens in zip(padded, found, strict=True):
             row[: len(tokens)] = tokens

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from zoo._base import power_of_two
+
 _NARROWEST = 64  # of the rows that texts are sorted into
 
 
@@ -34,10 +36,6 @@ def rows_for(lengths: Sequence[int], width_for: Callable[[int], int]) -> Iterato
             if not waiting[size]:
                 del sizes[fitting - 1]
         yield row
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (max(least, 1) - 1).bit_length()
 
 
 class PackedTexts(eqx.Module):

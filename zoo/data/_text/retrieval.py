@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from zoo._base import UsageError, plural
+from zoo._base import UsageError, plural, power_of_two
 from zoo.data._held_out import first_copies
 from zoo.data._source import AbstractSource, blocks_of, checksum
 from zoo.data._spool import Ragged
 from zoo.data._tables.row import Row, as_rows, is_empty, missing_column, whole_text
 from zoo.data._tables.structure import column_name
 from zoo.data._text.embedding_format import EmbeddingFormat
-from zoo.data._text.packed import PackedTexts, power_of_two, rows_for
+from zoo.data._text.packed import PackedTexts, rows_for
 from zoo.data._text.tokenizer import Tokenizer
 
 _OTHER_NAMES = {"query": ("anchor", "question"), "document": ("positive", "answer")}
