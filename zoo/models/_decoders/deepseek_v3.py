@@ -6,8 +6,9 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, layer_options
+from zoo.models._config import ACTIVATIONS
 from zoo.models._decoders.config import DecoderConfig
+from zoo.models._decoders.parts import gated_feed_forward
 from zoo.models._layering import stacked
 from zoo.nn import AbstractLanguageModel, yarn_scale
 
@@ -75,17 +76,6 @@ class DeepSeekV3(AbstractLanguageModel):
         def norm(size: int = dim) -> nn.RMSNorm:
             return nn.RMSNorm(size, c.norm_eps)
 
-        def dense(width: int, key: PRNGKeyArray) -> nn.FeedForward:
-            return nn.FeedForward(
-                dim,
-                width,
-                ACTIVATIONS[c.activation],
-                gated=True,
-                use_bias=False,
-                **layer_options(c),
-                key=key,
-            )
-
         def experts(key: PRNGKeyArray) -> nn.MixtureOfExperts:
             k1, k2 = jax.random.split(key)
             routing = nn.Routing(
@@ -105,7 +95,7 @@ class DeepSeekV3(AbstractLanguageModel):
                 ACTIVATIONS[c.activation],
                 capacity_factor=c.capacity_factor,
                 routing=routing,
-                shared=dense(c.num_shared_experts * c.expert_size, k1),
+                shared=gated_feed_forward(c, c.num_shared_experts * c.expert_size, key=k1),
                 init_std=c.init_std,
                 key=k2,
             )
@@ -113,7 +103,9 @@ class DeepSeekV3(AbstractLanguageModel):
         def block(is_dense: bool, key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
             attention = _attention(c, k1)
-            feed_forward = dense(c.intermediate_size, k2) if is_dense else experts(k2)
+            feed_forward = (
+                gated_feed_forward(c, c.intermediate_size, key=k2) if is_dense else experts(k2)
+            )
             return nn.Block(
                 attention, feed_forward, norm(), norm(), sequence_parallel=c.sequence_parallel
             )

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.models._layering import repeated, stacked
 from zoo.nn import AbstractLanguageModel
 
@@ -52,29 +52,16 @@ class Gemma2(AbstractLanguageModel):
 
         def block(is_local: bool, key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
+            attention = causal_attention(
+                c,
                 rotary=c.rotary,
                 window=c.sliding_window if is_local else None,
                 scale=c.query_scalar**-0.5,
                 soft_cap=c.score_cap,
                 use_bias=c.attention_bias,
-                **attention_options(c),
                 key=k1,
             )
-            feed_forward = nn.FeedForward(
-                dim,
-                c.intermediate_size,
-                ACTIVATIONS[c.activation],
-                gated=True,
-                use_bias=False,
-                **layer_options(c),
-                key=k2,
-            )
+            feed_forward = gated_feed_forward(c, c.intermediate_size, key=k2)
             return nn.Block(
                 attention,
                 feed_forward,

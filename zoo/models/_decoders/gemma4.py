@@ -9,8 +9,9 @@ from jaxtyping import Array, PRNGKeyArray
 
 from zoo import nn
 from zoo._base import UsageError
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._config import ACTIVATIONS, attention_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import gated_feed_forward
 from zoo.models._layering import Alone, repeated, stacked
 from zoo.nn import AbstractLanguageModel
 
@@ -139,9 +140,7 @@ class Gemma4(AbstractLanguageModel):
         def block(kind: Kind, key: PRNGKeyArray) -> nn.Block:
             k1, k2, k3, k4 = jax.random.split(key, 4)
             width = c.intermediate_size * (2 if kind.borrows and c.wide_borrowers else 1)
-            dense = nn.FeedForward(
-                dim, width, activation, gated=True, use_bias=False, **layer_options(c), key=k2
-            )
+            dense = gated_feed_forward(c, width, key=k2)
             layer_input = None
             if c.layer_input_size:
                 layer_input = nn.LayerInput(dim, c.layer_input_size, activation, **small, key=k4)

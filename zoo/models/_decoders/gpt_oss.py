@@ -6,8 +6,8 @@ import jax
 from jaxtyping import Array, PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import attention_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention
 from zoo.models._layering import repeated, stacked
 from zoo.nn import AbstractLanguageModel
 
@@ -64,17 +64,12 @@ class GPTOSS(AbstractLanguageModel):
 
         def block(is_local: bool, key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
+            attention = causal_attention(
+                c,
                 rotary=c.rotary,
                 window=c.sliding_window if is_local else None,
                 sinks=True,
                 use_bias=c.attention_bias,
-                **attention_options(c),
                 key=k1,
             )
             feed_forward = nn.MixtureOfExperts(

@@ -6,8 +6,9 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._config import layer_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.models._layering import repeated, stacked
 from zoo.nn import AbstractLanguageModel
 
@@ -49,29 +50,11 @@ class LFM2(AbstractLanguageModel):
                 return nn.GatedShortConv(
                     dim, c.kernel_size, c.conv_bias, **layer_options(c), key=key
                 )
-            return nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
-                rotary=c.rotary,
-                qk_norm=norm,
-                **attention_options(c),
-                key=key,
-            )
+            return causal_attention(c, rotary=c.rotary, qk_norm=norm, key=key)
 
         def block(is_conv: bool, key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            feed_forward = nn.FeedForward(
-                dim,
-                c.intermediate_size,
-                ACTIVATIONS[c.activation],
-                gated=True,
-                use_bias=False,
-                **layer_options(c),
-                key=k2,
-            )
+            feed_forward = gated_feed_forward(c, c.intermediate_size, key=k2)
             return nn.Block(
                 mixer(is_conv, k1),
                 feed_forward,

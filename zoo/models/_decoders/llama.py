@@ -6,8 +6,8 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.nn import AbstractLanguageModel
 
 
@@ -32,6 +32,22 @@ class LlamaConfig(GroupedConfig):
     query_growth: float = 0.0
 
 
+def llama_attention(c: LlamaConfig, key: PRNGKeyArray) -> nn.Attention:
+    def norm(size: int) -> nn.RMSNorm:
+        return nn.RMSNorm(size, c.norm_eps)
+
+    return causal_attention(
+        c,
+        rotary=c.rotary,
+        window=c.sliding_window,
+        qk_norm=norm if c.qk_norm else None,
+        use_bias=c.qkv_bias,
+        output_bias=c.output_bias,
+        query_growth=c.query_growth,
+        key=key,
+    )
+
+
 class Llama(AbstractLanguageModel):
     """A causal language model with rotary positions, RMSNorm and gated feed-forward layers.
 
@@ -43,34 +59,14 @@ class Llama(AbstractLanguageModel):
     def __init__(self, config: LlamaConfig, *, key: PRNGKeyArray):
         c, dim, keys = config, config.hidden_size, jax.random.split(key, 3)
 
-        def norm(size: int = dim) -> nn.RMSNorm:
-            return nn.RMSNorm(size, c.norm_eps)
+        def norm() -> nn.RMSNorm:
+            return nn.RMSNorm(dim, c.norm_eps)
 
         def block(key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
-                rotary=c.rotary,
-                window=c.sliding_window,
-                qk_norm=norm if c.qk_norm else None,
-                use_bias=c.qkv_bias,
-                output_bias=c.output_bias,
-                query_growth=c.query_growth,
-                **attention_options(c),
-                key=k1,
-            )
-            feed_forward = nn.FeedForward(
-                dim,
-                c.intermediate_size,
-                ACTIVATIONS[c.activation],
-                gated=True,
-                use_bias=c.feed_forward_bias,
-                **layer_options(c),
-                key=k2,
+            attention = llama_attention(c, k1)
+            feed_forward = gated_feed_forward(
+                c, c.intermediate_size, use_bias=c.feed_forward_bias, key=k2
             )
             return nn.Block(
                 attention, feed_forward, norm(), norm(), sequence_parallel=c.sequence_parallel

@@ -7,8 +7,8 @@ from jaxtyping import PRNGKeyArray
 
 from zoo import nn
 from zoo._base import UsageError
-from zoo.models._config import ACTIVATIONS, attention_options
-from zoo.models._decoders.llama import LlamaConfig
+from zoo.models._config import ACTIVATIONS
+from zoo.models._decoders.llama import LlamaConfig, llama_attention
 from zoo.nn import AbstractLanguageModel
 
 
@@ -43,25 +43,12 @@ class Mixtral(AbstractLanguageModel):
         if c.feed_forward_bias:
             raise UsageError("Experts have no biases. Leave feed_forward_bias False.")
 
-        def norm(size: int = dim) -> nn.RMSNorm:
-            return nn.RMSNorm(size, c.norm_eps)
+        def norm() -> nn.RMSNorm:
+            return nn.RMSNorm(dim, c.norm_eps)
 
         def block(key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
-                rotary=c.rotary,
-                window=c.sliding_window,
-                qk_norm=norm if c.qk_norm else None,
-                use_bias=c.qkv_bias,
-                output_bias=c.output_bias,
-                **attention_options(c),
-                key=k1,
-            )
+            attention = llama_attention(c, k1)
             experts = nn.MixtureOfExperts(
                 dim,
                 c.intermediate_size,

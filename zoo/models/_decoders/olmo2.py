@@ -6,8 +6,8 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.nn import AbstractLanguageModel
 
 
@@ -31,29 +31,16 @@ def olmo_block(
     def norm(size: int = dim) -> nn.RMSNorm:
         return nn.RMSNorm(size, c.norm_eps)
 
-    attention = nn.Attention(
-        dim,
-        c.num_heads,
-        c.num_kv_heads,
-        c.head_size,
-        causal=True,
+    attention = causal_attention(
+        c,
         rotary=rotary,
         window=window,
         qk_norm=norm,
         qk_norm_across_heads=True,
         use_bias=c.attention_bias,
-        **attention_options(c),
         key=k1,
     )
-    feed_forward = nn.FeedForward(
-        dim,
-        c.intermediate_size,
-        ACTIVATIONS[c.activation],
-        gated=True,
-        use_bias=False,
-        **layer_options(c),
-        key=k2,
-    )
+    feed_forward = gated_feed_forward(c, c.intermediate_size, key=k2)
     return nn.Block(
         attention,
         feed_forward,

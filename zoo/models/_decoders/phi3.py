@@ -6,8 +6,8 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.nn import AbstractLanguageModel
 
 
@@ -43,26 +43,8 @@ class Phi3(AbstractLanguageModel):
 
         def block(key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
-                rotary=c.rotary,
-                window=c.sliding_window,
-                **attention_options(c),
-                key=k1,
-            )
-            feed_forward = nn.FeedForward(
-                dim,
-                c.intermediate_size,
-                ACTIVATIONS[c.activation],
-                gated=True,
-                use_bias=False,
-                **layer_options(c),
-                key=k2,
-            )
+            attention = causal_attention(c, rotary=c.rotary, window=c.sliding_window, key=k1)
+            feed_forward = gated_feed_forward(c, c.intermediate_size, key=k2)
             return nn.Block(
                 attention,
                 feed_forward,

@@ -1,14 +1,15 @@
 """The text model of Qwen3.5, with or without experts."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._config import ACTIVATIONS
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.models._layering import repeated, stacked
 from zoo.nn import AbstractLanguageModel
 
@@ -97,23 +98,9 @@ class Qwen3_5(AbstractLanguageModel):
                     init_std=c.init_std,
                     key=key,
                 )
-            return nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
-                rotary=c.rotary,
-                qk_norm=norm,
-                gated=True,
-                use_bias=c.attention_bias,
-                **attention_options(c),
-                key=key,
+            return causal_attention(
+                c, rotary=c.rotary, qk_norm=norm, gated=True, use_bias=c.attention_bias, key=key
             )
-
-        def dense(size: int, key: PRNGKeyArray) -> nn.FeedForward:
-            options: dict[str, Any] = {"gated": True, "use_bias": False, **layer_options(c)}
-            return nn.FeedForward(dim, size, ACTIVATIONS[c.activation], **options, key=key)
 
         def experts(key: PRNGKeyArray) -> nn.MixtureOfExperts:
             k1, k2 = jax.random.split(key)
@@ -125,7 +112,7 @@ class Qwen3_5(AbstractLanguageModel):
                 ACTIVATIONS[c.activation],
                 capacity_factor=c.capacity_factor,
                 routing=nn.Routing(normalise=c.normalise_top_k),
-                shared=dense(c.shared_size, k1),
+                shared=gated_feed_forward(c, c.shared_size, key=k1),
                 shared_gate=True,
                 init_std=c.init_std,
                 key=k2,
@@ -133,7 +120,9 @@ class Qwen3_5(AbstractLanguageModel):
 
         def block(kind: Kind, key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            feed_forward = dense(c.intermediate_size, k2) if kind.is_dense else experts(k2)
+            feed_forward = (
+                gated_feed_forward(c, c.intermediate_size, key=k2) if kind.is_dense else experts(k2)
+            )
             return nn.Block(
                 mixer(kind.is_recurrent, k1),
                 feed_forward,

@@ -6,8 +6,9 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
+from zoo.models._config import ACTIVATIONS
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.models._layering import stacked
 from zoo.nn import AbstractLanguageModel
 
@@ -55,15 +56,7 @@ class Qwen3MoE(AbstractLanguageModel):
 
         def feed_forward(is_dense: bool, key: PRNGKeyArray) -> nn.FeedForward | nn.MixtureOfExperts:
             if is_dense:
-                return nn.FeedForward(
-                    dim,
-                    c.intermediate_size,
-                    ACTIVATIONS[c.activation],
-                    gated=True,
-                    use_bias=False,
-                    **layer_options(c),
-                    key=key,
-                )
+                return gated_feed_forward(c, c.intermediate_size, key=key)
             return nn.MixtureOfExperts(
                 dim,
                 c.expert_size,
@@ -78,17 +71,12 @@ class Qwen3MoE(AbstractLanguageModel):
 
         def block(is_dense: bool, key: PRNGKeyArray) -> nn.Block:
             k1, k2 = jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
+            attention = causal_attention(
+                c,
                 rotary=c.rotary,
                 window=c.sliding_window,
                 qk_norm=norm,
                 use_bias=c.attention_bias,
-                **attention_options(c),
                 key=k1,
             )
             return nn.Block(

@@ -6,8 +6,8 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from zoo import nn
-from zoo.models._config import ACTIVATIONS, attention_options, layer_options
 from zoo.models._decoders.config import GroupedConfig
+from zoo.models._decoders.parts import causal_attention, gated_feed_forward
 from zoo.models._layering import repeated, stacked
 from zoo.nn import AbstractLanguageModel
 
@@ -50,26 +50,15 @@ class SmolLM3(AbstractLanguageModel):
 
         def block(kind: tuple[bool, bool], key: PRNGKeyArray) -> nn.Block:
             (rotates, is_local), (k1, k2) = kind, jax.random.split(key)
-            attention = nn.Attention(
-                dim,
-                c.num_heads,
-                c.num_kv_heads,
-                c.head_size,
-                causal=True,
+            attention = causal_attention(
+                c,
                 rotary=c.rotary if rotates else None,
                 window=c.sliding_window if is_local else None,
                 use_bias=c.attention_bias,
-                **attention_options(c),
                 key=k1,
             )
-            feed_forward = nn.FeedForward(
-                dim,
-                c.intermediate_size,
-                ACTIVATIONS[c.activation],
-                gated=True,
-                use_bias=c.feed_forward_bias,
-                **layer_options(c),
-                key=k2,
+            feed_forward = gated_feed_forward(
+                c, c.intermediate_size, use_bias=c.feed_forward_bias, key=k2
             )
             return nn.Block(
                 attention, feed_forward, norm(), norm(), sequence_parallel=c.sequence_parallel
