@@ -109,10 +109,18 @@ def test_every_negative_is_read():
     assert batch["texts"].is_there[:, 1:].tolist() == [[True] * 3, [True, False, False]]
 
 
-def test_pairs_that_are_marked_as_no_match_are_refused():
-    rows = [{"query": "a", "document": "b", "label": label} for label in (1, 0)]
-    with pytest.raises(zoo.UsageError, match="has the label 0"):
+@pytest.mark.parametrize("column, value", [("label", 0), ("label", "no"), ("score", 0.2)])
+def test_pairs_that_are_graded_are_refused(column, value):
+    rows = [{"query": "a", "document": "b", column: x} for x in (1, value)]
+    assert len(zoo.data.query_pairs(rows[:1], letters(), zoo.data.EmbeddingFormat())) == 1
+    with pytest.raises(zoo.UsageError, match=f"has the {column} {value!r}"):
         zoo.data.query_pairs(rows, letters(), zoo.data.EmbeddingFormat())
+
+
+def test_a_label_may_be_the_document():
+    rows = [{"query": "a", "label": "b"}]
+    pairs = zoo.data.query_pairs(rows, letters(), zoo.data.EmbeddingFormat(), document="label")
+    assert len(pairs) == 1
 
 
 def test_a_pair_of_equal_answers_is_left_out():

@@ -71,7 +71,8 @@ def preferences(
     pairs = Preferences.of(examples(), ("tokens", "targets") * 2, {}, length)
     if not len(pairs):
         raise UsageError(
-            f"No two answers differ in their first {length} tokens. Give a greater length."
+            f"In no row do {chosen!r} and {rejected!r} differ within {length} tokens, with the "
+            "prompt. Check those columns, or give a greater length."
         )
     for places, what in (
         (cut, f"had over {length} tokens, and lost the rest"),

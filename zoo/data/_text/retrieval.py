@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -109,7 +109,7 @@ def query_pairs(
 
     def encoded() -> Iterator[np.ndarray]:
         for row in as_rows(rows):
-            _check_is_a_match(row)
+            _check_is_a_match(row, (query, document, negative))
             texts = [
                 _text_in(row, query, "query"),
                 _text_in(row, document, "document"),
@@ -126,12 +126,14 @@ def query_pairs(
     return QueryPairs(texts, np.array(firsts), (of_queries, of_documents), embeddings.length)
 
 
-def _check_is_a_match(row: Row) -> None:
+def _check_is_a_match(row: Row, used: Sequence[str]) -> None:
     for name in ("label", "score"):
-        if str(row.get(name)).strip().lower() in ("false", "0", "0.0", "-1", "-1.0"):
+        if name in map(column_name, used) or is_empty(row.get(name)):
+            continue
+        if str(row[name]).strip().lower() not in ("true", "1", "1.0"):
             raise UsageError(
-                f"{row.place} has the {name} {row[name]}, but each row's document counts as right "
-                f"for its query. Keep only the pairs that match, or delete the column {name!r}."
+                f"{row.place} has the {name} {row[name]!r:.40}, but each row's document counts as "
+                f"right for its query. Keep the pairs that match, and delete the column {name!r}."
             )
 
 
