@@ -1,5 +1,6 @@
 """Checking that a checkpoint would compute what its model does."""
 
+import dataclasses
 import functools
 import inspect
 import json
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from zoo import nn
 from zoo._base import UsageError, first_few, inherits, plain_class
 from zoo._pretrained.load import skeleton
 from zoo._pretrained.table import Entry, entries
@@ -24,16 +26,18 @@ from zoo._sharding import (
 )
 from zoo.models import Family, image_side, inputs_of
 
+# On what a trained model computes.
 _WITHOUT_EFFECT = (
-    *(
-        "inference",
-        "remat",
-        "implementation",
-        "split_bias",
-        "dropout",
-        "attention_output_dropout",
-        "_depth_without_arrays",
-    ),
+    "inference",
+    "remat",
+    "implementation",
+    "split_bias",
+    "sequence_parallel",
+    "dropout",
+    "attention_output_dropout",
+    "capacity_factor",
+    "bias_rate",
+    "_depth_without_arrays",
 )
 
 
@@ -52,11 +56,18 @@ def check_faithful(model: Any, table: list[Entry], stored: dict[str, Any], famil
             "model's config. Either transformers has no such combination of options, or a layer "
             "was replaced: build the model from a config that describes it."
         )
-    if edited := next(_with_other_settings(model, skeleton(family, model.config), ""), None):
+    built = skeleton(family, model.config)
+    if edited := next(_with_other_settings(model, built, (type(read),)), None):
         raise UsageError(
             f"{edited} is not as this model's config says, so the checkpoint would compute "
             "something else. Build the model from a config that describes it, or keep it with "
             "zoo.save_checkpoint."
+        )
+    # A config or a rotary may be read back in other words. One that cannot be written has raised.
+    if lost := next(_with_other_settings(built, described, (type(read), nn.Rotary)), None):
+        raise UsageError(
+            f"A {stored['model_type']} checkpoint cannot hold this model's {lost}, and would "
+            "compute something else. Keep the model with zoo.save_checkpoint."
         )
     if changed := list(_with_other_code(model, described, "")):
         _check_same_outputs(model, family, changed)
@@ -103,25 +114,35 @@ def _with_other_code(part: Any, described: Any, path: str) -> Iterator[str]:
             yield from _with_other_code(own.get(name), child, f"{path}.{name}".lstrip("."))
 
 
-def _with_other_settings(part: Any, built: Any, path: str) -> Iterator[str]:
-    """The paths of the settings that are not those which the config gives, such as activations."""
+def _with_other_settings(
+    part: Any, built: Any, skipped: tuple[type, ...], path: str = ""
+) -> Iterator[str]:
+    """The paths of the settings, such as activations, that differ and are of no `skipped` class."""
     if plain_class(part) is not plain_class(built) or isinstance(built, eqx.nn.Dropout):
         return
     own = vars(part)
     for name, expected in vars(built).items():
-        if name not in _WITHOUT_EFFECT and _setting(own.get(name)) != _setting(expected):
+        found = own.get(name)
+        if name in _WITHOUT_EFFECT or all(isinstance(x, skipped) for x in (found, expected)):
+            continue
+        if _setting(found) != _setting(expected):
             yield f"{path}.{name}".lstrip(".")
     children = parts_of(own, eqx.Module)
     for name, child in parts_of(vars(built), eqx.Module).items():
-        yield from _with_other_settings(children.get(name), child, f"{path}.{name}".lstrip("."))
+        yield from _with_other_settings(children.get(name), child, skipped, f"{path}.{name}")
 
 
 def _setting(x: Any) -> Any:
     """What can be compared of a field. A function may be made anew for each model."""
     if isinstance(x, functools.partial):
         return _setting(x.func), [*map(_setting, (*x.args, *x.keywords.values()))]
-    if callable(x) and not isinstance(x, eqx.Module):
-        return getattr(x, "__qualname__", type(x))
     if isinstance(x, eqx.Module):
         return None if arrays_in(x) else eqx.Module  # one without weights may have been removed
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        names = [field.name for field in dataclasses.fields(x) if field.name not in _WITHOUT_EFFECT]
+        return type(x), [_setting(getattr(x, name)) for name in names]
+    if isinstance(x, tuple):
+        return [_setting(each) for each in x]
+    if callable(x):
+        return getattr(x, "__qualname__", type(x))
     return x if isinstance(x, bool | int | float | str) else None

@@ -11,8 +11,10 @@ from zoo.models._decoders.config import DecoderConfig, GroupedConfig
 
 def causal_attention(c: GroupedConfig, **options: Any) -> nn.Attention:
     """`options` are further arguments of `nn.Attention`."""
-    sizes = c.hidden_size, c.num_heads, c.num_kv_heads, c.head_size
-    return nn.Attention(*sizes, causal=True, **attention_options(c), **options)
+    options |= attention_options(c)
+    return nn.Attention(
+        c.hidden_size, c.num_heads, c.num_kv_heads, c.head_size, causal=True, **options
+    )
 
 
 def gated_feed_forward(
