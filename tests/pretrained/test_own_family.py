@@ -62,6 +62,20 @@ def test_the_checks_find_a_setting_that_an_export_loses(tiny):
         return {"model_type": "tiny", "sizes": vars(config) | {"heads": 4, "kv_heads": 2}}
 
     zoo.models.register_family(wrong := dataclasses.replace(tiny, write_config=write))
+    with pytest.raises(zoo.UsageError, match=r"cannot hold this model's .*\.num_heads"):
+        zoo.testing.assert_family_works(wrong)
+
+
+@pytest.mark.ci
+def test_the_checks_find_a_lost_setting_that_no_layer_holds():
+    gemma = registry.family_for("gemma2")
+
+    def write(config):
+        return gemma.write_config(config) | {"final_logit_softcapping": 0.5}
+
+    zoo.models.register_family(
+        wrong := dataclasses.replace(gemma, write_config=write), replace=True
+    )
     with pytest.raises(AssertionError, match="computes something else"):
         zoo.testing.assert_family_works(wrong)
 
