@@ -19,7 +19,8 @@ def main():
     environment = {**os.environ, "HYPOTHESIS_PROFILE": "deep", "ZOO_DEADLINE": str(deadline)}
     environment.setdefault("ZOO_DEPTH", "4")
     while time.time() < deadline:
-        line = [sys.executable, "-m", "pytest", "-q", "tests/properties", *arguments]
+        line = [sys.executable, "-m", "pytest", "-q", "tests/properties"]
+        line += ["-m", "not slow and not deep", *arguments]
         done = subprocess.run(line, env=environment, stdout=subprocess.PIPE, text=True)
         drawn = re.search(r"^(\d+) examples drawn", done.stdout, re.M)
         total += int(drawn[1]) if drawn else 0

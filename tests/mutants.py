@@ -225,6 +225,7 @@ MUTANTS = [
 def first_failure(folder, selection):
     """The test that fails first, with its error; or None."""
     line = [sys.executable, "-m", "pytest", "-qx", "--tb=line", "tests/properties", "-k", selection]
+    line += ["-m", "not slow and not deep"]
     environment = {**os.environ, "HYPOTHESIS_PROFILE": "mutants", "COLUMNS": "300"}
     done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode not in (0, 1):

@@ -67,10 +67,11 @@ def lay_out_stand_ins(folder):
 
 
 def with_its_marks(page):
-    """`make test` runs the README. The rest take long, and T5 and Whisper have no stand-ins."""
+    """CI runs the README. The rest take long, and T5 and Whisper have no stand-ins."""
     return page if page.name == "README.md" else pytest.param(page, marks=pytest.mark.hub)
 
 
+@pytest.mark.ci
 @each(with_its_marks(page) for page in PAGES if program_in(page) or commands_in(page))
 @pytest.mark.filterwarnings("ignore::UserWarning")  # that a stand-in is too small
 def test_examples_run(page, tmp_path, monkeypatch):

@@ -135,6 +135,7 @@ def test_by_default_every_linear_layer_but_the_router_is_adapted():
     assert sum(path.endswith(".a") for path in zoo.splits_of(model)) == 7
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("tied", [False, slow(True)])
 def test_a_token_with_an_untrained_row_is_learned(tied):
     """It shares its row with two spare tokens, from which no adapter could tell it."""

@@ -19,6 +19,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", format_1.TRAININGS)
 def test_a_checkpoint_opens_whole_and_goes_on(folder, name):
     saved = format_1.train(name, folder / name, 2)

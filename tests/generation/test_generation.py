@@ -25,6 +25,7 @@ def test_each_left_padded_row_equals_its_prompt_alone(name):
     assert_equal(found[1:], zoo.generate(model, PROMPTS[1:, 7:], 16))
 
 
+@pytest.mark.ci
 def test_prompts_of_different_lengths_and_other_counts_compile_nothing_more(model, caplog):
     prompts = [PROMPTS[0].tolist(), PROMPTS[1, :3], [4]]
     found = zoo.generate(model, prompts, 16)

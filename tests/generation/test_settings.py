@@ -156,6 +156,7 @@ def test_sampling_is_asked_for_and_the_checkpoint_supplies_the_rest(tmp_path):
     assert draw(do_sample=True) != draw() == draw(min_p=1.0)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("caches", [True, slow(False)])
 def test_a_beam_for_each_token_finds_the_likeliest_two(caches):
     model, prompts = llama(vocab_size=6, num_layers=1), np.array(list(np.ndindex(6, 2)))
@@ -180,6 +181,7 @@ def test_stop_strings_are_found_as_a_search_of_the_text_finds_them():
     assert jax.jit(stops.end_in)(rows[:, -stops.longest :]).tolist() == list(map(ends, rows))
 
 
+@pytest.mark.ci
 def test_a_row_ends_at_a_text_or_at_tokens():
     model, tokenizer = llama(vocab_size=90, num_layers=1), letters()
     [plain] = zoo.generate(model, [[3, 9]], 8, repetition_penalty=9.0).tolist()
@@ -197,6 +199,7 @@ def test_no_part_of_a_stop_string_is_shown():
     assert "".join(pieces) == "Q:a\nb" and stream.new_text == "a\nb"
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("beams", [1, slow(2)])
 def test_a_loss_makes_rollouts_from_its_padded_batch(beams):
     model, on = llama(num_layers=1), mesh(data=2, tensor=2)

@@ -26,6 +26,7 @@ def fused_example(family):
     return eqx.filter_eval_shape(family.model, config, key=KEY)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("family", each_structure(quick=["DeepSeekV3"]))
 def test_a_step_lowers_with_the_kernels_of_a_tpu(family):
     model, on = fused_example(family), mesh(data=2, fsdp=2, tensor=2)

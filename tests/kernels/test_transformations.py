@@ -104,6 +104,7 @@ def assert_same_derivatives(loss, make, x, sizes):
         assert_close(found, eqx.filter_jit(derivatives)(loss, model, x), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", LAYERS)
 def test_forward_mode_and_second_derivatives(name):
     make, shape, sizes = LAYERS[name]

@@ -26,6 +26,7 @@ def example(family, **changes):
     return eqx.filter_eval_shape(family.model, config, key=KEY)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("family", each_structure(quick=["GPT2"]))
 def test_it_loads_into_shards_trains_exports_and_generates(family):
     on = mesh(data=2, fsdp=2, tensor=2)

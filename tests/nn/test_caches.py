@@ -60,6 +60,7 @@ def in_pieces(layer, options, whole_text=()):
     return jnp.concatenate(outputs), layer(jnp.asarray(X), **options)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_cache_remembers_masks_segments_and_positions(name):
     assert_close(

@@ -82,6 +82,7 @@ def test_a_family_exports_for_any_batch_size_and_for_tpus(family):
     assert_close(exported.call(*inputs), call(*inputs), atol=1e-5)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     "family",
     [x for x in each_structure(["DeepSeekV3"]) if x.id in ("DeepSeekV3", "T5", "ConvNeXt")],

@@ -126,6 +126,7 @@ def test_adapters_get_the_twins_gradients_and_no_floats_are_kept():
     assert memory.temporaries < weights and memory.weights < 1.1 * weights
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name, bits", [("qwen2", 4), slow("gpt_oss", 8), slow("gpt2", 4)])
 def test_reading_with_bits_is_quantising_and_checkpoints_keep_it(name, bits, tmp_path):
     model = zoo.from_pretrained(TINY / name, mesh(tensor=2), bits=bits)

@@ -112,6 +112,7 @@ def test_a_scan_may_close_over_its_example():
     zoo.testing.assert_same_training(stack(), gated_loss, X[:4], on, steps=1, kernels=["cpu"])
 
 
+@pytest.mark.ci
 def test_generation_on_replicas_of_a_pipeline():
     config = zoo.models.GPT2Config(vocab_size=53, hidden_size=8, num_layers=2, num_heads=2)
     model = eqx.nn.inference_mode(random_model(zoo.models.GPT2, config))

@@ -194,6 +194,7 @@ def build(config):
 """
 
 
+@pytest.mark.ci
 def test_an_exported_bert_still_gets_token_types(tmp_path):
     (tmp_path / "pairs.py").write_text(RECIPE)
     cli(

@@ -27,6 +27,7 @@ def in_float32(model):
     return np.asarray(forward(wide, TOKENS))
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", ["gpt2", slow("llama")])
 def test_merging_and_exporting_keep_a_faint_tuning(name, tmp_path):
     base, model = tuned(name)

@@ -63,6 +63,7 @@ def test_statistics_span_the_mesh(count, case, kernels):
     count(case)
 
 
+@pytest.mark.ci
 @given(strategies.with_trainer_options(strategies.models()), KERNELS)
 @draws(8)
 def test_a_composed_model_trains_with_any_options(count, case, kernels):
@@ -94,6 +95,7 @@ def test_a_familys_adapters_train_on_the_rest_of_its_axes(count, family, data):
     count(case)
 
 
+@pytest.mark.ci
 @given(strategies.with_trainer_options(strategies.families()), KERNELS)
 @draws(2)
 def test_any_family_trains_on_any_mesh(count, case, kernels):
@@ -101,6 +103,7 @@ def test_any_family_trains_on_any_mesh(count, case, kernels):
     count(case)
 
 
+@pytest.mark.ci
 @given(strategies.meshes(min_devices=2, axes=["data", "fsdp", "tensor"]), st.integers(1, 5))
 @draws(2)
 def test_splash_trains_on_a_mesh(count, on, size):

@@ -58,6 +58,7 @@ def assert_really_split(model, splits, tensor):
     assert not any(path.endswith("bias") for path in splits)
 
 
+@pytest.mark.ci
 @given(
     st.lists(
         st.tuples(st.sampled_from([24, 32, 64]), st.sampled_from(list(BETWEEN))),

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -72,6 +73,7 @@ PATTERNS = st.builds(Pattern, st.booleans(), st.sampled_from([None, 1, 70]))
 SOFT_CAPS = st.sampled_from([None, 2.0])
 
 
+@pytest.mark.ci
 @given(
     st.integers(1, 150),
     st.sampled_from([0, 5]),
@@ -106,6 +108,7 @@ def test_the_ring_at_any_length(count, length, devices, pattern, packed):
     count()
 
 
+@pytest.mark.ci
 @given(st.integers(1, 400), st.sampled_from([1, 2]), PATTERNS, st.booleans(), SOFT_CAPS)
 @example(300, 1, Pattern(True, 70), True, 2.0)
 @example(130, 2, Pattern(False, 70), False, None)
@@ -122,6 +125,7 @@ def test_splash(count, length, kv_heads, pattern, packed, soft_cap):
     count()
 
 
+@pytest.mark.ci
 @given(st.integers(1, 40), st.integers(1, 6), st.integers(1, 3), st.booleans())
 @example(40, 4, 2, True)
 @draws(4)

@@ -39,6 +39,7 @@ def placed(case):
     return zoo.shard(model_of(case), case.mesh)
 
 
+@pytest.mark.ci
 @each_depth
 @given(st.data(), st.lists(st.integers(1, 5), min_size=2, max_size=3), st.sampled_from([4, 16]))
 @draws(5)
@@ -56,6 +57,7 @@ def test_cached_decoding_equals_the_full_forward_pass(count, precision, deeper, 
     count(case)
 
 
+@pytest.mark.ci
 @each_depth
 @given(st.data(), st.integers(1, 6), st.integers(0, 4), st.integers(0, 4))
 @draws(5)

@@ -34,6 +34,7 @@ def last_report(run):
     return {name: value for name, value in report.items() if name.endswith(ends)}
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("name", [x if x == "chat-lora" else slow(x) for x in format_2.RUNS])
 def test_a_run_answers_and_resumes(folder, name):
     if answer := json.loads((folder / "answers.json").read_text()).get(name):

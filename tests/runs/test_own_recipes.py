@@ -184,6 +184,7 @@ def test_runs_that_start_in_one_second_get_a_folder_each(monkeypatch):
     assert (second, third) == (f"{first}-2", f"{first}-3")
 
 
+@pytest.mark.ci
 def test_a_copy_of_the_chat_recipe_is_a_chat(tmp_path):
     (chat_model(tmp_path / "base") / "generation_config.json").write_text('{"eos_token_id": 2}')
     recipe = shutil.copy(Path(zoo.__file__).parent / "recipes/chat.py", tmp_path / "mine.py")

@@ -192,6 +192,7 @@ def test_ten_steps_compile_once_and_a_short_batch_once_more(caplog):
     assert caplog.text.count("Finished XLA compilation") == 2
 
 
+@pytest.mark.ci
 def test_a_bare_loop_of_2000_steps_finishes():
     assert trained(mesh(data=8), BATCHES * 500).step == 2000
 
