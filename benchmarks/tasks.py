@@ -21,6 +21,7 @@ import numpy as np
 
 ENCODER, CHAT = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAIRS, PREFERENCES = 960, 40  # to train on; a fifth as many are held out
+SEEDS = {"vectors": 1, "embed": 3, "preference": 1}  # how many; only embed has dropout
 
 
 def write_tables(folder: Path) -> None:
@@ -61,14 +62,17 @@ def timed(folder: Path, *line: Any) -> tuple[float, str]:
     return time.perf_counter() - start, done.stdout
 
 
-def with_zoo(task: str, folder: Path) -> tuple[float, Any]:
+def with_zoo(task: str, seed: int, folder: Path) -> tuple[float, Any]:
     zoo = sys.executable, "-m", "zoo"
     if task == "vectors":
         return timed(folder, *zoo, "embed", ENCODER, "texts.txt", "--out", "zoo.npy")[0], None
     data = "--data", f"{task}-train.jsonl", "--eval-data", f"{task}-test.jsonl"
     model = ["--pretrained", ENCODER] if task == "embed" else ["--pretrained", CHAT]
-    seconds, _ = timed(folder, *zoo, "train", task, *data, *model, "--epochs", 1, "--out", task)
-    last = json.loads((folder / task / "metrics.jsonl").read_text().splitlines()[-1])
+    options = "--epochs", 1, "--seed", seed, "--out", f"zoo-{task}-{seed}"
+    seconds, _ = timed(folder, *zoo, "train", task, *data, *model, *options)
+    last = json.loads(
+        (folder / f"zoo-{task}-{seed}" / "metrics.jsonl").read_text().splitlines()[-1]
+    )
     return seconds, {name: x for name, x in last.items() if name.startswith("eval_")}
 
 
@@ -90,7 +94,7 @@ def settings(batch_size: int, rate: float, steps: int) -> dict[str, Any]:
     }
 
 
-def with_peer(task: str) -> Any:
+def with_peer(task: str, seed: int) -> Any:
     import sentence_transformers as st
 
     if task == "vectors":
@@ -108,7 +112,9 @@ def with_peer(task: str) -> Any:
         from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
         model = st.SentenceTransformer(ENCODER)
-        arguments = st.SentenceTransformerTrainingArguments(**settings(32, 5e-5, PAIRS // 32))
+        arguments = st.SentenceTransformerTrainingArguments(
+            **settings(32, 5e-5, PAIRS // 32), seed=seed
+        )
         loss = MultipleNegativesRankingLoss(model)
         trainer = st.SentenceTransformerTrainer(model, arguments, loss=loss, **data)
     else:
@@ -124,29 +130,34 @@ def with_peer(task: str) -> Any:
         trainer = trl.DPOTrainer(CHAT, args=arguments, **data)
     trainer.evaluate()
     trainer.train()
-    trainer.save_model(f"peer-{task}")
+    trainer.save_model(f"peer-{task}-{seed}")
     found = trainer.evaluate()
     return {name: found[name] for name in found.keys() & {"eval_loss", "eval_rewards/accuracies"}}
+
+
+def compare(task: str, seed: int, peer: str, folder: Path) -> None:
+    ours, result = with_zoo(task, seed, folder)
+    theirs, printed = timed(folder, peer, Path(__file__).resolve(), "--peer", task, seed)
+    print(f"{task}: zoo {ours:.1f} s, the peer {theirs:.1f} s, ratio {theirs / ours:.2f}")
+    if task == "embed":  # whose own losses depend on which rows share a batch
+        line = sys.executable, "-m", "zoo", "eval", f"zoo-embed-{seed}", f"peer-embed-{seed}"
+        print(timed(folder, *line, "--data", "embed-test.jsonl")[1], flush=True)
+    elif task == "preference":
+        print(f"  held out: zoo {result}, the peer {json.loads(printed)}", flush=True)
 
 
 def main(peer: str, *tasks: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         write_tables(folder := Path(name))
-        for task in tasks or ("vectors", "embed", "preference"):
-            ours, result = with_zoo(task, folder)
-            theirs, printed = timed(folder, peer, Path(__file__).resolve(), "--peer", task)
-            print(f"{task}: zoo {ours:.1f} s, the peer {theirs:.1f} s, ratio {theirs / ours:.2f}")
-            if task == "embed":  # whose own losses depend on which rows share a batch
-                line = sys.executable, "-m", "zoo", "eval", "embed", "peer-embed"
-                print(timed(folder, *line, "--data", "embed-test.jsonl")[1], flush=True)
-            elif task == "preference":
-                print(f"  held out: zoo {result}, the peer {json.loads(printed)}", flush=True)
+        for task in tasks or SEEDS:
+            for seed in range(SEEDS[task]):
+                compare(task, seed, peer, folder)
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "--peer":
         with contextlib.redirect_stdout(sys.stderr):
-            outcome = with_peer(sys.argv[2])
+            outcome = with_peer(sys.argv[2], int(sys.argv[3]))
         print(json.dumps(outcome))
     else:
         main(*sys.argv[1:])
