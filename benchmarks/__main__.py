@@ -40,7 +40,6 @@ def environment_for(backend: str) -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         # glibc keeps freed memory, as zoo.use_cpu_devices would arrange for zoo alone.
         "MALLOC_MMAP_MAX_": "0",
-        "MALLOC_ARENA_MAX": "1",
         "MALLOC_TRIM_THRESHOLD_": str(2**62),
     }
     # As PyTorch's is. CPUs compute in float32 anyway, and the setting slows JAX 0.12.2 there.
