@@ -75,11 +75,17 @@ def example(family, rows):
 @pytest.mark.parametrize("family", each_structure(quick=["DeepSeekV3"]))
 def test_a_family_exports_for_any_batch_size_and_for_tpus(family):
     model, inputs = example(family, 3)
+    is_wide = family.model is zoo.models.Qwen3Next  # whose random layers magnify rounding
+    if is_wide:
+        model = jax.tree.map(lambda x: np.float64(x) if eqx.is_inexact_array(x) else x, model)
     (rows,), call = jax.export.symbolic_shape("rows"), jax.jit(lambda *x: zoo.batched(model)(*x))
     shapes = [jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for x in inputs]
-    exported = jax.export.export(call, platforms=["cpu", "tpu"])(*shapes)
+    with jax.enable_x64(is_wide):
+        exported = jax.export.export(call, platforms=["cpu", "tpu"])(*shapes)
+        found, expected = exported.call(*inputs), call(*inputs)
     assert "barrier" not in exported.mlir_module()
-    assert_close(exported.call(*inputs), call(*inputs), atol=1e-5)
+    tolerance = 1e-10 if is_wide else 1e-5
+    assert_close(found, expected, tolerance, tolerance)
 
 
 @pytest.mark.ci
