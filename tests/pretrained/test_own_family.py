@@ -66,7 +66,6 @@ def test_the_checks_find_a_setting_that_an_export_loses(tiny):
         zoo.testing.assert_family_works(wrong)
 
 
-@pytest.mark.ci
 def test_the_checks_find_a_lost_setting_that_no_layer_holds():
     gemma = registry.family_for("gemma2")
 

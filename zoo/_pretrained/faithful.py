@@ -63,21 +63,20 @@ def check_faithful(model: Any, table: list[Entry], stored: dict[str, Any], famil
             "something else. Build the model from a config that describes it, or keep it with "
             "zoo.save_checkpoint."
         )
-    # A config or a rotary may be read back in other words. One that cannot be written has raised.
+    # A config or a rotary may be read back in other words. Each family answers for those.
     if lost := next(_with_other_settings(built, described, (type(read), nn.Rotary)), None):
         raise UsageError(
             f"A {stored['model_type']} checkpoint cannot hold this model's {lost}, and would "
             "compute something else. Keep the model with zoo.save_checkpoint."
         )
     if changed := list(_with_other_code(model, described, "")):
-        _check_same_outputs(model, family, changed)
+        _check_same_outputs(model, built, family, changed)
 
 
-def _check_same_outputs(model: Any, family: Family, changed: list[str]) -> None:
+def _check_same_outputs(model: Any, built: Any, family: Family, changed: list[str]) -> None:
     """Only weights are exported, so code of the user's own must make no difference."""
-    plain = skeleton(family, model.config)
     own = {leaf.path: leaf.value for leaf in weights_in(model)}
-    plain = with_arrays(plain, [own[leaf.path] for leaf in weights_in(plain)])
+    plain = with_arrays(built, [own[leaf.path] for leaf in weights_in(built)])
     random, config = np.random.default_rng(0), model.config
     length = min(vars(config).get("max_length") or 16, 16)
     inputs = [
